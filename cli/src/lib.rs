@@ -1,0 +1,118 @@
+//! The `shardfeed` command. It is a library because the Python wheel runs it too.
+
+mod demo;
+pub mod job;
+mod read;
+mod remote;
+mod run;
+mod serve;
+pub mod settings;
+mod status;
+
+use std::{
+    env,
+    ffi::OsString,
+    io::{self, Write},
+    os::fd::RawFd,
+};
+
+use anyhow::Context;
+use clap::{Parser, Subcommand};
+use shardfeed_sys::{lines::printable, process::take_descriptor};
+
+pub use crate::status::death_json;
+
+/// How this program was installed.
+#[derive(Clone, Debug)]
+pub struct Host {
+    /// The command that runs it again. In a wheel, the current executable is Python's.
+    pub relaunch: Vec<OsString>,
+    /// The interpreter for Python sources, unless the user names another.
+    pub python: OsString,
+}
+
+impl Host {
+    fn command(&self, subcommand: &str) -> Vec<OsString> {
+        self.relaunch.iter().cloned().chain([subcommand.into()]).collect()
+    }
+
+    /// The command that runs a keeper.
+    pub fn keeper(&self) -> Vec<OsString> {
+        self.command("keep")
+    }
+}
+
+/// Serve datasets to trainers over gRPC, with the same batches whatever crashes
+#[derive(Parser)]
+#[command(name = "shardfeed", bin_name = "shardfeed", version, max_term_width = 100)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Serve built-in data, read it, kill a worker on the way, and check that the epoch is whole
+    Demo,
+    /// Serve datasets
+    Serve(Box<settings::Flags>),
+    /// Show a server's datasets, workers, trainers and recent failures
+    Status(status::Flags),
+    /// Read one epoch, and print its count, rate and checksum
+    Read(read::Flags),
+    /// Exit with 0 if a server is serving, and otherwise with 1
+    Health(remote::HealthFlags),
+    /// Run a command, label its output, and leave none of its processes behind
+    Run(run::Flags),
+    #[command(hide = true)]
+    Keep { lifeline: RawFd },
+    #[command(hide = true)]
+    DemoTemplate { control: RawFd },
+}
+
+/// Runs the command line of a native executable, and returns the exit code.
+pub fn standalone() -> u8 {
+    let own = env::current_exe().map_or_else(|_| "shardfeed".into(), OsString::from);
+    main(env::args_os().skip(1).collect(), &Host { relaunch: vec![own], python: "python3".into() })
+}
+
+/// Runs a command line, given without the program's name, and returns the exit code.
+pub fn main(arguments: Vec<OsString>, host: &Host) -> u8 {
+    let command = match Arguments::try_parse_from([OsString::new()].into_iter().chain(arguments)) {
+        Ok(arguments) => arguments.command,
+        Err(error) => {
+            let _ = error.print();
+            return error.exit_code() as u8;
+        }
+    };
+    let result = execute(command, host);
+    let _ = io::stdout().flush();
+    result.unwrap_or_else(|error| {
+        let reader_left =
+            error.downcast_ref().is_some_and(|e: &io::Error| e.kind() == io::ErrorKind::BrokenPipe);
+        if !reader_left {
+            let _ = writeln!(io::stderr(), "error: {}", printable(format!("{error:#}").trim_end()));
+        }
+        1
+    })
+}
+
+fn execute(command: Command, host: &Host) -> anyhow::Result<u8> {
+    match command {
+        Command::Demo => demo::run(host)?,
+        Command::Serve(flags) => serve::run(*flags, host)?,
+        Command::Status(flags) => status::run(&flags)?,
+        Command::Read(flags) => read::run(&flags)?,
+        Command::Health(flags) => remote::health(&flags)?,
+        Command::Run(flags) => return run::run(flags, host),
+        Command::Keep { lifeline } => {
+            shardfeed_worker::keeper::run(take_descriptor(lifeline)?)
+                .context("the keeper failed")?;
+        }
+        Command::DemoTemplate { control } => shardfeed_worker::template::run(
+            take_descriptor(control)?,
+            &mut shardfeed_worker::demo::Demo,
+        ),
+    }
+    Ok(0)
+}

@@ -1,0 +1,65 @@
+//! Puts the responses of one read together into batches.
+
+use std::{collections::HashMap, sync::Arc};
+
+use shardfeed_proto::{
+    layout,
+    v1::{self, Failure, Skipped},
+};
+
+use crate::{Batch, Error, Payload, memory::Recycler};
+
+/// One step's batch, and the failures of the samples left out of it.
+#[derive(Debug)]
+pub struct Delivery {
+    /// `None` if all were left out.
+    pub batch: Option<Batch>,
+    pub skipped: Vec<Failure>,
+}
+
+pub struct Assembler {
+    recycler: Arc<Recycler>,
+    /// The batch that has begun, and how many of its bytes have come.
+    partial: Option<(v1::Batch, Payload, usize)>,
+    skipped: HashMap<u64, Vec<Failure>>,
+}
+
+impl Assembler {
+    pub fn new(recycler: Arc<Recycler>) -> Self {
+        Self { recycler, partial: None, skipped: HashMap::new() }
+    }
+
+    pub fn skip(&mut self, skipped: Skipped) {
+        self.skipped.entry(skipped.index).or_default().extend(skipped.failure);
+    }
+
+    /// Starts a batch, in place of any unfinished one. Returns as [`add`](Self::add) does.
+    pub fn begin(&mut self, mut header: v1::Batch) -> Result<Option<(u64, Delivery)>, Error> {
+        self.partial = None;
+        let payload = self.recycler.payload(header.size as usize).map_err(|error| {
+            Error::Other(format!("there is no room for a batch of {} bytes: {error}", header.size))
+        })?;
+        let data = std::mem::take(&mut header.data);
+        self.partial = Some((header, payload, 0));
+        self.add(&data)
+    }
+
+    /// Once the batch is whole, returns it with its index in the read.
+    pub fn add(&mut self, chunk: &[u8]) -> Result<Option<(u64, Delivery)>, Error> {
+        let stray = || Error::Other("the server sent bytes that belong to no batch".into());
+        let (_, payload, filled) = self.partial.as_mut().ok_or_else(stray)?;
+        payload.get_mut(*filled..*filled + chunk.len()).ok_or_else(stray)?.copy_from_slice(chunk);
+        *filled += chunk.len();
+        let whole = self.partial.take_if(|(_, payload, filled)| *filled == payload.len());
+        let Some((header, payload, _)) = whole else { return Ok(None) };
+
+        let mut batch = None;
+        if header.samples > 0 {
+            let root = layout::decode(&payload, header.layout_offset)
+                .map_err(|error| Error::Other(error.to_string()))?;
+            batch = Some(Batch { samples: header.samples, root, payload });
+        }
+        let skipped = self.skipped.remove(&header.index).unwrap_or_default();
+        Ok(Some((header.index, Delivery { batch, skipped })))
+    }
+}

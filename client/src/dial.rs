@@ -1,0 +1,179 @@
+//! Opens connections, and tells failures that may pass from those that will not.
+
+use std::{error::Error as _, io, sync::Mutex, time::Duration};
+
+use hyper_util::rt::TokioIo;
+use serde::{Deserialize, Serialize};
+use tokio::{
+    io::{AsyncRead, AsyncWrite},
+    net::{TcpStream, UnixStream},
+    time::timeout,
+};
+use tokio_rustls::rustls::pki_types::ServerName;
+use tonic::{
+    Code, Status,
+    transport::{Channel, Endpoint, Uri},
+};
+
+use crate::{Error, Tls, tls};
+
+/// Enough in flight for 10 Gbit/s at a round trip of 10 ms. Each read has a connection to itself,
+/// so one that is not being read blocks no other call.
+const WINDOW: u32 = 16 << 20;
+const FRAME: u32 = 512 << 10;
+
+/// A server that has not answered a ping after this long counts as gone.
+const PING_INTERVAL: Duration = Duration::from_secs(5);
+const PING_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// How to reach a server.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Connection {
+    /// Each is `HOST:PORT` or `unix:PATH`. When one fails, the next is tried.
+    pub addresses: Vec<String>,
+    /// How long no server may be reachable before a call fails.
+    pub reconnect_timeout: Duration,
+    pub tls: Option<Tls>,
+}
+
+pub(crate) enum Failed {
+    /// Trying again may help. The text is the cause.
+    ForNow(String),
+    ForGood(Error),
+}
+
+impl<E: Into<Error>> From<E> for Failed {
+    fn from(error: E) -> Self {
+        Self::ForGood(error.into())
+    }
+}
+
+trait Duplex: AsyncRead + AsyncWrite + Send + Unpin {}
+impl<T: AsyncRead + AsyncWrite + Send + Unpin> Duplex for T {}
+
+impl Connection {
+    pub fn to(address: impl Into<String>) -> Self {
+        let reconnect_timeout = Duration::from_secs(120);
+        Self { addresses: vec![address.into()], reconnect_timeout, tls: None }
+    }
+
+    pub(crate) fn check(&self) -> Result<(), Error> {
+        if self.addresses.is_empty() {
+            return Err(Error::Invalid("no address was given".into()));
+        }
+        self.addresses.iter().try_for_each(|address| uri(address).map(drop))
+    }
+
+    /// The time allowed for connecting, and for a call that the server answers at once.
+    pub(crate) fn patience(&self) -> Duration {
+        self.reconnect_timeout.clamp(Duration::from_secs(2), Duration::from_secs(5))
+    }
+
+    pub(crate) async fn dial(&self, address: &str) -> Result<Channel, Failed> {
+        let uri = uri(address)?;
+        let stream = self.in_time(self.secure(address, &uri)).await?;
+        // The channel would connect again by itself if it could, but that is the caller's business.
+        let stream = Mutex::new(Some(stream));
+        let connector = tower::service_fn(move |_| {
+            let stream = stream.lock().unwrap().take();
+            async { stream.map(TokioIo::new).ok_or(io::Error::from(io::ErrorKind::NotConnected)) }
+        });
+        let endpoint = Endpoint::from(uri)
+            .initial_stream_window_size(WINDOW)
+            .initial_connection_window_size(WINDOW)
+            .max_frame_size(FRAME)
+            .http2_keep_alive_interval(PING_INTERVAL)
+            .keep_alive_timeout(PING_TIMEOUT);
+        endpoint.connect_with_connector(connector).await.map_err(|e| Failed::ForNow(root_cause(&e)))
+    }
+
+    pub(crate) async fn in_time<T>(
+        &self,
+        call: impl Future<Output = Result<T, Failed>>,
+    ) -> Result<T, Failed> {
+        let silent = |_| Failed::ForNow(format!("no answer within {:?}", self.patience()));
+        timeout(self.patience(), call).await.map_err(silent)?
+    }
+
+    async fn secure(&self, address: &str, uri: &Uri) -> Result<Box<dyn Duplex>, Failed> {
+        let connector = self.tls.as_ref().map(Tls::connector).transpose()?;
+        let stream = open(address).await.map_err(|error| Failed::ForNow(error.to_string()))?;
+        let Some(connector) = connector else { return Ok(stream) };
+        match connector.connect(server_name(uri)?, stream).await {
+            Ok(stream) => Ok(Box::new(stream)),
+            Err(error) => Err(match tls::cause(&error) {
+                None => Failed::ForNow(error.to_string()),
+                Some(cause) if tls::is_plaintext_answer(cause) => Error::Unavailable(format!(
+                    "{address} does not speak TLS; leave out tls_ca and unset SHARDFEED_TLS_CA, \
+                     or give the server a certificate"
+                ))
+                .into(),
+                Some(cause) => Error::Unauthenticated(format!(
+                    "the TLS handshake with {address} failed: {cause}; check tls_ca, and that the \
+                     server's certificate names this host"
+                ))
+                .into(),
+            }),
+        }
+    }
+
+    /// What a call's error status means. Failures of a dataset do not get here: their report comes
+    /// as a message first.
+    pub(crate) async fn judge(&self, address: &str, status: Status) -> Failed {
+        let message = status.message();
+        Failed::ForGood(match status.code() {
+            Code::NotFound => Error::Dataset(format!("{message} (at {address})")),
+            Code::InvalidArgument => Error::Invalid(format!("{address} refuses: {message}")),
+            Code::Unauthenticated | Code::PermissionDenied => {
+                Error::Unauthenticated(format!("{address} refuses this client: {message}"))
+            }
+            Code::Unimplemented => Error::Unavailable(format!("{address} is no shardfeed server")),
+            // A status with a source was made on this side, from a broken connection.
+            _ if status.source().is_none() => return Failed::ForNow(message.to_owned()),
+            _ if self.tls.is_none() && self.speaks_tls(address).await => {
+                Error::Unavailable(format!(
+                    "{address} speaks TLS, and this client does not; pass tls_ca or set SHARDFEED_TLS_CA"
+                ))
+            }
+            _ => return Failed::ForNow(root_cause(&status)),
+        })
+    }
+
+    async fn speaks_tls(&self, address: &str) -> bool {
+        let probe = async {
+            let name = server_name(&uri(address).ok()?).ok()?;
+            let error = tls::probe().connect(name, open(address).await.ok()?).await.err()?;
+            tls::cause(&error).map(|cause| !tls::is_plaintext_answer(cause))
+        };
+        timeout(Duration::from_secs(1), probe).await == Ok(Some(true))
+    }
+}
+
+fn uri(address: &str) -> Result<Uri, Error> {
+    if address.strip_prefix("unix:").is_some_and(|path| !path.is_empty()) {
+        return Ok(Uri::from_static("http://localhost"));
+    }
+    let uri = format!("http://{address}").parse::<Uri>().ok();
+    uri.filter(|uri| uri.port().is_some() && uri.authority().is_some_and(|a| a == address))
+        .ok_or_else(|| {
+            Error::Invalid(format!("an address is HOST:PORT or unix:PATH, not {address:?}"))
+        })
+}
+
+fn server_name(uri: &Uri) -> Result<ServerName<'static>, Error> {
+    let host = uri.host().unwrap_or_default().trim_matches(['[', ']']).to_owned();
+    host.try_into().map_err(|error| Error::Invalid(format!("cannot use TLS with {uri}: {error}")))
+}
+
+async fn open(address: &str) -> io::Result<Box<dyn Duplex>> {
+    if let Some(path) = address.strip_prefix("unix:") {
+        return Ok(Box::new(UnixStream::connect(path).await?));
+    }
+    let stream = TcpStream::connect(address).await?;
+    stream.set_nodelay(true)?;
+    Ok(Box::new(stream))
+}
+
+fn root_cause(error: &(dyn std::error::Error + 'static)) -> String {
+    std::iter::successors(Some(error), |&error| error.source()).last().unwrap_or(error).to_string()
+}

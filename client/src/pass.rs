@@ -1,0 +1,167 @@
+//! One pass over an epoch.
+
+use std::ops::ControlFlow;
+
+use crate::{
+    Batch, Error, Loader, Warning, Watch,
+    background::{ProcessLocal, Task},
+    cursor::Place,
+    missing::Missing,
+    quiet,
+    ranks::Schedule,
+    remote::{Arrival, Wanted},
+    watch::tell,
+};
+
+/// Passes of one loader are independent. The loader's cursor follows whichever has last handed
+/// over a batch.
+///
+/// After an error nothing is lost: the next call asks for the same batch again.
+pub struct Pass {
+    loader: Loader,
+    schedule: Schedule,
+    epoch: u64,
+    generation: u64,
+    missing: Missing,
+    skipped: u64,
+    fetching: Option<ProcessLocal<Task<Arrival>>>,
+    /// What has come and is not handed over yet.
+    arrived: Option<Arrival>,
+}
+
+/// A batch that does not count as handed over until [`Pass::accept`] has it.
+pub struct Offer {
+    pub batch: Batch,
+    pub receipt: Receipt,
+}
+
+pub struct Receipt {
+    step: u64,
+    skipped: u64,
+}
+
+impl Pass {
+    pub(crate) fn new(loader: Loader, schedule: Schedule, epoch: u64, generation: u64) -> Self {
+        let missing = Missing::all(schedule.steps());
+        Self {
+            loader,
+            schedule,
+            epoch,
+            generation,
+            missing,
+            skipped: 0,
+            fetching: None,
+            arrived: None,
+        }
+    }
+
+    pub fn epoch(&self) -> u64 {
+        self.epoch
+    }
+
+    /// How many steps it has in all.
+    pub fn steps(&self) -> u64 {
+        self.schedule.steps()
+    }
+
+    /// Waits for the next batch. `None` at the end.
+    pub fn next_batch(&mut self, watch: Watch<'_>) -> Result<Option<Batch>, Error> {
+        Ok(self.offer(watch)?.map(|Offer { batch, receipt }| {
+            self.accept(receipt);
+            batch
+        }))
+    }
+
+    /// As [`next_batch`](Self::next_batch), for a caller that may yet fail to use the batch. It
+    /// must then [`refuse`](Self::refuse) it, and otherwise [`accept`](Self::accept) it.
+    pub fn offer(&mut self, watch: Watch<'_>) -> Result<Option<Offer>, Error> {
+        let offer = self.wait(watch);
+        if let Err(Error::WorkerDied(death)) = &offer {
+            self.loader.journal().note_fatal(death);
+        }
+        if offer.as_ref().is_err_and(|error| !matches!(error, Error::Interrupted)) {
+            self.refuse();
+        }
+        offer
+    }
+
+    pub fn accept(&mut self, Receipt { step, skipped }: Receipt) {
+        self.missing.remove(step);
+        self.skipped += skipped;
+        let place = if self.missing.is_empty() {
+            self.fetching = None;
+            Place::End
+        } else if self.loader.options().in_order {
+            Place::Position(self.schedule.position_after(step + 1))
+        } else {
+            Place::Scattered
+        };
+        self.loader.cursor().reach(self.generation, self.epoch, place);
+    }
+
+    /// Drops all that has been fetched and not accepted. It will be fetched again.
+    pub fn refuse(&mut self) {
+        (self.fetching, self.arrived) = (None, None);
+    }
+
+    fn wait(&mut self, watch: Watch<'_>) -> Result<Option<Offer>, Error> {
+        while !self.missing.is_empty() {
+            self.fetch(watch)?;
+            let skipped = &self.arrived.as_ref().expect("it was just fetched").delivery.skipped;
+            for failure in skipped {
+                if self.loader.journal().note_skipped(failure) {
+                    tell(watch, Some(&Warning::Skipped(Box::new(failure.clone()))))?;
+                }
+            }
+            let Arrival { step, mut delivery, .. } =
+                self.arrived.take().expect("it is still there");
+            let receipt = Receipt { step, skipped: delivery.skipped.len() as u64 };
+            match (delivery.batch, delivery.skipped.pop()) {
+                (Some(batch), _) => return Ok(Some(Offer { batch, receipt })),
+                (None, Some(failure)) if self.schedule.lockstep => {
+                    let hint = "every sample of this batch is bad, and to leave the batch out would \
+                                put this rank a step behind the others";
+                    return Err(failure.with_hint(hint).into());
+                }
+                (None, _) => self.accept(receipt),
+            }
+        }
+        Ok(None)
+    }
+
+    fn fetch(&mut self, watch: Watch<'_>) -> Result<(), Error> {
+        let task = match self.fetching.as_ref().and_then(ProcessLocal::get) {
+            Some(_) if self.arrived.is_some() => return Ok(()),
+            Some(task) => task,
+            None => {
+                let mut request = self.loader.request(self.epoch);
+                request.max_skipped = request.max_skipped.saturating_sub(self.skipped);
+                let (schedule, missing) = (self.schedule.clone(), self.missing.clone());
+                let task = self.loader.remote().read(Wanted { request, schedule, missing })?;
+                // What arrived before a fork is the parent's, and is not to be dropped here.
+                std::mem::forget(self.arrived.take());
+                self.fetching.insert(ProcessLocal::new(task)).get().expect("it was made here")
+            }
+        };
+        self.arrived = Some(task.next(&mut |warning| match warning {
+            Some(Warning::Death(death)) if !self.loader.journal().note_death(death) => {
+                ControlFlow::Continue(())
+            }
+            _ => watch(warning),
+        })?);
+        Ok(())
+    }
+}
+
+/// Ignores warnings, and ends after an error.
+impl Iterator for Pass {
+    type Item = Result<Batch, Error>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        let item = self.next_batch(&mut quiet).transpose();
+        if let Some(Err(_)) = item {
+            self.missing = Missing::all(0);
+        }
+        item
+    }
+}

@@ -1,0 +1,43 @@
+//! The contract between shardfeed's parts: the gRPC service, the channel to a pool's processes,
+//! the layout of a batch, and failures. The `.proto` files are the reference.
+
+mod dtype;
+mod failure;
+pub mod layout;
+pub mod mix;
+mod status;
+pub mod text;
+
+pub use dtype::DType;
+
+#[allow(clippy::large_enum_variant, clippy::doc_overindented_list_items)]
+mod generated {
+    pub mod v1 {
+        tonic::include_proto!("shardfeed.v1");
+    }
+    pub mod worker {
+        pub mod v1 {
+            tonic::include_proto!("shardfeed.worker.v1");
+        }
+    }
+}
+
+pub use generated::{v1, worker::v1 as channel};
+
+/// The public `.proto` files, for gRPC reflection.
+pub const FILE_DESCRIPTOR_SET: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/public.bin"));
+
+/// The version of this build. A coordinator and its workers must agree on it.
+pub const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+/// The address that a server listens on, and clients try, when none is given.
+pub const DEFAULT_ADDRESS: &str = "127.0.0.1:7461";
+
+/// The version of the shuffle that this build's clients ask for.
+pub const ORDER_VERSION: u32 = 1;
+
+/// The most samples in one batch.
+pub const MAX_BATCH_SIZE: u64 = 1 << 22;
+
+/// The most runs in one read.
+pub const MAX_RUNS: usize = 1 << 16;

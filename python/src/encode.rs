@@ -1,0 +1,234 @@
+//! Python values as a batch. The tree is walked first and the arrays are copied afterwards, once,
+//! straight into the shared buffer.
+
+use std::io;
+
+use pyo3::{
+    exceptions::{PyTypeError, PyValueError},
+    intern,
+    prelude::*,
+    types::{
+        PyBool, PyByteArray, PyBytes, PyFloat, PyInt, PyMapping, PySequence, PyString, PyTuple,
+    },
+};
+use shardfeed_proto::{
+    layout::{MAX_DEPTH, Planner},
+    v1::{Mapping, NamedTuple, Node, Null, Sequence, node::Kind},
+};
+use shardfeed_worker::Output;
+
+use crate::arrays::{Arrays, Borrowed, Dense};
+
+pub type Object<'py> = Bound<'py, PyAny>;
+
+/// A value that a batch cannot hold, or samples that do not fit together.
+pub struct Unfit {
+    pub error: PyErr,
+    /// The way to the field, from the inside out, as in `['image']`.
+    pub path: Vec<String>,
+    /// The offset in the batch of the sample to blame, and whether the batch would be right without it.
+    pub culprit: Option<(usize, bool)>,
+}
+
+impl From<PyErr> for Unfit {
+    fn from(error: PyErr) -> Self {
+        Self { error, path: Vec::new(), culprit: None }
+    }
+}
+
+pub type Encoded = Result<Node, Unfit>;
+
+pub struct Encoder<'a, 'py> {
+    pub arrays: &'a mut Arrays,
+    planner: Planner,
+    /// What goes at which offset of the payload.
+    copies: Vec<(usize, Borrowed<'py>)>,
+    depth: usize,
+}
+
+/// The parts of a container, as far as they are the same for one value and for a column of them.
+pub enum Container<'py> {
+    Mapping(Vec<Object<'py>>),
+    NamedTuple(NamedTuple),
+    Tuple(usize),
+    List(usize),
+}
+
+impl<'py> Container<'py> {
+    pub fn of(value: &Object<'py>) -> PyResult<Option<Self>> {
+        if let Ok(tuple) = value.cast::<PyTuple>() {
+            let fields = value.getattr_opt(intern!(value.py(), "_fields"))?;
+            let fields = fields.and_then(|fields| fields.extract::<Vec<String>>().ok());
+            let Some(fields) = fields.filter(|fields| fields.len() == tuple.len()) else {
+                return Ok(Some(Self::Tuple(tuple.len())));
+            };
+            let class = value.get_type();
+            let (name, module) = (class.qualname()?.to_string(), class.module()?.to_string());
+            return Ok(Some(Self::NamedTuple(NamedTuple {
+                name,
+                module,
+                fields,
+                items: Vec::new(),
+            })));
+        }
+        Ok(if let Ok(mapping) = value.cast::<PyMapping>() {
+            Some(Self::Mapping(mapping.keys()?.into_iter().collect()))
+        } else if let Ok(sequence) = value.cast::<PySequence>() {
+            Some(Self::List(sequence.len()?))
+        } else {
+            None
+        })
+    }
+
+    pub fn len(&self) -> usize {
+        match self {
+            Self::Mapping(keys) => keys.len(),
+            Self::NamedTuple(tuple) => tuple.fields.len(),
+            Self::Tuple(length) | Self::List(length) => *length,
+        }
+    }
+
+    pub fn part(&self, of: &Object<'py>, index: usize) -> PyResult<Object<'py>> {
+        match (self, of.cast_exact::<PyTuple>()) {
+            (Self::Mapping(keys), _) => of.get_item(&keys[index]),
+            (_, Ok(tuple)) => tuple.get_item(index),
+            (_, Err(_)) => of.get_item(index),
+        }
+    }
+
+    fn label(&self, index: usize) -> String {
+        match self {
+            Self::Mapping(keys) => format!("[{:?}]", keys[index]),
+            Self::NamedTuple(tuple) => format!(".{}", tuple.fields[index]),
+            Self::Tuple(_) | Self::List(_) => format!("[{index}]"),
+        }
+    }
+}
+
+impl<'a, 'py> Encoder<'a, 'py> {
+    pub fn new(arrays: &'a mut Arrays) -> Self {
+        Self { arrays, planner: Planner::default(), copies: Vec::new(), depth: 0 }
+    }
+
+    pub fn write(self, root: &Node, samples: usize, output: &mut Output<'_>) -> io::Result<()> {
+        let payload = output.add(&self.planner.finish(root), samples)?;
+        for (offset, source) in &self.copies {
+            payload[*offset..][..source.bytes().len()].copy_from_slice(source.bytes());
+        }
+        Ok(())
+    }
+
+    /// A value as it is.
+    pub fn value(&mut self, value: &Object<'py>) -> Encoded {
+        let py = value.py();
+        let kind = if value.is_none() {
+            Kind::Null(Null {})
+        } else if let Ok(text) = value.cast::<PyString>() {
+            match text.to_str() {
+                Ok(text) => Kind::Text(text.to_owned()),
+                Err(_) => Kind::SurrogateText(
+                    text.call_method1("encode", ("utf-8", "surrogatepass"))?.extract()?,
+                ),
+            }
+        } else if let Ok(bytes) = value.cast::<PyBytes>() {
+            self.blob(bytes.clone())
+        } else if let Ok(bytes) = value.cast::<PyByteArray>() {
+            self.blob(PyBytes::new(py, &bytes.to_vec()))
+        } else if self.arrays.is_array(value) || self.is_numpy_scalar(value) {
+            let Dense { dtype, shape, data } = self.arrays.dense(value)?;
+            return self.tensor(dtype, shape, [data]);
+        } else if let Ok(flag) = value.cast::<PyBool>() {
+            Kind::Boolean(flag.is_true())
+        } else if value.is_instance_of::<PyInt>() {
+            Kind::Integer(value.extract()?)
+        } else if let Ok(number) = value.cast::<PyFloat>() {
+            Kind::Real(number.value())
+        } else if let Some(container) = Container::of(value)? {
+            return self.container(container, |this, container, index| {
+                this.value(&container.part(value, index)?)
+            });
+        } else {
+            return Err(PyTypeError::new_err(format!(
+                "a {} cannot be sent; a batch holds tensors, arrays, numbers, strings, bytes and \
+                 None, in dicts, lists and tuples",
+                value.get_type().fully_qualified_name()?
+            ))
+            .into());
+        };
+        Ok(kind.into())
+    }
+
+    pub fn is_numpy_scalar(&self, value: &Object<'py>) -> bool {
+        value.is_instance(self.arrays.numpy_scalar.bind(value.py())).unwrap_or(false)
+    }
+
+    /// A container whose parts `encode` makes.
+    pub fn container(
+        &mut self,
+        container: Container<'py>,
+        mut encode: impl FnMut(&mut Self, &Container<'py>, usize) -> Encoded,
+    ) -> Encoded {
+        if self.depth + 1 >= MAX_DEPTH {
+            return Err(PyValueError::new_err(format!(
+                "it is nested deeper than the limit of {MAX_DEPTH}"
+            ))
+            .into());
+        }
+        self.depth += 1;
+        let mut items = Vec::new();
+        for index in 0..container.len() {
+            items.push(encode(self, &container, index).map_err(|mut unfit| {
+                unfit.path.push(container.label(index));
+                unfit
+            })?);
+        }
+        let kind = match container {
+            Container::Mapping(keys) => {
+                let keys = keys.iter().map(|key| self.key(key)).collect::<Result<_, _>>()?;
+                Kind::Mapping(Mapping { keys, values: items })
+            }
+            Container::NamedTuple(tuple) => Kind::NamedTuple(NamedTuple { items, ..tuple }),
+            Container::Tuple(_) => Kind::Tuple(Sequence { items }),
+            Container::List(_) => Kind::List(Sequence { items }),
+        };
+        self.depth -= 1;
+        Ok(kind.into())
+    }
+
+    /// As a tensor, a NumPy scalar would no longer find its entry.
+    fn key(&mut self, key: &Object<'py>) -> Encoded {
+        if self.is_numpy_scalar(key) {
+            self.value(&key.call_method0("item")?)
+        } else {
+            self.value(key)
+        }
+    }
+
+    /// A tensor whose bytes are those of `pieces`, one after the other.
+    pub fn tensor(
+        &mut self,
+        dtype: shardfeed_proto::DType,
+        shape: Vec<u64>,
+        pieces: impl IntoIterator<Item = Borrowed<'py>>,
+    ) -> Encoded {
+        if shape.len() > MAX_DEPTH {
+            return Err(
+                PyValueError::new_err(format!("it has more than {MAX_DEPTH} dimensions")).into()
+            );
+        }
+        let (node, span) = self.planner.tensor(dtype, shape);
+        let mut offset = span.offset as usize;
+        for piece in pieces {
+            let size = piece.bytes().len();
+            self.copies.push((offset, piece));
+            offset += size;
+        }
+        Ok(node)
+    }
+
+    fn blob(&mut self, bytes: Bound<'py, PyBytes>) -> Kind {
+        let span = self.planner.span(bytes.as_bytes().len());
+        self.copies.push((span.offset as usize, Borrowed::of_bytes(bytes)));
+        Kind::Blob(span)
+    }
+}

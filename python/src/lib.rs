@@ -1,0 +1,53 @@
+//! `shardfeed._native`: the client, the Python source and the command, for the Python package.
+
+mod arrays;
+mod collate;
+mod decode;
+mod encode;
+mod errors;
+mod job;
+mod loader;
+mod source;
+
+use pyo3::prelude::*;
+
+#[pymodule(gil_used = true)]
+mod _native {
+    use std::{ffi::OsString, os::fd::RawFd};
+
+    use pyo3::prelude::*;
+    use shardfeed_cli::Host;
+    use shardfeed_sys::process::take_descriptor;
+
+    #[pymodule_export]
+    use crate::{
+        job::run,
+        loader::{Loader, Pass},
+    };
+
+    #[pymodule_export]
+    const VERSION: &str = shardfeed_proto::VERSION;
+
+    /// Runs the `shardfeed` command, and returns its exit code.
+    #[pyfunction]
+    fn main(
+        py: Python<'_>,
+        arguments: Vec<OsString>,
+        relaunch: Vec<OsString>,
+        python: OsString,
+    ) -> u8 {
+        py.detach(|| shardfeed_cli::main(arguments, &Host { relaunch, python }))
+    }
+
+    /// Turns this process into a template. It never returns.
+    #[pyfunction]
+    fn template(py: Python<'_>, control: RawFd) -> PyResult<()> {
+        let control = take_descriptor(control)?;
+        py.detach(|| shardfeed_worker::template::run(control, &mut crate::source::PythonFactory))
+    }
+
+    #[pyfunction]
+    fn mix(state: u64, word: u64) -> u64 {
+        shardfeed_proto::mix::mix(state, word)
+    }
+}

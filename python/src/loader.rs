@@ -1,0 +1,177 @@
+//! The client's loader, for `shardfeed.Loader` to wrap.
+
+use std::{path::PathBuf, time::Duration};
+
+use pyo3::prelude::*;
+use shardfeed_client::{self as client, Connection, Error, Offer, Options, Ranks, State, Tls};
+
+use crate::{
+    decode::Decoder,
+    errors::{blocking, exception},
+};
+
+#[pyclass(frozen, module = "shardfeed._native")]
+pub struct Loader(client::Loader);
+
+#[derive(FromPyObject)]
+#[pyo3(from_item_all)]
+struct ConnectionArguments {
+    addresses: Vec<String>,
+    reconnect_timeout: f64,
+    tls_ca: Option<PathBuf>,
+    tls_cert: Option<PathBuf>,
+    tls_key: Option<PathBuf>,
+}
+
+#[derive(FromPyObject)]
+#[pyo3(from_item_all)]
+struct OptionArguments {
+    batch_size: Option<u64>,
+    shuffle: bool,
+    seed: u64,
+    tail: String,
+    in_order: bool,
+    max_skipped: u64,
+}
+
+impl From<ConnectionArguments> for Connection {
+    fn from(given: ConnectionArguments) -> Self {
+        let identity = given.tls_cert.zip(given.tls_key);
+        Self {
+            addresses: given.addresses,
+            reconnect_timeout: Duration::try_from_secs_f64(given.reconnect_timeout)
+                .unwrap_or(Duration::MAX),
+            tls: given.tls_ca.map(|ca| Tls { ca, identity }),
+        }
+    }
+}
+
+impl TryFrom<OptionArguments> for Options {
+    type Error = Error;
+
+    fn try_from(given: OptionArguments) -> Result<Self, Error> {
+        let OptionArguments { batch_size, shuffle, seed, tail, in_order, max_skipped } = given;
+        Ok(Self { batch_size, shuffle, seed, tail: tail.parse()?, in_order, max_skipped })
+    }
+}
+
+#[pymethods]
+impl Loader {
+    #[staticmethod]
+    fn connect(
+        py: Python<'_>,
+        connection: ConnectionArguments,
+        dataset: &str,
+        options: OptionArguments,
+    ) -> PyResult<Self> {
+        blocking(py, |watch| {
+            client::Loader::connect(connection.into(), dataset, options.try_into()?, watch)
+        })
+        .map(Self)
+    }
+
+    fn pack(&self, py: Python<'_>) -> PyResult<String> {
+        blocking(py, |_| self.0.pack())
+    }
+
+    #[staticmethod]
+    fn unpack(py: Python<'_>, text: &str) -> PyResult<Self> {
+        blocking(py, |_| client::Loader::unpack(text)).map(Self)
+    }
+
+    fn dataset(&self) -> &str {
+        self.0.dataset()
+    }
+
+    fn samples(&self) -> u64 {
+        self.0.samples()
+    }
+
+    fn steps(&self, py: Python<'_>, rank: u32, world_size: u32) -> PyResult<u64> {
+        blocking(py, |_| self.0.steps(Ranks::new(rank, world_size)?))
+    }
+
+    fn start(&self, py: Python<'_>, rank: u32, world_size: u32, output: String) -> PyResult<Pass> {
+        let pass = blocking(py, |watch| self.0.pass(Ranks::new(rank, world_size)?, watch))?;
+        Ok(Pass { pass: pass.into(), decoder: Decoder::new(output) })
+    }
+
+    fn set_epoch(&self, epoch: u64, step: Option<u64>) {
+        self.0.set_epoch(epoch, step);
+    }
+
+    fn state(&self, py: Python<'_>, rank: u32, world_size: u32) -> PyResult<String> {
+        blocking(py, |_| Ok(self.0.state(Ranks::new(rank, world_size)?)?.to_json()))
+    }
+
+    fn load_state(&self, py: Python<'_>, json: &str) -> PyResult<()> {
+        blocking(py, |_| self.0.load_state(&State::from_json(json)?))
+    }
+
+    fn workers(&self, py: Python<'_>) -> PyResult<Vec<(u32, u32, String)>> {
+        let workers = blocking(py, |watch| self.0.workers(watch))?;
+        Ok(workers.into_iter().map(|worker| (worker.index, worker.pid, worker.host)).collect())
+    }
+
+    fn failures(&self, py: Python<'_>) -> PyResult<Vec<PyErr>> {
+        let deaths = blocking(py, |watch| self.0.failures(watch))?;
+        Ok(deaths
+            .into_iter()
+            .map(|death| exception(py, &Error::WorkerDied(death.into())))
+            .collect())
+    }
+
+    fn skipped(&self, py: Python<'_>) -> Vec<PyErr> {
+        self.0.skipped().into_iter().map(|failure| exception(py, &failure.into())).collect()
+    }
+
+    fn close(&self, py: Python<'_>) {
+        py.detach(|| self.0.close());
+    }
+}
+
+#[pyclass(module = "shardfeed._native")]
+pub struct Pass {
+    /// Python's borrow check gives exclusive access, so this is never locked.
+    pass: std::sync::Mutex<client::Pass>,
+    decoder: Decoder,
+}
+
+impl Pass {
+    fn pass(&mut self) -> &mut client::Pass {
+        self.pass.get_mut().expect("it is never locked")
+    }
+}
+
+#[pymethods]
+impl Pass {
+    fn epoch(&mut self) -> u64 {
+        self.pass().epoch()
+    }
+
+    fn steps(&mut self) -> u64 {
+        self.pass().steps()
+    }
+
+    /// The next batch, put through `finish` if that is given. It counts as handed over only when
+    /// nothing can go wrong with it any more.
+    fn next<'py>(
+        &mut self,
+        py: Python<'py>,
+        finish: Option<&Bound<'py, PyAny>>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let pass = self.pass();
+        let Some(Offer { batch, receipt }) = blocking(py, |watch| pass.offer(watch))? else {
+            return Err(pyo3::exceptions::PyStopIteration::new_err(()));
+        };
+        let value = self.decoder.decode(py, batch).and_then(|value| {
+            let value = finish.map_or(Ok(value.clone()), |finish| finish.call1((value,)))?;
+            py.check_signals().map(|()| value)
+        });
+        match &value {
+            Ok(_) => self.pass().accept(receipt),
+            Err(_) => self.pass().refuse(),
+        }
+        value
+    }
+}

@@ -1,0 +1,178 @@
+//! The coordinator's side of the workers' shared buffers: it lends their contents out as `Bytes`,
+//! and offers each back to its worker afterwards. Writing into fresh memory costs more in page
+//! faults than the copy itself, so reuse is what makes large batches fast.
+
+use std::{
+    collections::HashMap,
+    io,
+    sync::{
+        Arc, Mutex, Weak,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    time::{Duration, Instant},
+};
+
+use bytes::Bytes;
+use shardfeed_proto::channel::{Filled, Made};
+use shardfeed_sys::{channel::Channel, shared::SharedMemory};
+
+use crate::{ids::WorkerId, scheduler::Parcel};
+
+/// Less than this is copied out, and its buffer reused at once.
+const COPY_BELOW: usize = 256 << 10;
+
+/// So is everything while a worker has this many buffers: the kernel limits a process's mappings.
+const MAX_BUFFERS: usize = 256;
+
+/// What the coordinator holds for a parcel and for each batch, besides their bytes.
+const PARCEL_OVERHEAD: u64 = 256;
+
+const SPARE_LIFETIME: Duration = Duration::from_secs(10);
+
+/// The contents of a [`Parcel`].
+#[derive(Debug)]
+pub struct Batches {
+    /// Tells this from an earlier making of the same batches.
+    pub serial: u64,
+    pub data: Bytes,
+    pub index: Vec<Made>,
+}
+
+#[derive(Debug)]
+struct Buffer {
+    worker: WorkerId,
+    id: u64,
+    memory: SharedMemory,
+    /// How much of it has ever been written, and so takes up memory.
+    resident: AtomicU64,
+}
+
+impl Drop for Buffer {
+    fn drop(&mut self) {
+        self.memory.release();
+    }
+}
+
+/// The buffers that hold nothing now, oldest first.
+#[derive(Debug, Default)]
+pub struct Spares(Mutex<Vec<(Arc<Buffer>, Instant)>>);
+
+impl Spares {
+    fn put(&self, buffer: Arc<Buffer>) {
+        self.0.lock().unwrap().push((buffer, Instant::now()));
+    }
+
+    /// Frees those that have lain unused, and the oldest of those beyond `room` bytes.
+    pub fn trim(&self, mut room: u64, now: Instant) {
+        let mut spares = self.0.lock().unwrap();
+        let excess = spares.iter().rposition(|(buffer, since)| {
+            let left = room.checked_sub(buffer.resident.load(Relaxed));
+            room = left.unwrap_or(0);
+            left.is_none() || now.saturating_duration_since(*since) > SPARE_LIFETIME
+        });
+        let freed: Vec<_> = spares.drain(..excess.map_or(0, |last| last + 1)).collect();
+        drop(spares);
+        drop(freed);
+    }
+}
+
+struct Loan {
+    buffer: Arc<Buffer>,
+    size: usize,
+    spares: Arc<Spares>,
+}
+
+impl AsRef<[u8]> for Loan {
+    fn as_ref(&self) -> &[u8] {
+        &self.buffer.memory.bytes()[..self.size]
+    }
+}
+
+impl Drop for Loan {
+    fn drop(&mut self) {
+        self.spares.put(self.buffer.clone());
+    }
+}
+
+/// The buffers of one worker.
+pub struct Buffers {
+    worker: WorkerId,
+    spares: Arc<Spares>,
+    known: HashMap<u64, Weak<Buffer>>,
+    /// The one that the worker may be writing into.
+    offered: Option<Arc<Buffer>>,
+}
+
+impl Buffers {
+    pub fn new(worker: WorkerId, spares: Arc<Spares>) -> Self {
+        Self { worker, spares, known: HashMap::new(), offered: None }
+    }
+
+    /// Picks the most recently used spare that suits a shard of this size.
+    pub fn offer(&mut self, bytes: u64) -> Option<u64> {
+        let mut spares = self.spares.0.lock().unwrap();
+        let suits = |buffer: &Buffer| {
+            buffer.worker == self.worker
+                && buffer.memory.size() as u64 >= bytes
+                && buffer.resident.load(Relaxed) <= (2 * bytes).max(COPY_BELOW as u64)
+        };
+        let index = spares.iter().rposition(|(buffer, _)| suits(buffer))?;
+        Some(self.offered.insert(spares.remove(index).0).id)
+    }
+
+    /// Those that have been freed since the last call, for the worker to unmap.
+    pub fn take_dropped(&mut self) -> Vec<u64> {
+        self.known.extract_if(|_, buffer| buffer.strong_count() == 0).map(|(id, _)| id).collect()
+    }
+
+    /// Takes over what the worker has filled. New buffers' descriptors are waiting in `channel`.
+    pub fn collect(
+        &mut self,
+        filled: Vec<Filled>,
+        channel: &mut Channel,
+    ) -> io::Result<Vec<Parcel<Batches>>> {
+        let parcels = filled.into_iter().map(|filled| self.parcel(filled, channel)).collect();
+        if let Some(unused) = self.offered.take() {
+            self.spares.put(unused);
+        }
+        parcels
+    }
+
+    fn parcel(&mut self, filled: Filled, channel: &mut Channel) -> io::Result<Parcel<Batches>> {
+        static SERIALS: AtomicU64 = AtomicU64::new(0);
+        let Filled { buffer: id, new, batches: index } = filled;
+        let buffer = if new {
+            let memory = SharedMemory::open(channel.descriptor()?)?;
+            let buffer = Arc::new(Buffer { worker: self.worker, id, memory, resident: 0.into() });
+            self.known.insert(id, Arc::downgrade(&buffer));
+            buffer
+        } else {
+            let offered = self.offered.take_if(|offered| offered.id == id);
+            offered.ok_or_else(|| io::Error::other("it wrote into a buffer that is in use"))?
+        };
+        let end = index.iter().map(|made| made.offset.saturating_add(made.size)).max();
+        let Some(content) = end.filter(|&end| end <= buffer.memory.size() as u64) else {
+            return Err(io::Error::other("its batches are not within their buffer"));
+        };
+        let resident = buffer.resident.fetch_max(content, Relaxed).max(content);
+        let loan = Loan { buffer, size: content as usize, spares: self.spares.clone() };
+        let (data, bytes) = if loan.size < COPY_BELOW || self.known.len() > MAX_BUFFERS {
+            (Bytes::copy_from_slice(loan.as_ref()), content)
+        } else {
+            (Bytes::from_owner(loan), resident)
+        };
+        let overhead = PARCEL_OVERHEAD + size_of_val(&index[..]) as u64;
+        Ok(Parcel {
+            batches: index.len() as u64,
+            content: content + overhead,
+            bytes: bytes + overhead,
+            payload: Batches { serial: SERIALS.fetch_add(1, Relaxed), data, index },
+        })
+    }
+}
+
+impl Drop for Buffers {
+    fn drop(&mut self) {
+        self.spares.0.lock().unwrap().retain(|(buffer, _)| buffer.worker != self.worker);
+    }
+}

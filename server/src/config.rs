@@ -1,0 +1,126 @@
+//! What a coordinator is started with.
+
+use std::{ffi::OsString, num::NonZero, path::PathBuf, sync::Arc, thread, time::Duration};
+
+use serde_json::{Map, Value, json};
+use sha2::{Digest, Sha256};
+use shardfeed_sys::lines::Stream;
+
+/// Takes the labelled lines that a pool's processes print. It is called on a thread of its own, so
+/// it may block: that holds up only the processes that print.
+pub type Sink = Arc<dyn Fn(Stream, &str) + Send + Sync>;
+
+pub struct Config {
+    pub datasets: Vec<DatasetConfig>,
+    /// The bytes of finished batches that may wait for their readers.
+    pub buffer: u64,
+    /// The time between SIGTERM and SIGKILL when a pool is ended.
+    pub grace: Duration,
+    /// The command that runs a keeper. It gets a descriptor's number as a further argument.
+    pub keeper: Vec<OsString>,
+    /// Socket files for the keepers to remove if the coordinator is killed.
+    pub socket_files: Vec<PathBuf>,
+    pub output: Sink,
+}
+
+#[derive(Clone, Debug)]
+pub struct DatasetConfig {
+    pub name: String,
+    /// Only the template interprets it.
+    pub source: String,
+    /// The command that runs a template. It gets a descriptor's number as a further argument.
+    pub template: Vec<OsString>,
+    pub options: DatasetOptions,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Start {
+    /// As `Fork`, unless the dataset would not survive that.
+    #[default]
+    Auto,
+    /// Build the dataset once, and fork the workers from it.
+    Fork,
+    /// Build it in each worker.
+    Spawn,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct DatasetOptions {
+    pub workers: NonZero<usize>,
+    pub retries: u32,
+    pub sample_timeout: Option<Duration>,
+    pub worker_memory: Option<u64>,
+    pub start: Start,
+    pub version: Option<String>,
+    pub args: Map<String, Value>,
+    pub collate: Option<String>,
+    pub transform: Option<String>,
+}
+
+impl Default for DatasetOptions {
+    fn default() -> Self {
+        Self {
+            workers: thread::available_parallelism().unwrap_or(NonZero::<usize>::MIN),
+            retries: 2,
+            sample_timeout: Some(Duration::from_secs(120)),
+            worker_memory: None,
+            start: Start::Auto,
+            version: None,
+            args: Map::new(),
+            collate: None,
+            transform: None,
+        }
+    }
+}
+
+impl DatasetOptions {
+    /// Saved states hold this, so it is a stored format. An option that is not set leaves no trace
+    /// in it, which lets later versions add options.
+    pub(crate) fn fingerprint(&self, length: u64) -> String {
+        // Where a callable's file lies differs between machines, so only its name counts.
+        let name =
+            |callable: &Option<String>| json!(callable.as_ref().map(|c| c.rsplit(':').next()));
+        let mut facts = json!({
+            "args": Some(&self.args).filter(|args| !args.is_empty()),
+            "collate": name(&self.collate),
+            "length": length,
+            "transform": name(&self.transform),
+            "version": self.version,
+        });
+        facts.as_object_mut().expect("it was just written").retain(|_, value| !value.is_null());
+        facts.sort_all_objects();
+        Sha256::digest(facts.to_string())[..12].iter().map(|byte| format!("{byte:02x}")).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn full() -> DatasetOptions {
+        DatasetOptions {
+            version: Some("2".into()),
+            args: serde_json::from_str(r#"{"split": "train", "crop": [1, 2.5]}"#).unwrap(),
+            collate: Some("python:/app/data.py:pad".into()),
+            transform: Some("python:data:flip".into()),
+            ..DatasetOptions::default()
+        }
+    }
+
+    #[test]
+    fn fingerprints_are_unchanged() {
+        assert_eq!(DatasetOptions::default().fingerprint(60_000), "afef87b606cdf362f998da3e");
+        assert_eq!(full().fingerprint(10), "633c74c5eb1ae9f7764f37ed");
+    }
+
+    #[test]
+    fn where_and_how_a_dataset_runs_is_not_in_its_fingerprint() {
+        let moved = DatasetOptions {
+            collate: Some("python:/mnt/data.py:pad".into()),
+            workers: NonZero::new(77).unwrap(),
+            start: Start::Spawn,
+            ..full()
+        };
+        assert_eq!(moved.fingerprint(10), full().fingerprint(10));
+    }
+}

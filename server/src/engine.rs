@@ -1,0 +1,189 @@
+//! Joins the scheduler to readers and workers. All that they share is behind one lock, which is
+//! never held across a wait, so a reader takes its batch without a trip through another task.
+
+use std::{
+    collections::{BTreeMap, VecDeque},
+    sync::{Arc, Mutex},
+    task::Waker,
+    time::Instant,
+};
+
+use shardfeed_proto::v1::{
+    DatasetError, Failure, FingerprintMismatch, WorkerDied, failure, read_response,
+};
+use tokio::sync::{mpsc, watch};
+
+use crate::{
+    Condition, Config,
+    buffers::{Batches, Spares},
+    dataset::Dataset,
+    ids::{PoolId, StreamId, WorkerId},
+    meter::{Rate, Share},
+    plan::Plan,
+    scheduler::{Action, Scheduler, Shard},
+};
+
+pub struct Engine {
+    pub config: Config,
+    pub host: String,
+    pub started: Instant,
+    pub spares: Arc<Spares>,
+    /// Fires when a dataset's condition changes, and turns true when the coordinator stops.
+    pub stopping: watch::Sender<bool>,
+    state: Mutex<State>,
+}
+
+pub struct State {
+    pub scheduler: Scheduler<Batches>,
+    /// By [`PoolId`], as in the configuration.
+    pub datasets: Vec<Dataset>,
+    pub readers: BTreeMap<StreamId, Reader>,
+    /// Those that are ready for shards.
+    pub workers: BTreeMap<WorkerId, Worker>,
+    ids: u64,
+}
+
+pub struct Reader {
+    pub pool: PoolId,
+    pub plan: Arc<Plan>,
+    pub peer: String,
+    /// What it is to be sent before any further batch.
+    pub notices: VecDeque<read_response::Kind>,
+    pub waker: Option<Waker>,
+    pub sent: u64,
+    pub samples: Rate,
+    pub waiting: Share,
+}
+
+pub struct Worker {
+    pub pool: PoolId,
+    pub index: u32,
+    pub pid: u32,
+    pub orders: mpsc::UnboundedSender<Order>,
+    pub busy: Share,
+    pub since: Instant,
+}
+
+/// What a worker's supervisor is told to do.
+pub enum Order {
+    Run(Shard, Arc<Plan>),
+    /// Kill it, before the kernel kills the whole container.
+    FreeMemory,
+}
+
+impl Reader {
+    pub fn wake(&mut self) {
+        if let Some(waker) = self.waker.take() {
+            waker.wake();
+        }
+    }
+
+    pub fn notify(&mut self, notice: read_response::Kind) {
+        self.notices.push_back(notice);
+        self.wake();
+    }
+}
+
+impl State {
+    pub fn new_id(&mut self) -> u64 {
+        self.ids += 1;
+        self.ids
+    }
+
+    pub fn readers_of(&mut self, pool: PoolId) -> impl Iterator<Item = &mut Reader> {
+        self.readers.values_mut().filter(move |reader| reader.pool == pool)
+    }
+
+    /// Tells every reader of the dataset.
+    pub fn record_death(&mut self, pool: PoolId, death: WorkerDied) {
+        self.datasets[pool.0].deaths.record(death);
+        self.readers_of(pool).for_each(Reader::wake);
+    }
+
+    fn act(&mut self, now: Instant) {
+        while let Some(action) = self.scheduler.action() {
+            match action {
+                Action::Wake(stream) => self.readers.get_mut(&stream).map_or((), Reader::wake),
+                Action::Run(worker, shard) => {
+                    let plan = self.readers[&shard.stream].plan.clone();
+                    let worker = self.workers.get_mut(&worker).expect("it was offered");
+                    worker.busy.set(true, now);
+                    // If its supervisor is gone, the loss is about to be reported.
+                    let _ = worker.orders.send(Order::Run(shard, plan));
+                }
+            }
+        }
+    }
+}
+
+impl Engine {
+    pub fn new(config: Config) -> Self {
+        let started = Instant::now();
+        let mut scheduler = Scheduler::new(config.buffer);
+        for dataset in &config.datasets {
+            scheduler.add_pool(dataset.options.workers.get(), dataset.options.retries);
+        }
+        let datasets = config.datasets.iter().map(|_| Dataset::new(started)).collect();
+        let (readers, workers) = Default::default();
+        Self {
+            config,
+            host: nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned(),
+            started,
+            spares: Arc::default(),
+            stopping: watch::Sender::new(false),
+            state: Mutex::new(State { scheduler, datasets, readers, workers, ids: 0 }),
+        }
+    }
+
+    /// Runs `change` under the lock, and then carries out what the scheduler has decided.
+    pub fn with<T>(&self, change: impl FnOnce(&mut State, Instant) -> T) -> T {
+        let mut state = self.state.lock().unwrap();
+        let now = Instant::now();
+        let result = change(&mut state, now);
+        state.act(now);
+        result
+    }
+
+    pub fn is_stopping(&self) -> bool {
+        *self.stopping.borrow()
+    }
+
+    /// Keeps spare buffers within what finished batches leave of the budget.
+    pub fn trim_spares(&self) {
+        let (stored, now) = self.with(|state, now| (state.scheduler.stored(), now));
+        self.spares.trim(self.config.buffer.saturating_sub(stored), now);
+    }
+
+    pub fn dataset_error(&self, pool: PoolId, message: &str) -> DatasetError {
+        DatasetError { dataset: self.config.datasets[pool.0].name.clone(), message: message.into() }
+    }
+
+    pub fn mismatch(&self, pool: PoolId, expected: &str, actual: &str) -> Failure {
+        let dataset = self.config.datasets[pool.0].name.clone();
+        let (expected, actual) = (expected.into(), actual.into());
+        failure::Kind::FingerprintMismatch(FingerprintMismatch { dataset, expected, actual }).into()
+    }
+
+    /// Ends the dataset's reads if it has failed or become another. Returns whether it is news.
+    pub fn set_condition(&self, pool: PoolId, new: Condition) -> bool {
+        let changed = self.with(|state, _| {
+            let old = std::mem::replace(&mut state.datasets[pool.0].condition, new.clone());
+            let failure = match (&old, &new) {
+                _ if old == new => return false,
+                (_, Condition::Failed(reason)) => {
+                    failure::Kind::DatasetError(self.dataset_error(pool, reason)).into()
+                }
+                (
+                    Condition::Ready { fingerprint: was, .. },
+                    Condition::Ready { fingerprint, .. },
+                ) => self.mismatch(pool, was, fingerprint),
+                _ => return true,
+            };
+            let notice = read_response::Kind::Failure(Box::new(failure));
+            state.readers_of(pool).for_each(|reader| reader.notify(notice.clone()));
+            true
+        });
+        self.stopping.send_if_modified(|_| changed);
+        changed
+    }
+}

@@ -1,0 +1,87 @@
+//! `shardfeed.v1.FeedService`.
+
+use std::{
+    pin::Pin,
+    task::{Context, Poll, ready},
+};
+
+use shardfeed_proto::v1::{
+    DescribeRequest, DescribeResponse, Failure, ReadRequest, ReadResponse, StatusRequest,
+    StatusResponse, feed_service_server::FeedService, read_response::Kind,
+};
+use tokio_stream::Stream;
+use tonic::{Request, Response, Status};
+
+use super::listener::Peer;
+use crate::{Coordinator, Reading, Refusal};
+
+/// Large enough that framing costs little, and small enough to stay in the processor's cache on its
+/// way through the encoder and the decoder.
+const CHUNK: u64 = 256 << 10;
+
+pub struct Feed(pub Coordinator);
+
+impl From<Refusal> for Status {
+    fn from(refusal: Refusal) -> Self {
+        match refusal {
+            Refusal::NoSuchDataset(message) => Self::not_found(message),
+            Refusal::BadRequest(error) => Self::invalid_argument(error.to_string()),
+            Refusal::Failed(failure) => (*failure).into(),
+            Refusal::Stopping(error) => Self::unavailable(error.to_string()),
+        }
+    }
+}
+
+#[tonic::async_trait]
+impl FeedService for Feed {
+    type ReadStream = Responses;
+
+    async fn describe(
+        &self,
+        request: Request<DescribeRequest>,
+    ) -> Result<Response<DescribeResponse>, Status> {
+        Ok(Response::new(self.0.describe(request.get_ref())?))
+    }
+
+    async fn read(&self, request: Request<ReadRequest>) -> Result<Response<Responses>, Status> {
+        let peer = request.extensions().get::<Peer>().map_or("", |peer| &peer.0);
+        Ok(Response::new(match self.0.read(request.get_ref(), peer).await {
+            Ok(reading) => Responses::Open(reading),
+            Err(Refusal::Failed(failure)) => Responses::Report(failure),
+            Err(refusal) => return Err(refusal.into()),
+        }))
+    }
+
+    async fn status(&self, _: Request<StatusRequest>) -> Result<Response<StatusResponse>, Status> {
+        Ok(Response::new(self.0.status()))
+    }
+}
+
+/// A failure goes out twice: whole as a message, and then shortened as the status.
+pub enum Responses {
+    Open(Reading),
+    Report(Box<Failure>),
+    Status(Status),
+    Done,
+}
+
+impl Stream for Responses {
+    type Item = Result<ReadResponse, Status>;
+
+    fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        let response = match &mut *self {
+            Self::Open(reading) => {
+                ready!(reading.poll(cx, CHUNK)).map_err(|e| Refusal::from(e).into())
+            }
+            Self::Report(failure) => Ok(Kind::Failure(failure.clone())),
+            Self::Status(status) => Err(status.clone()),
+            Self::Done => return Poll::Ready(None),
+        };
+        match &response {
+            Ok(Kind::Failure(failure)) => *self = Self::Status((**failure).clone().into()),
+            Ok(Kind::End(_)) | Err(_) => *self = Self::Done,
+            Ok(_) => {}
+        }
+        Poll::Ready(Some(response.map(|kind| ReadResponse { kind: Some(kind) })))
+    }
+}

@@ -1,0 +1,151 @@
+//! Which sample stands at which position of an epoch, and which seed a batch gets.
+//!
+//! This is version 1 of a stored format: saved states refer to it, and the golden vectors below
+//! pin it. A change needs a new version beside this one.
+
+use shardfeed_proto::mix::{mix, scramble};
+
+const ROUNDS: usize = 8;
+
+/// A Feistel network on very few bits reaches some permutations far more often than others.
+const MIN_BITS: u32 = 8;
+
+// What a hash of seed and epoch is used for.
+const SHUFFLE: u64 = 1;
+const SET_EPOCH: u64 = 2;
+const BATCHES: u64 = 3;
+
+/// One epoch of one dataset. It takes constant time and memory, whatever the length.
+#[derive(Clone, Debug)]
+pub struct Order {
+    length: u64,
+    key: u64,
+    round_keys: Option<[u64; ROUNDS]>,
+}
+
+impl Order {
+    pub fn new(length: u64, seed: u64, epoch: u64, shuffle: bool) -> Self {
+        let key = mix(seed, epoch);
+        let round_key = |round| mix(mix(mix(key, SHUFFLE), length), round as u64);
+        Self { length, key, round_keys: shuffle.then(|| std::array::from_fn(round_key)) }
+    }
+
+    /// The sample at `position`. Past the end, the order starts over. The length must not be 0.
+    pub fn sample(&self, position: u64) -> u64 {
+        let mut value = position % self.length;
+        let Some(round_keys) = &self.round_keys else {
+            return value;
+        };
+        // The network permutes all numbers of this many bits. Following a number's cycle until it
+        // is in range again permutes those in range, in under two steps on average.
+        let bits = (u64::BITS - (self.length - 1).leading_zeros()).max(MIN_BITS);
+        loop {
+            value = feistel(value, bits, round_keys);
+            if value < self.length {
+                return value;
+            }
+        }
+    }
+
+    /// Seeds the random draws of the dataset's `set_epoch`.
+    pub fn epoch_seed(&self) -> u64 {
+        mix(self.key, SET_EPOCH)
+    }
+
+    /// Seeds the random draws of the batch that starts at this position.
+    pub fn batch_seed(&self, first_position: u64) -> u64 {
+        mix(mix(self.key, BATCHES), first_position)
+    }
+}
+
+fn feistel(value: u64, bits: u32, round_keys: &[u64; ROUNDS]) -> u64 {
+    let low_bits = bits / 2;
+    let (low_mask, high_mask) = ((1 << low_bits) - 1, (1 << (bits - low_bits)) - 1);
+    let (mut high, mut low) = (value >> low_bits, value & low_mask);
+    for keys in round_keys.chunks_exact(2) {
+        high = high.wrapping_add(scramble(keys[0] ^ low)) & high_mask;
+        low = low.wrapping_add(scramble(keys[1] ^ high)) & low_mask;
+    }
+    high << low_bits | low
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::{HashMap, HashSet};
+
+    use proptest::{prelude::*, test_runner::RngSeed};
+
+    use super::*;
+
+    fn shuffled(length: u64, seed: u64, epoch: u64) -> Vec<u64> {
+        let order = Order::new(length, seed, epoch, true);
+        (0..length).map(|position| order.sample(position)).collect()
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig {
+            rng_seed: RngSeed::Fixed(7461),
+            failure_persistence: None,
+            ..ProptestConfig::default()
+        })]
+
+        #[test]
+        fn a_shuffle_is_a_permutation(length in 1..3000u64, seed: u64, epoch: u64) {
+            let mut samples = shuffled(length, seed, epoch);
+            samples.sort_unstable();
+            prop_assert!(samples.into_iter().eq(0..length));
+        }
+
+        #[test]
+        fn a_huge_shuffle_repeats_nothing_and_stays_in_range(
+            bits in 12..=64u32, length: u64, first: u64, seed: u64,
+        ) {
+            let length = (length | 1 << 63) >> (64 - bits);
+            let first = first % (length - 1000);
+            let order = Order::new(length, seed, 0, true);
+            let samples: HashSet<_> = (first..first + 1000).map(|p| order.sample(p)).collect();
+            prop_assert_eq!(samples.len(), 1000);
+            prop_assert!(samples.iter().all(|&sample| sample < length));
+        }
+    }
+
+    #[test]
+    fn every_order_of_four_samples_is_about_equally_likely() {
+        let mut counts: HashMap<Vec<u64>, f64> = HashMap::new();
+        (0..4800).for_each(|epoch| *counts.entry(shuffled(4, 0, epoch)).or_default() += 1.0);
+        let chi_square: f64 = counts.values().map(|count| (count - 200.0).powi(2) / 200.0).sum();
+        assert_eq!(counts.len(), 24);
+        // The 99.9th percentile for 23 degrees of freedom.
+        assert!(chi_square < 49.7, "{chi_square}");
+    }
+
+    #[test]
+    fn neighbours_in_a_shuffle_are_as_far_apart_as_random_ones() {
+        let samples = shuffled(65_537, 0, 0);
+        let total: u64 = samples.windows(2).map(|pair| pair[0].abs_diff(pair[1])).sum();
+        let mean = total as f64 / 65_536.0 / 65_537.0;
+        assert!((mean - 1.0 / 3.0).abs() < 0.005, "{mean}");
+    }
+
+    #[test]
+    fn seed_and_epoch_cannot_be_traded_for_each_other() {
+        assert_ne!(shuffled(50, 1, 0), shuffled(50, 0, 1));
+    }
+
+    #[test]
+    fn version_1_is_unchanged() {
+        let lengths = [1, 2, 10, 257, 65_537, 10_000_000_000, u64::MAX];
+        let mut vectors = String::new();
+        for (seed, epoch) in [(0, 0), (0, 1), (1, 0), (u64::MAX, 77)] {
+            let order = Order::new(1, seed, epoch, false);
+            let seeds = (order.epoch_seed(), order.batch_seed(0), order.batch_seed(256));
+            vectors += &format!("seed {seed}, epoch {epoch}: seeds {seeds:?}\n");
+            for length in lengths {
+                let order = Order::new(length, seed, epoch, true);
+                let samples: Vec<_> = (0..length.min(10)).map(|p| order.sample(p)).collect();
+                vectors += &format!("  {length}: {samples:?}\n");
+            }
+        }
+        insta::assert_snapshot!(vectors);
+    }
+}

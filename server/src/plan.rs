@@ -1,0 +1,152 @@
+//! A read request, checked, as a numbered list of batches.
+
+use shardfeed_proto::{
+    MAX_BATCH_SIZE, MAX_RUNS, ORDER_VERSION,
+    channel::Task,
+    v1::{ReadRequest, Run, read_request},
+};
+
+use crate::order::Order;
+
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct BadRequest(String);
+
+#[derive(Debug)]
+pub struct Plan {
+    pub epoch: u64,
+    pub uncollated: bool,
+    pub batches: u64,
+    /// The size of the largest batch.
+    pub batch_size: u64,
+    order: Order,
+    /// Each run with the number of its first batch.
+    runs: Vec<(u64, Run)>,
+}
+
+impl Plan {
+    pub fn new(request: &ReadRequest, length: u64) -> Result<Self, BadRequest> {
+        let shuffle = match request.order {
+            None | Some(read_request::Order::Sequential(_)) => false,
+            Some(read_request::Order::Shuffled(order)) if order.version <= ORDER_VERSION => true,
+            Some(read_request::Order::Shuffled(order)) => {
+                return Err(BadRequest(format!(
+                    "this server knows shuffles up to version {ORDER_VERSION}, not {}; upgrade it",
+                    order.version
+                )));
+            }
+        };
+        let mut plan = Self {
+            epoch: request.epoch,
+            uncollated: request.uncollated,
+            batches: 0,
+            batch_size: 1,
+            order: Order::new(length, request.seed, request.epoch, shuffle),
+            runs: Vec::new(),
+        };
+        for run in runs(request, length)? {
+            plan.add(run, length).map_err(BadRequest)?;
+        }
+        Ok(plan)
+    }
+
+    fn add(&mut self, run: Run, length: u64) -> Result<(), String> {
+        if !(1..=MAX_BATCH_SIZE).contains(&run.size) {
+            return Err(format!("a batch holds 1 to {MAX_BATCH_SIZE} samples, not {}", run.size));
+        }
+        if self.uncollated && run.size != 1 {
+            return Err(format!("an uncollated batch holds 1 sample, not {}", run.size));
+        }
+        let Some(steps) = run.count.checked_sub(1) else {
+            return Ok(());
+        };
+        if length == 0 {
+            return Err("the dataset is empty, so it has no positions".into());
+        }
+        let last = steps.checked_mul(run.stride).and_then(|span| span.checked_add(run.first));
+        let end = last.and_then(|last| last.checked_add(run.size));
+        let (Some(_), Some(batches)) = (end, self.batches.checked_add(run.count)) else {
+            return Err("positions and the number of batches must fit in 64 bits".into());
+        };
+        self.runs.push((self.batches, run));
+        self.batches = batches;
+        self.batch_size = self.batch_size.max(run.size);
+        Ok(())
+    }
+
+    pub fn epoch_seed(&self) -> u64 {
+        self.order.epoch_seed()
+    }
+
+    /// The first position of a batch, and its size.
+    fn positions(&self, batch: u64) -> (u64, u64) {
+        let (before, run) = self.runs[self.runs.partition_point(|(first, _)| *first <= batch) - 1];
+        (run.first + (batch - before) * run.stride, run.size)
+    }
+
+    pub fn task(&self, batch: u64) -> Task {
+        let (first, size) = self.positions(batch);
+        let samples = (first..first + size).map(|position| self.order.sample(position)).collect();
+        Task { seed: self.order.batch_seed(first), samples, probe: false }
+    }
+}
+
+fn runs(request: &ReadRequest, length: u64) -> Result<Vec<Run>, BadRequest> {
+    match (request.batch_size, request.runs.len()) {
+        (0, 1..=MAX_RUNS) => Ok(request.runs.clone()),
+        (size @ 1.., 0) => {
+            let whole = Run { first: 0, size, stride: size, count: length / size };
+            let rest =
+                Run { first: length - length % size, size: length % size, stride: 0, count: 1 };
+            Ok(if rest.size == 0 { vec![whole] } else { vec![whole, rest] })
+        }
+        (0, count @ 1..) => Err(BadRequest(format!("{count} runs are more than {MAX_RUNS}"))),
+        _ => Err(BadRequest("give either batch_size or runs".into())),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn batches(request: ReadRequest, length: u64) -> Result<Vec<Vec<u64>>, String> {
+        let plan = Plan::new(&request, length).map_err(|error| error.to_string())?;
+        Ok((0..plan.batches).map(|batch| plan.task(batch).samples).collect())
+    }
+
+    fn of_runs(runs: &[[u64; 4]]) -> ReadRequest {
+        let run = |&[first, size, stride, count]: &[u64; 4]| Run { first, size, stride, count };
+        ReadRequest { runs: runs.iter().map(run).collect(), ..ReadRequest::default() }
+    }
+
+    #[test]
+    fn a_batch_size_alone_reads_the_epoch() {
+        let request = || ReadRequest { batch_size: 2, ..ReadRequest::default() };
+        assert_eq!(batches(request(), 5).unwrap(), [vec![0, 1], vec![2, 3], vec![4]]);
+        assert_eq!(batches(request(), 1).unwrap(), [[0]]);
+        assert_eq!(batches(request(), 0).unwrap().len(), 0);
+    }
+
+    #[test]
+    fn runs_follow_each_other_and_wrap_around() {
+        let request = of_runs(&[[2, 2, 4, 2], [0, 1, 0, 0], [9, 3, 0, 1]]);
+        assert_eq!(batches(request, 10).unwrap(), [vec![2, 3], vec![6, 7], vec![9, 0, 1]]);
+    }
+
+    #[test]
+    fn absurd_numbers_are_refused() {
+        let max = u64::MAX;
+        let cases = [
+            (ReadRequest::default(), "either batch_size or runs"),
+            (ReadRequest { batch_size: max, ..ReadRequest::default() }, "a batch holds 1 to"),
+            (of_runs(&[[0, 0, 1, 1]]), "a batch holds 1 to"),
+            (of_runs(&[[max, 1, 0, 1]]), "64 bits"),
+            (of_runs(&[[0, 1, max, 3]]), "64 bits"),
+            (of_runs(&[[0, 1, 0, max], [0, 1, 0, max]]), "64 bits"),
+            (of_runs(&vec![[0, 1, 0, 1]; MAX_RUNS + 1]), "runs are more than"),
+        ];
+        for (request, complaint) in cases {
+            assert!(batches(request, 10).unwrap_err().contains(complaint), "{complaint}");
+        }
+    }
+}

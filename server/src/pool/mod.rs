@@ -1,0 +1,149 @@
+//! Keeps a dataset's pool running: a keeper, a template under it, and a worker in each seat.
+//!
+//! [`tree`] runs one keeper and template until either fails, [`seat`] replaces workers, and
+//! [`worker`] talks to one. This module starts the tree again.
+
+mod assignment;
+mod link;
+mod memory;
+mod output;
+mod report;
+mod seat;
+mod stack;
+mod tree;
+mod watchdog;
+mod worker;
+
+use std::{io, sync::Arc, time::Duration};
+
+use shardfeed_proto::v1::WorkerDied;
+use shardfeed_sys::lines::printable;
+use tokio::task::JoinSet;
+
+use self::{memory::Memory, output::Forwarder, report::Death, tree::End};
+use crate::{Condition, DatasetConfig, Start, engine::Engine, ids::PoolId};
+
+/// How many failed starts in a row a dataset that has worked before may have, while its readers
+/// wait, before they get an error.
+const FAILED_STARTS: u32 = 3;
+
+/// The same for trees that are killed from outside, which says little about the dataset.
+const KILLED_STARTS: u32 = 8;
+
+#[derive(Clone)]
+struct Pool {
+    id: PoolId,
+    engine: Arc<Engine>,
+    memory: Arc<Memory>,
+    output: Forwarder,
+}
+
+pub fn start_all(engine: &Arc<Engine>, tasks: &mut JoinSet<()>) -> io::Result<()> {
+    let memory = Arc::new(Memory::new());
+    let (output, written) = Forwarder::start(engine.config.output.clone())?;
+    let mut pools = JoinSet::new();
+    for id in (0..engine.config.datasets.len()).map(PoolId) {
+        let (engine, memory, output) = (engine.clone(), memory.clone(), output.clone());
+        pools.spawn(Pool { id, engine, memory, output }.supervise());
+    }
+    tasks.spawn(memory.watch(engine.clone()));
+    tasks.spawn(async {
+        pools.join_all().await;
+        // A process that could not be killed may keep its pipe open.
+        let _ = tokio::time::timeout(Duration::from_millis(500), written).await;
+    });
+    Ok(())
+}
+
+/// Sleeps, and returns false as soon as the coordinator stops.
+pub async fn pause(engine: &Engine, time: Duration) -> bool {
+    tokio::time::timeout(time, stopped(engine)).await.is_err()
+}
+
+async fn stopped(engine: &Engine) {
+    let _ = engine.stopping.subscribe().wait_for(|&stopping| stopping).await;
+}
+
+/// The wait after this many failures in a row. The first costs nothing.
+fn back_off(failures: u32) -> Duration {
+    match failures.checked_sub(2) {
+        None => Duration::ZERO,
+        Some(doublings) => {
+            (Duration::from_millis(100) * (1 << doublings.min(10))).min(Duration::from_secs(30))
+        }
+    }
+}
+
+impl Pool {
+    fn config(&self) -> &DatasetConfig {
+        &self.engine.config.datasets[self.id.0]
+    }
+
+    fn is_ready(&self) -> bool {
+        self.engine
+            .with(|state, _| matches!(state.datasets[self.id.0].condition, Condition::Ready { .. }))
+    }
+
+    /// What stands in brackets before a process's lines. It names the dataset if there are several.
+    fn label(&self, process: &str) -> String {
+        match self.engine.config.datasets.len() {
+            1 => process.to_owned(),
+            _ => format!("{}/{process}", self.config().name),
+        }
+    }
+
+    async fn supervise(self) {
+        let name = &self.config().name;
+        let mut start = self.config().options.start;
+        let mut failures = 0;
+        // What is left of old trees, which may take the grace time to end.
+        let mut sweeps = JoinSet::new();
+        loop {
+            let (end, worked) = tree::run(&self, start, &mut sweeps).await;
+            failures = if worked { 1 } else { failures + 1 };
+            let verdict = match end {
+                End::Stopped => break,
+                End::Unforkable(hazard) => {
+                    tracing::info!("{name:?} {hazard}, so each worker builds its own copy");
+                    (start, failures) = (Start::Spawn, 0);
+                    None
+                }
+                End::Killed(death) => (failures >= KILLED_STARTS).then(|| death.to_string()),
+                End::NotBuilt(reason) if self.is_ready() && failures < FAILED_STARTS => {
+                    tracing::warn!("{name:?} could not be built again: {}", printable(&reason));
+                    None
+                }
+                End::NotBuilt(reason) | End::NoWorkers(reason) => Some(reason),
+            };
+            let mut delay = back_off(failures);
+            if let Some(reason) = verdict {
+                delay = back_off(failures + 4);
+                let error = printable(&self.engine.dataset_error(self.id, &reason).to_string());
+                if self.engine.set_condition(self.id, Condition::Failed(reason)) {
+                    tracing::error!("{error}");
+                }
+                tracing::info!("trying {name:?} again in {}", humantime::format_duration(delay));
+            }
+            while sweeps.try_join_next().is_some() {}
+            if !pause(&self.engine, delay).await {
+                break;
+            }
+        }
+        sweeps.join_all().await;
+    }
+
+    /// Publishes a death that concerns no shard.
+    fn record(&self, death: &Death) -> WorkerDied {
+        let report = self.engine.with(|state, _| {
+            let report = death.report(self, state.datasets[self.id.0].deaths.next_id(), None);
+            state.record_death(self.id, report.clone());
+            report
+        });
+        log(&report);
+        report
+    }
+}
+
+fn log(report: &WorkerDied) {
+    tracing::warn!("WorkerDied: {report}");
+}

@@ -1,0 +1,293 @@
+//! One keeper and the template under it, from their start until one of them fails.
+
+use std::{
+    collections::HashMap,
+    env, io,
+    os::{fd::OwnedFd, unix::process::ExitStatusExt},
+    process::{self, ExitStatus, Stdio},
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::{Duration, Instant},
+};
+
+use shardfeed_proto::{
+    VERSION,
+    channel::{self, Fork, KeeperEvent, Setup, TemplateEvent, keeper_event, template_event},
+    v1::WorkerDied,
+};
+use shardfeed_sys::{channel::Channel, process::PidFd, procfs::Stat};
+use tokio::{
+    sync::{mpsc, oneshot},
+    task::JoinSet,
+};
+
+use super::{
+    Pool,
+    link::{Link, Process},
+    output::Tail,
+    report::{Cause, Death, Doing, Role},
+    seat::{Seat, Seating},
+    stack::StackFile,
+    stopped,
+};
+use crate::{
+    Start,
+    keeper::{Job, Keeper},
+};
+
+/// A tree that has served for this long has worked, even if nobody asked it for a batch.
+const PROVEN: Duration = Duration::from_secs(10);
+
+pub enum End {
+    /// The coordinator is stopping.
+    Stopped,
+    Unforkable(String),
+    NotBuilt(String),
+    NoWorkers(String),
+    Killed(Box<WorkerDied>),
+}
+
+/// What a seat asks of the template.
+pub enum Request {
+    Fork {
+        worker: u32,
+        descriptors: Vec<OwnedFd>,
+        reply: oneshot::Sender<io::Result<Child>>,
+    },
+    /// The template does not answer. Kill it.
+    Unresponsive,
+}
+
+pub struct Child {
+    pub pid: u32,
+    pub process: Process,
+    pub status: oneshot::Receiver<ExitStatus>,
+}
+
+/// Runs a tree, and tells how it ended and whether it had worked. Ending its processes is left
+/// running in `sweeps`.
+pub async fn run(pool: &Pool, start: Start, sweeps: &mut JoinSet<()>) -> (End, bool) {
+    let mut tree = match Tree::launch(pool, start) {
+        Ok(tree) => tree,
+        Err(error) => return (End::NotBuilt(format!("cannot start its keeper: {error}")), false),
+    };
+    let (requests, mut asked) = mpsc::unbounded_channel();
+    let seating = Seating::new(requests, start != Start::Spawn);
+    let mut seats = JoinSet::new();
+    let (end, death) = tree.watch(&seating, &mut seats, &mut asked).await;
+
+    seating.end.send_replace(Some(death.map(Arc::new)));
+    seats.join_all().await;
+    let proven = tree.ready.is_some_and(|since| since.elapsed() > PROVEN);
+    sweeps.spawn(tree.sweep());
+    (end, proven || seating.worked.load(Relaxed))
+}
+
+struct Tree {
+    pool: Pool,
+    keeper: Keeper,
+    keeper_process: Process,
+    lifeline: Link,
+    /// `None` once the template has closed it.
+    control: Option<Link>,
+    /// Its pid, and a handle unless it was gone at once.
+    template: (u32, Option<PidFd>),
+    stack: StackFile,
+    stderr: Tail,
+    ready: Option<Instant>,
+    forking: HashMap<u32, oneshot::Sender<io::Result<Child>>>,
+    children: HashMap<u32, oneshot::Sender<ExitStatus>>,
+}
+
+impl Tree {
+    fn launch(pool: &Pool, start: Start) -> io::Result<Self> {
+        let (server, config) = (&pool.engine.config, pool.config());
+        let (control, theirs) = Channel::pair()?;
+        let ([stdout, stderr], tail) = pool.output.capture(&pool.label("template"))?;
+        // The order of a set of strings, and so of many datasets, depends on the hash seed.
+        let fixed = [("PYTHONHASHSEED", "0"), ("PYTHONUNBUFFERED", "1")];
+        let job = Job {
+            command: config.template.clone(),
+            environment: env::vars_os().chain(fixed.map(|(k, v)| (k.into(), v.into()))).collect(),
+            descriptor: Some(theirs),
+            stdio: [Stdio::null(), stdout.into(), stderr.into()],
+            grace: server.grace,
+            socket_files: server.socket_files.clone(),
+        };
+        let (stack, stack_file) = StackFile::create()?;
+        let mut control = Link::new(control)?;
+        control.send(&setup(pool, start), vec![stack_file]);
+        let (keeper, lifeline) = Keeper::spawn(&server.keeper, job)?;
+        Ok(Self {
+            pool: pool.clone(),
+            keeper_process: Process::new(&keeper.handle)?,
+            keeper,
+            lifeline: Link::new(lifeline)?,
+            control: Some(control),
+            template: (0, None),
+            stack,
+            stderr: tail,
+            ready: None,
+            forking: HashMap::new(),
+            children: HashMap::new(),
+        })
+    }
+
+    /// Returns how the tree has ended, and the death that ended it.
+    async fn watch(
+        &mut self,
+        seating: &Seating,
+        seats: &mut JoinSet<Option<String>>,
+        asked: &mut mpsc::UnboundedReceiver<Request>,
+    ) -> (End, Option<Death>) {
+        loop {
+            let control = self.control.as_mut();
+            // In this order, so that a process's last message is read before its end is noticed.
+            tokio::select! {
+                biased;
+                () = stopped(&self.pool.engine) => return (End::Stopped, None),
+                Some(event) = async { Some(control?.receive::<TemplateEvent>().await) } => {
+                    match event.map(|event| event.kind) {
+                        Ok(Some(template_event::Kind::Ready(_))) => self.seat_workers(seating, seats),
+                        Ok(Some(event)) => match self.template_said(event) {
+                            Some(end) => return (end, None),
+                            None => continue,
+                        },
+                        // The keeper is about to tell why.
+                        Ok(None) | Err(_) => self.control = None,
+                    }
+                }
+                event = self.lifeline.receive::<KeeperEvent>() => match event.map(|event| event.kind) {
+                    Ok(Some(keeper_event::Kind::Started(pid))) => self.started(pid),
+                    Ok(Some(keeper_event::Kind::NotStarted(errno))) => {
+                        let program = self.pool.config().template[0].display();
+                        let error = io::Error::from_raw_os_error(errno);
+                        return (End::NotBuilt(format!("cannot run {program}: {error}")), None);
+                    }
+                    Ok(Some(keeper_event::Kind::Exited(status))) => {
+                        let status = ExitStatus::from_raw(status);
+                        return self.died(Role::Template, self.template.0, status).await;
+                    }
+                    Ok(_) => {}
+                    Err(_) => {
+                        self.keeper_process.ended().await;
+                        let status = self.keeper.status().unwrap_or_default();
+                        return self.died(Role::Keeper, self.keeper.pid(), status).await;
+                    }
+                },
+                Some(request) = asked.recv() => self.asked(request),
+                Some(Ok(Some(reason))) = seats.join_next() => return (End::NoWorkers(reason), None),
+            }
+        }
+    }
+
+    fn started(&mut self, pid: u32) {
+        let (name, keeper) = (&self.pool.config().name, self.keeper.pid());
+        let template = Stat::of(pid).filter(|template| template.parent == keeper);
+        self.template = (pid, template.and_then(|template| template.handle()));
+        tracing::info!("building {name:?} in template {pid}, under keeper {keeper}");
+    }
+
+    fn seat_workers(&mut self, seating: &Seating, seats: &mut JoinSet<Option<String>>) {
+        self.ready = Some(Instant::now());
+        for index in 0..self.pool.config().options.workers.get() as u32 {
+            seats.spawn(Seat { pool: self.pool.clone(), seating: seating.clone(), index }.fill());
+        }
+    }
+
+    fn asked(&mut self, request: Request) {
+        match (request, &mut self.control) {
+            (Request::Fork { worker, descriptors, reply }, Some(control)) => {
+                control.send(&Fork { worker }, descriptors);
+                self.forking.insert(worker, reply);
+            }
+            (Request::Fork { .. }, None) => {}
+            (Request::Unresponsive, _) => {
+                tracing::warn!("the template of {:?} does not answer", self.pool.config().name);
+                self.keeper.handle.signal(libc::SIGCONT);
+                if let Some(template) = &self.template.1 {
+                    template.signal(libc::SIGKILL);
+                }
+            }
+        }
+    }
+
+    fn template_said(&mut self, event: template_event::Kind) -> Option<End> {
+        use template_event::Kind;
+        match event {
+            Kind::Ready(_) => {}
+            Kind::BuildFailed(reason) => return Some(End::NotBuilt(reason)),
+            Kind::Unforkable(hazard) => return Some(End::Unforkable(hazard)),
+            Kind::Forked(forked) => {
+                let handle = self.control.as_mut()?.channel().descriptor();
+                let (exited, status) = oneshot::channel();
+                self.children.insert(forked.pid, exited);
+                let process = handle.and_then(|handle| Process::new(&handle.into()));
+                let child = process.map(|process| Child { pid: forked.pid, process, status });
+                let _ = self.forking.remove(&forked.worker)?.send(child);
+            }
+            Kind::ForkFailed(failed) => {
+                let error = io::Error::from_raw_os_error(failed.errno);
+                let _ = self.forking.remove(&failed.worker)?.send(Err(error));
+            }
+            Kind::Exited(exited) => {
+                let status = ExitStatus::from_raw(exited.wait_status);
+                if self.children.remove(&exited.pid)?.send(status).is_err() {
+                    tracing::info!("pid {}, a worker that was given up, has ended", exited.pid);
+                }
+            }
+        }
+        None
+    }
+
+    async fn died(&mut self, role: Role, pid: u32, status: ExitStatus) -> (End, Option<Death>) {
+        let building = self.ready.is_none();
+        let death = Death {
+            role,
+            pid,
+            status: Some(status),
+            cause: Cause::of(&self.pool, status, None),
+            doing: if building { Doing::Building } else { Doing::Nothing },
+            shard: None,
+            stack: self.stack.take(),
+            stderr: self.stderr.last_words().await,
+        };
+        let end = if building && !death.is_from_outside() {
+            End::NotBuilt(death.report(&self.pool, Default::default(), None).to_string())
+        } else {
+            End::Killed(Box::new(self.pool.record(&death)))
+        };
+        (end, Some(death))
+    }
+
+    async fn sweep(mut self) {
+        self.lifeline.channel().hang_up();
+        // The template's channel stays open meanwhile. If the keeper is dead, the template has to
+        // be alive when the sweep first looks, or the orphans that it holds are lost from sight.
+        let keeper = self.keeper;
+        let _ = tokio::task::spawn_blocking(|| keeper.finish()).await;
+        while let Ok(Some(event)) = self.lifeline.channel().try_receive::<KeeperEvent>() {
+            if let Some(keeper_event::Kind::Unkillable(pid)) = event.kind {
+                tracing::warn!("SIGKILL has not ended pid {pid}; leaving it to the system");
+            }
+        }
+    }
+}
+
+fn setup(pool: &Pool, start: Start) -> Setup {
+    let config = pool.config();
+    let start = match start {
+        Start::Auto => channel::Start::Unspecified,
+        Start::Fork => channel::Start::Fork,
+        Start::Spawn => channel::Start::Spawn,
+    };
+    Setup {
+        version: VERSION.into(),
+        source: config.source.clone(),
+        args: serde_json::Value::from(config.options.args.clone()).to_string(),
+        collate: config.options.collate.clone().unwrap_or_default(),
+        transform: config.options.transform.clone().unwrap_or_default(),
+        start: start.into(),
+        owner_pid: process::id(),
+        grace_ms: pool.engine.config.grace.as_millis() as u64,
+    }
+}

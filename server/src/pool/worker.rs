@@ -1,0 +1,406 @@
+//! One worker process, from its fork to the report of its death.
+
+use std::{io, process::ExitStatus, sync::Arc, time::Duration};
+
+use shardfeed_proto::{
+    channel::{Done, WorkerEvent, worker_event::Kind},
+    v1::{Failure, Stall, WorkerDied, failure, read_response},
+};
+use shardfeed_sys::{
+    channel::Channel,
+    procfs::Stat,
+    slot::{Slot, Termination, stack_signal},
+    sweep::KILL_PATIENCE,
+};
+use tokio::{
+    sync::{mpsc, oneshot},
+    time::{self, Instant, MissedTickBehavior, timeout},
+};
+
+use super::{
+    Pool,
+    assignment::Assignment,
+    link::Link,
+    log, memory,
+    output::Tail,
+    report::{Cause, Death, Doing, Role},
+    seat::Seat,
+    stack::StackFile,
+    tree::{Child, Request},
+    watchdog::{Alarm, Watchdog},
+};
+use crate::{
+    buffers::Buffers,
+    engine::{self, Order},
+    ids::WorkerId,
+    meter::Share,
+    scheduler::{Blame, Outcome},
+};
+
+/// How long the template may take to fork a worker, or to report its end.
+const TEMPLATE_PATIENCE: Duration = Duration::from_secs(15);
+const STACK_PATIENCE: Duration = Duration::from_millis(500);
+
+/// Measuring a worker's memory walks its page tables. It may take one part in this many of the time.
+const MEASURING_SHARE: u32 = 20;
+
+pub enum Fate {
+    /// The tree has ended.
+    Orphaned,
+    /// One of its supervisors sent it SIGTERM.
+    Dismissed,
+    NotStarted(String),
+    Outgrown {
+        bytes: u64,
+        limit: u64,
+    },
+    Died(Box<Death>, Box<WorkerDied>),
+}
+
+/// Why a worker stops being given work.
+enum Exit {
+    /// It has ended, or closed its channel.
+    Gone,
+    Kill(Cause),
+    Retire(Fate),
+    Orphaned(Option<Arc<Death>>),
+}
+
+pub struct Worker<'a> {
+    seat: &'a Seat,
+    pool: &'a Pool,
+    id: WorkerId,
+    child: Child,
+    link: Link,
+    slot: Slot,
+    stack: StackFile,
+    stderr: Tail,
+    buffers: Buffers,
+    watchdog: Watchdog,
+    ready: bool,
+    assignment: Option<Assignment>,
+    shards: u64,
+    next_measurement: Instant,
+}
+
+impl<'a> Worker<'a> {
+    /// `None` if the tree has ended.
+    pub async fn fork(seat: &'a Seat) -> io::Result<Option<Self>> {
+        let pool = &seat.pool;
+        let (channel, socket) = Channel::pair()?;
+        let (slot, slot_file) = Slot::create()?;
+        let (stack, stack_file) = StackFile::create()?;
+        let ([stdout, stderr], tail) = pool.output.capture(&pool.label(&seat.index.to_string()))?;
+        let link = Link::new(channel)?;
+
+        let (reply, forked) = oneshot::channel();
+        let descriptors = vec![socket, slot_file, stack_file, stdout, stderr];
+        let _ =
+            seat.seating.template.send(Request::Fork { worker: seat.index, descriptors, reply });
+        let Ok(child) = from_template(seat, forked).await else { return Ok(None) };
+
+        let id = WorkerId(pool.engine.with(|state, _| state.new_id()));
+        Ok(Some(Self {
+            seat,
+            pool,
+            id,
+            child: child?,
+            link,
+            slot,
+            stack,
+            stderr: tail,
+            buffers: Buffers::new(id, pool.engine.spares.clone()),
+            watchdog: Watchdog::new(pool.config().options.sample_timeout),
+            ready: false,
+            assignment: None,
+            shards: 0,
+            next_measurement: Instant::now(),
+        }))
+    }
+
+    /// Returns how it ended, and how many shards it finished.
+    pub async fn live(mut self) -> (Fate, u64) {
+        let (sender, mut orders) = mpsc::unbounded_channel();
+        let mut ticks = time::interval(self.watchdog.interval());
+        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let exit = loop {
+            // Building a dataset may take any time, but a mere fork may not.
+            let watched = self.assignment.is_some() || (!self.ready && self.seat.seating.forked);
+            let step = tokio::select! {
+                biased;
+                Some(order) = orders.recv() => self.obey(order),
+                event = self.link.receive() => self.hear(event, &sender).await,
+                () = self.child.process.ended() => Err(Exit::Gone),
+                death = self.seat.seating.ended() => Err(Exit::Orphaned(death)),
+                _ = ticks.tick(), if watched => self.check_progress().await,
+            };
+            if let Err(exit) = step {
+                break exit;
+            }
+        };
+        (self.end(exit).await, self.shards)
+    }
+
+    fn obey(&mut self, order: Order) -> Result<(), Exit> {
+        let Order::Run(shard, plan) = order else {
+            return Err(Exit::Kill(Cause::OutOfMemory { limit: self.pool.memory.limit() }));
+        };
+        let mut assignment = Assignment::new(shard, &plan);
+        assignment.message.spare_buffer = self.buffers.offer(assignment.shard.bytes);
+        assignment.message.dropped_buffers = self.buffers.take_dropped();
+        self.link.send(&assignment.message, Vec::new());
+        self.assignment = Some(assignment);
+        self.watchdog.reset();
+        Ok(())
+    }
+
+    async fn hear(
+        &mut self,
+        event: io::Result<WorkerEvent>,
+        orders: &mpsc::UnboundedSender<Order>,
+    ) -> Result<(), Exit> {
+        let garbled = |error: io::Error| Exit::Kill(Cause::Garbled(error.to_string()));
+        match event.map(|event| event.kind) {
+            Ok(Some(Kind::Ready(length))) if !self.ready => {
+                self.measure().await?;
+                self.enlist(length, orders.clone())?;
+            }
+            Ok(Some(Kind::BuildFailed(reason))) => {
+                return Err(Exit::Retire(Fate::NotStarted(reason)));
+            }
+            Ok(Some(Kind::Done(done))) => {
+                self.finish(done).map_err(garbled)?;
+                self.measure().await?;
+            }
+            Ok(_) => return Err(garbled(io::Error::other("a message out of turn"))),
+            Err(error) if Channel::is_hang_up(&error) => return Err(Exit::Gone),
+            Err(error) => return Err(garbled(error)),
+        }
+        self.pool.engine.with(|state, now| state.scheduler.offer(self.id, self.pool.id, now));
+        Ok(())
+    }
+
+    fn enlist(&mut self, length: u64, orders: mpsc::UnboundedSender<Order>) -> Result<(), Exit> {
+        let (pool, config) = (self.pool, self.pool.config());
+        let agreed = *self.seat.seating.length.get_or_init(|| length);
+        if agreed != length {
+            let reason = format!("it has {agreed} samples in one worker and {length} in another");
+            return Err(Exit::Retire(Fate::NotStarted(reason)));
+        }
+        let (index, pid) = (self.seat.index, self.child.pid);
+        let workers = pool.engine.with(|state, now| {
+            let busy = Share::new(now);
+            let worker = engine::Worker { pool: pool.id, index, pid, orders, busy, since: now };
+            state.workers.insert(self.id, worker);
+            state.workers.values().filter(|worker| worker.pool == pool.id).count()
+        });
+        self.ready = true;
+        self.seat.announce(length, workers == config.options.workers.get());
+        Ok(())
+    }
+
+    fn finish(&mut self, done: Done) -> io::Result<()> {
+        let parcels = self.buffers.collect(done.buffers, self.link.channel())?;
+        let made = parcels.iter().map(|parcel| parcel.batches).sum::<u64>();
+        let answered = made + u64::from(done.error.is_some());
+        let asked = self.assignment.as_ref().map_or(0, |own| own.message.tasks.len() as u64);
+        if !(1..=asked).contains(&answered) {
+            return Err(io::Error::other(format!("{answered} batches for a shard of {asked}")));
+        }
+        let failure = done.error.map(|mut error| {
+            error.dataset = self.pool.config().name.clone();
+            let sample = error.sample.filter(|_| done.skippable);
+            (Failure::from(failure::Kind::SampleError(error)), sample)
+        });
+        self.assignment = None;
+        self.shards += 1;
+        self.seat.note_work();
+        self.pool.engine.with(|state, now| {
+            state.workers.entry(self.id).and_modify(|worker| worker.busy.set(false, now));
+            state.scheduler.finished(self.id, Outcome { parcels, failure }, now);
+        });
+        self.pool.engine.trim_spares();
+        Ok(())
+    }
+
+    async fn measure(&mut self) -> Result<(), Exit> {
+        let start = Instant::now();
+        let limit = self.pool.config().options.worker_memory;
+        let Some(limit) = limit.filter(|_| start >= self.next_measurement || self.shards <= 1)
+        else {
+            return Ok(());
+        };
+        let beyond = memory::beyond(limit, self.child.pid).await;
+        self.next_measurement = start + start.elapsed() * MEASURING_SHARE;
+        beyond.map_or(Ok(()), |bytes| Err(Exit::Retire(Fate::Outgrown { bytes, limit })))
+    }
+
+    /// The batch that it is making, and what it is doing.
+    fn whereabouts(&self) -> (Option<u64>, Doing) {
+        match &self.assignment {
+            Some(assignment) => assignment.locate(self.slot.position()),
+            None if self.ready => (None, Doing::Nothing),
+            None if self.seat.seating.forked => (None, Doing::Starting),
+            None => (None, Doing::Building),
+        }
+    }
+
+    async fn check_progress(&mut self) -> Result<(), Exit> {
+        match self.watchdog.tick(self.slot.position()) {
+            None => {}
+            Some(Alarm::Slow(time)) => self.warn(time).await,
+            Some(Alarm::Stuck(after)) => {
+                let position = self.slot.position();
+                self.ask_for_stack().await;
+                if self.slot.position() == position {
+                    return Err(Exit::Kill(Cause::TimedOut {
+                        after,
+                        forked: self.seat.seating.forked,
+                    }));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    async fn warn(&mut self, time: Duration) {
+        let message = format!(
+            "worker {} (pid {} on {}) has spent {} {}",
+            self.seat.index,
+            self.child.pid,
+            self.pool.engine.host,
+            humantime::format_duration(time),
+            self.whereabouts().1.describe(&self.pool.config().name),
+        );
+        self.ask_for_stack().await;
+        let stall = Stall { message, stack: self.stack.take() };
+        tracing::warn!("{stall}");
+        let Some(assignment) = &self.assignment else { return };
+        self.pool.engine.with(|state, _| {
+            let reader = state.readers.get_mut(&assignment.shard.stream);
+            // A reader that has not taken the last warning needs no further one.
+            if let Some(reader) = reader.filter(|reader| reader.notices.is_empty()) {
+                reader.notify(read_response::Kind::Stall(stall));
+            }
+        });
+    }
+
+    /// The stack is written by a signal handler, so this works while the interpreter lock is held.
+    async fn ask_for_stack(&self) {
+        let (before, deadline) = (self.slot.stacks_written(), Instant::now() + STACK_PATIENCE);
+        let stopped = Stat::of(self.child.pid).is_some_and(|stat| stat.is_stopped());
+        self.child.process.signal(stack_signal());
+        if stopped {
+            self.slot.stop_after_stack();
+            self.child.process.signal(libc::SIGCONT);
+        }
+        while self.slot.stacks_written() == before && Instant::now() < deadline {
+            time::sleep(Duration::from_millis(2)).await;
+        }
+    }
+
+    async fn end(&mut self, exit: Exit) -> Fate {
+        self.pool.engine.with(|state, _| {
+            state.workers.remove(&self.id);
+            state.scheduler.withdraw(self.id);
+        });
+        let cause = match exit {
+            Exit::Orphaned(death) => return self.orphaned(death),
+            Exit::Retire(fate) => {
+                self.child.process.signal(libc::SIGKILL);
+                self.release(None);
+                return fate;
+            }
+            Exit::Kill(cause) => Some(cause),
+            // It closes its channel a moment before it ends, or it has closed it and lives on.
+            Exit::Gone => timeout(TEMPLATE_PATIENCE, self.child.process.ended())
+                .await
+                .err()
+                .map(|_| Cause::Garbled("it closed its socket".into())),
+        };
+        self.child.process.signal(libc::SIGKILL);
+        let status = match self.status().await {
+            Ok(status) => status,
+            Err(death) => return self.orphaned(death),
+        };
+        let sender = match self.slot.termination() {
+            Some(Termination::Dismissed) => {
+                self.release(None);
+                return Fate::Dismissed;
+            }
+            Some(Termination::SentBy(sender)) => Some(sender),
+            None => None,
+        };
+        let death = Death {
+            role: Role::Worker(self.seat.index),
+            pid: self.child.pid,
+            status,
+            cause: cause
+                .unwrap_or_else(|| Cause::of(self.pool, status.unwrap_or_default(), sender)),
+            doing: self.whereabouts().1,
+            shard: self.assignment.as_ref().map(|assignment| assignment.shard.serial),
+            stack: self.stack.take(),
+            stderr: self.stderr.last_words().await,
+        };
+        let report = self.release(Some(&death)).unwrap_or_else(|| self.pool.record(&death));
+        Fate::Died(Box::new(death), Box::new(report))
+    }
+
+    /// How it has ended, or `None` if it will not. The error is as for [`from_template`].
+    async fn status(&mut self) -> Result<Option<ExitStatus>, Option<Arc<Death>>> {
+        if timeout(KILL_PATIENCE, self.child.process.ended()).await.is_err() {
+            return Ok(None);
+        }
+        from_template(self.seat, &mut self.child.status).await.map(Some)
+    }
+
+    fn orphaned(&self, death: Option<Arc<Death>>) -> Fate {
+        self.release(
+            death
+                .map(|death| Death { doing: self.whereabouts().1, ..Arc::unwrap_or_clone(death) })
+                .as_ref(),
+        );
+        Fate::Orphaned
+    }
+
+    /// Hands its shard back. If `death` counts as an attempt at a batch, publishes and returns it.
+    fn release(&self, death: Option<&Death>) -> Option<WorkerDied> {
+        let (pool, (batch, doing)) = (self.pool, self.whereabouts());
+        let blame = death.zip(batch).map(|(death, batch)| Blame {
+            batch,
+            suspect: doing.suspect(),
+            excused: death.is_excused(),
+        });
+        let mut published = None;
+        pool.engine.with(|state, now| {
+            let id = state.datasets[pool.id.0].deaths.next_id();
+            let report = |attempt| {
+                let report = death.expect("only a death is blamed").report(pool, id, Some(attempt));
+                failure::Kind::WorkerDied(published.insert(report).clone()).into()
+            };
+            state.scheduler.lost(self.id, blame, report, now);
+            if let Some(report) = &published {
+                state.record_death(pool.id, report.clone());
+            }
+        });
+        published.inspect(log)
+    }
+}
+
+/// Waits for the template's answer. If the tree ends instead, gives the death that ended it.
+async fn from_template<T>(
+    seat: &Seat,
+    answer: impl Future<Output = Result<T, oneshot::error::RecvError>>,
+) -> Result<T, Option<Arc<Death>>> {
+    let answered = async {
+        match timeout(TEMPLATE_PATIENCE, answer).await {
+            Ok(answer) => answer.ok(),
+            Err(_) => seat.seating.template.send(Request::Unresponsive).ok().and(None),
+        }
+    };
+    tokio::select! {
+        biased;
+        Some(answer) = answered => Ok(answer),
+        death = seat.seating.ended() => Err(death),
+    }
+}

@@ -1,0 +1,104 @@
+//! Gives idle workers their shards.
+//!
+//! The streams of a pool get equal worker time: the next shard goes to the one that has had least.
+//! A stream that was idle starts level with the pool's clock, so it cannot save up. Streams with
+//! nothing ready go before those that are only making batches ahead.
+
+use std::time::Instant;
+
+use super::{Action, Care, Running, Scheduler, Shard, StreamId, memory::Claim, stream::Stream};
+
+/// A stream whose reader is the slower side stops making batches ahead at this many ready bytes or
+/// parcels, but not before it has two parcels for each worker. More would only cool the caches.
+const AHEAD_BYTES: u64 = 32 << 20;
+const AHEAD_PARCELS: usize = 128;
+
+impl<P> Scheduler<P> {
+    pub(super) fn dispatch(&mut self, now: Instant) {
+        let mut refused = Vec::new();
+        while let Some(id) = self.pick(&refused) {
+            let stream = &self.streams[&id];
+            let urgent = stream.is_urgent();
+            let shard = self.next_shard(id, stream);
+            let claim = if urgent { Claim::Urgent } else { Claim::Ahead };
+            if self.make_room(id, shard.bytes, claim, now) {
+                self.start(shard, now);
+            } else if urgent {
+                // Nobody goes before it now, or small batches would keep a large one out for ever.
+                self.starved = Some(id);
+                return;
+            } else {
+                refused.push(id);
+            }
+        }
+    }
+
+    fn pick(&mut self, refused: &[StreamId]) -> Option<StreamId> {
+        let has_worker = |stream: &Stream<P>| !self.pools[stream.pool.0].idle.is_empty();
+        let starved = self.starved.take().filter(|id| {
+            self.streams.get(id).is_some_and(|stream| stream.is_urgent() && has_worker(stream))
+        });
+        starved.or_else(|| {
+            let streams = self.streams.iter().filter(|(id, stream)| {
+                has_worker(stream) && !refused.contains(id) && self.wants_more(stream)
+            });
+            let rank = |stream: &Stream<P>| (stream.ready().nth(1).is_some(), stream.served);
+            streams.min_by_key(|(_, stream)| rank(stream)).map(|(&id, _)| id)
+        })
+    }
+
+    fn wants_more(&self, stream: &Stream<P>) -> bool {
+        if stream.is_urgent() {
+            return true;
+        }
+        // Past its limit on skips a stream is bound to fail, and each skip holds a report.
+        let doomed = stream.troubles.skipped() > stream.demand.max_skipped;
+        let too_large = stream.stored + stream.pace.bytes(stream.demand.batch_size) > self.share();
+        if stream.dormant || doomed || too_large || stream.todo().is_none() {
+            return false;
+        }
+        let least = 2 * self.pools[stream.pool.0].size;
+        let mut bytes = 0;
+        !stream.ready().zip(1..).any(|((_, parcel), count)| {
+            bytes += parcel.bytes;
+            count >= least && (bytes >= AHEAD_BYTES || count >= AHEAD_PARCELS)
+        })
+    }
+
+    fn next_shard(&self, id: StreamId, stream: &Stream<P>) -> Shard {
+        let todo = stream.todo().expect("the stream was picked for having work");
+        let batch_size = stream.demand.batch_size;
+        let workers = self.pools[stream.pool.0].size as u64;
+        let batch_bytes = stream.pace.bytes(batch_size);
+        let mut count = (stream.pace.batches_per_shard(batch_size))
+            // Leave work and room for the other workers.
+            .min((todo.end - todo.start).div_ceil(workers))
+            .min(self.share() / (2 * workers) / batch_bytes.max(1))
+            .max(1);
+        let mut care = Care::default();
+        match stream.troubles.next_from(todo.start) {
+            Some((batch, its_care)) if batch == todo.start => (count, care) = (1, its_care.clone()),
+            Some((batch, _)) => count = count.min(batch - todo.start),
+            None => {}
+        }
+        let batches = todo.start..todo.start + count;
+        Shard { serial: self.shards, stream: id, batches, bytes: count * batch_bytes, care }
+    }
+
+    fn start(&mut self, shard: Shard, now: Instant) {
+        let stream = self.streams.get_mut(&shard.stream).expect("the stream was just picked");
+        let pool = &mut self.pools[stream.pool.0];
+        let worker = pool.idle.pop().expect("the stream was picked for having a worker");
+
+        let samples = (shard.batches.end - shard.batches.start) * stream.demand.batch_size;
+        let charged = stream.pace.time(samples).max(super::SHARD_TIME / 10);
+        pool.clock = pool.clock.max(stream.served);
+        stream.served = pool.clock + charged;
+        stream.start(shard.batches.clone());
+
+        self.shards += 1;
+        let running = Running { pool: stream.pool, shard: shard.clone(), since: now, charged };
+        self.running.insert(worker, running);
+        self.actions.push_back(Action::Run(worker, shard));
+    }
+}

@@ -1,0 +1,75 @@
+//! The coordinator's state as status messages.
+
+use std::time::Instant;
+
+use shardfeed_proto::{
+    VERSION,
+    v1::{Dataset, DatasetState, DatasetStatus, StatusResponse, Trainer, Worker},
+};
+
+use crate::{
+    Condition,
+    engine::{Engine, State},
+    ids::PoolId,
+};
+
+const RECENT_DEATHS: usize = 5;
+
+pub fn dataset(engine: &Engine, state: &State, pool: PoolId, now: Instant) -> Dataset {
+    let workers =
+        state.workers.values().filter(|worker| worker.pool == pool).map(|worker| Worker {
+            index: worker.index,
+            pid: worker.pid,
+            host: engine.host.clone(),
+            busy: worker.busy.get(now),
+        });
+    let mut dataset = Dataset {
+        name: engine.config.datasets[pool.0].name.clone(),
+        workers: workers.collect(),
+        ..Dataset::default()
+    };
+    dataset.workers.sort_by_key(|worker| worker.index);
+    match &state.datasets[pool.0].condition {
+        Condition::Starting => dataset.set_state(DatasetState::Starting),
+        Condition::Ready { length, fingerprint } => {
+            dataset.set_state(DatasetState::Ready);
+            (dataset.length, dataset.fingerprint) = (*length, fingerprint.clone());
+        }
+        Condition::Failed(reason) => {
+            dataset.set_state(DatasetState::Failed);
+            dataset.error = Some(engine.dataset_error(pool, reason));
+        }
+    }
+    dataset
+}
+
+pub fn server(engine: &Engine, state: &State, now: Instant) -> StatusResponse {
+    let datasets = state.datasets.iter().enumerate().map(|(index, known)| {
+        let readers = state.readers.values().filter(|reader| reader.pool == PoolId(index));
+        let trainers = readers.map(|reader| Trainer {
+            peer: reader.peer.clone(),
+            epoch: reader.plan.epoch,
+            batches_sent: reader.sent,
+            batches: reader.plan.batches,
+            samples_per_second: reader.samples.get(now),
+            waiting: reader.waiting.get(now),
+        });
+        DatasetStatus {
+            dataset: Some(dataset(engine, state, PoolId(index), now)),
+            trainers: trainers.collect(),
+            samples_per_second: known.samples.get(now),
+            bytes_per_second: known.bytes.get(now),
+            deaths: known.deaths.last().sequence,
+            recent_deaths: known.deaths.latest(RECENT_DEATHS).cloned().collect(),
+        }
+    });
+    StatusResponse {
+        version: VERSION.into(),
+        host: engine.host.clone(),
+        pid: std::process::id(),
+        uptime_seconds: now.duration_since(engine.started).as_secs_f64(),
+        buffer_used: state.scheduler.stored(),
+        buffer_limit: engine.config.buffer,
+        datasets: datasets.collect(),
+    }
+}

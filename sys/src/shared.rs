@@ -1,0 +1,63 @@
+//! Memory that two processes share. It has no name, so it needs no `/dev/shm` and cannot be left
+//! behind, and once mapped it needs no descriptor.
+#![allow(unsafe_code)]
+
+use std::{ffi::CStr, fs::File, io, os::fd::OwnedFd};
+
+use memmap2::{MmapRaw, UncheckedAdvice};
+use nix::{
+    fcntl::{FcntlArg, SealFlag, fcntl},
+    sys::memfd::{MFdFlags, memfd_create},
+};
+
+/// An empty file in memory.
+pub fn memory_file(label: &CStr) -> io::Result<File> {
+    Ok(memfd_create(label, MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING)?.into())
+}
+
+/// A writable mapping of a memory file. Pages take up memory only once they are touched.
+#[derive(Debug)]
+pub struct SharedMemory(MmapRaw);
+
+impl SharedMemory {
+    /// New zeroed memory, and the descriptor by which another process can map it. The size is
+    /// sealed, so that neither process can make the other's reads fault.
+    pub fn create(label: &CStr, size: usize) -> io::Result<(Self, OwnedFd)> {
+        let file = memory_file(label)?;
+        file.set_len(size as u64)?;
+        let seals = SealFlag::F_SEAL_SHRINK | SealFlag::F_SEAL_GROW | SealFlag::F_SEAL_SEAL;
+        fcntl(&file, FcntlArg::F_ADD_SEALS(seals))?;
+        Ok((Self(MmapRaw::map_raw(&file)?), file.into()))
+    }
+
+    pub fn open(descriptor: OwnedFd) -> io::Result<Self> {
+        MmapRaw::map_raw(&descriptor).map(Self)
+    }
+
+    pub fn size(&self) -> usize {
+        self.0.len()
+    }
+
+    /// The contents. The two processes must have agreed that it is not the other's turn to write.
+    pub fn bytes(&self) -> &[u8] {
+        // SAFETY: the mapping is as long as `self` lives, and any bytes are valid.
+        unsafe { std::slice::from_raw_parts(self.0.as_ptr(), self.0.len()) }
+    }
+
+    /// The contents. The two processes must have agreed that it is this one's turn to write.
+    pub fn bytes_mut(&mut self) -> &mut [u8] {
+        // SAFETY: as for `bytes`, and `&mut self` excludes other references in this process.
+        unsafe { std::slice::from_raw_parts_mut(self.0.as_mut_ptr(), self.0.len()) }
+    }
+
+    pub(crate) fn as_ptr(&self) -> *const u8 {
+        self.0.as_ptr()
+    }
+
+    /// Gives the pages back to the system now, though the other process still maps them.
+    pub fn release(&mut self) {
+        // SAFETY: the contents become zeros, and `&mut self` shows that nobody here reads them.
+        // If this fails, the pages go when the other process unmaps them.
+        let _ = unsafe { self.0.unchecked_advise(UncheckedAdvice::Remove) };
+    }
+}

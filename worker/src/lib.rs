@@ -1,0 +1,17 @@
+//! What runs in a pool: the keeper, the template that it starts, and the workers that the template
+//! forks.
+//!
+//! These processes fork, or were forked beside other threads, so nothing here uses an async
+//! runtime or a logger. They wait with `poll` and write to stderr, which their owner forwards.
+
+mod buffers;
+pub mod demo;
+mod inherited;
+pub mod keeper;
+mod signals;
+mod source;
+pub mod template;
+mod work;
+
+pub use buffers::Output;
+pub use source::{Factory, Fault, Progress, Source};

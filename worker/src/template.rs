@@ -1,0 +1,225 @@
+//! The template builds the dataset once and forks workers from it, so that replacing a worker
+//! takes milliseconds. As their parent, it reports how each ends.
+
+use std::{
+    collections::HashSet,
+    io::{self, Read},
+    os::{
+        fd::{AsFd, OwnedFd},
+        unix::net::UnixStream,
+    },
+    panic::{AssertUnwindSafe, catch_unwind},
+    process,
+    time::Duration,
+};
+
+use nix::{
+    sys::{
+        prctl,
+        signal::{Signal, killpg},
+    },
+    unistd::{ForkResult, Pid, dup2_stderr, dup2_stdout, getppid, setpgid},
+};
+use shardfeed_proto::{
+    VERSION,
+    channel::{
+        Exited, Fork, ForkFailed, Forked, Ready, Setup, Start, TemplateEvent, template_event::Kind,
+        worker_event,
+    },
+    text::clip,
+};
+use shardfeed_sys::{
+    channel::Channel,
+    process::{PidFd, readable, reap},
+    slot::Slot,
+    sweep::{PASS_INTERVAL, Progress, Sweep, Target},
+};
+
+use crate::{Factory, Source, inherited, signals, work};
+
+/// Runs the template, and in forked children the workers. Ends the process.
+pub fn run(control: OwnedFd, factory: &mut dyn Factory) -> ! {
+    // A panic must not unwind into the code of the process that we were forked from.
+    match catch_unwind(AssertUnwindSafe(|| live(Channel::new(control), factory))) {
+        Ok(Ok(())) => signals::exit(0),
+        Ok(Err(error)) if Channel::is_hang_up(&error) => signals::exit(0),
+        Ok(Err(error)) => eprintln!("shardfeed: {error}"),
+        Err(_) => {}
+    }
+    signals::exit(1)
+}
+
+fn live(mut control: Channel, factory: &mut dyn Factory) -> io::Result<()> {
+    // While it builds, the template does not watch its channel, and only this ends it if keeper and
+    // owner are killed together.
+    prctl::set_pdeathsig(Signal::SIGKILL)?;
+    // What a dead worker leaves behind stays below us, where a sweep finds it without the keeper.
+    prctl::set_child_subreaper(true)?;
+    let setup: Setup = control.receive()?;
+    let stack_file = control.descriptor()?;
+    signals::become_template(setup.owner_pid, getppid().as_raw() as u32);
+    factory.write_stacks_to(stack_file.as_fd());
+
+    let source = match prepare(&setup, factory) {
+        Ok(source) => source,
+        Err(refusal) => return tell(&mut control, refusal, Vec::new()),
+    };
+    signals::take_over();
+    prctl::set_pdeathsig(None)?;
+
+    let template = Template {
+        pid: process::id(),
+        control,
+        alarm: signals::child_alarm()?,
+        grace: Duration::from_millis(setup.grace_ms),
+        workers: HashSet::new(),
+        sweeps: Vec::new(),
+    };
+    template.fork_workers(factory)?.work(source, &setup, factory)
+}
+
+fn prepare(setup: &Setup, factory: &mut dyn Factory) -> Result<Option<Box<dyn Source>>, Kind> {
+    if setup.version != VERSION {
+        return Err(Kind::BuildFailed(format!(
+            "the server is shardfeed {}, but its workers have {VERSION} installed",
+            setup.version
+        )));
+    }
+    if setup.start() == Start::Spawn {
+        return Ok(None);
+    }
+    let source = build(setup, factory).map_err(Kind::BuildFailed)?;
+    match factory.fork_hazard() {
+        Some(hazard) if setup.start() != Start::Fork => Err(Kind::Unforkable(hazard)),
+        _ => Ok(Some(source)),
+    }
+}
+
+fn build(setup: &Setup, factory: &mut dyn Factory) -> Result<Box<dyn Source>, String> {
+    factory.build(setup).map_err(|mut reason| {
+        clip(&mut reason, work::TEXT_LIMIT);
+        reason
+    })
+}
+
+fn tell(control: &mut Channel, kind: Kind, descriptors: Vec<OwnedFd>) -> io::Result<()> {
+    control.send(&TemplateEvent { kind: Some(kind) }, descriptors)
+}
+
+struct Template {
+    pid: u32,
+    control: Channel,
+    alarm: UnixStream,
+    grace: Duration,
+    workers: HashSet<u32>,
+    /// Of the process groups of dead workers.
+    sweeps: Vec<Sweep>,
+}
+
+impl Template {
+    /// Returns in each new worker. In the template it returns only with an error.
+    fn fork_workers(mut self, factory: &mut dyn Factory) -> io::Result<Newborn> {
+        tell(&mut self.control, Kind::Ready(Ready {}), Vec::new())?;
+        loop {
+            let timeout = (!self.sweeps.is_empty()).then_some(5 * PASS_INTERVAL);
+            let watched = [Some(self.control.as_fd()), Some(self.alarm.as_fd())];
+            let [mut asked, _] = readable(watched, timeout)?;
+            self.bury_children()?;
+            self.sweeps.retain_mut(|sweep| sweep.pass() == Progress::Pending);
+
+            while asked {
+                let Fork { worker } = self.control.receive()?;
+                let newborn = Newborn::receive(self.pid, &mut self.control)?;
+                match factory.fork() {
+                    Ok(ForkResult::Child) => return Ok(newborn),
+                    Ok(ForkResult::Parent { child }) => self.announce(worker, child)?,
+                    Err(errno) => {
+                        let failed = ForkFailed { worker, errno: errno as i32 };
+                        tell(&mut self.control, Kind::ForkFailed(failed), Vec::new())?;
+                    }
+                }
+                asked = self.control.has_unread();
+            }
+        }
+    }
+
+    fn announce(&mut self, worker: u32, child: Pid) -> io::Result<()> {
+        let pid = child.as_raw() as u32;
+        self.workers.insert(pid);
+        // Opened before we reap the child, so it cannot be another process.
+        let handle = PidFd::open(pid)?;
+        tell(&mut self.control, Kind::Forked(Forked { worker, pid }), vec![handle.into()])
+    }
+
+    fn bury_children(&mut self) -> io::Result<()> {
+        while self.alarm.read(&mut [0; 64]).is_ok_and(|count| count > 0) {}
+        while let Ok(Some((pid, wait_status))) = reap(None) {
+            if self.workers.remove(&pid) {
+                tell(&mut self.control, Kind::Exited(Exited { pid, wait_status }), Vec::new())?;
+                if killpg(Pid::from_raw(pid as i32), None).is_ok() {
+                    self.sweeps.push(Sweep::new(Target::Group(pid), self.grace));
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+/// What a worker starts with.
+struct Newborn {
+    template: u32,
+    socket: OwnedFd,
+    slot: OwnedFd,
+    stack_file: OwnedFd,
+    stdout: OwnedFd,
+    stderr: OwnedFd,
+}
+
+impl Newborn {
+    fn receive(template: u32, control: &mut Channel) -> io::Result<Self> {
+        Ok(Self {
+            template,
+            socket: control.descriptor()?,
+            slot: control.descriptor()?,
+            stack_file: control.descriptor()?,
+            stdout: control.descriptor()?,
+            stderr: control.descriptor()?,
+        })
+    }
+
+    fn work(
+        self,
+        source: Option<Box<dyn Source>>,
+        setup: &Setup,
+        factory: &mut dyn Factory,
+    ) -> io::Result<()> {
+        dup2_stdout(self.stdout)?;
+        dup2_stderr(self.stderr)?;
+        setpgid(Pid::from_raw(0), Pid::from_raw(0))?;
+        prctl::set_pdeathsig(Signal::SIGKILL)?;
+        if getppid().as_raw() as u32 != self.template {
+            return Ok(());
+        }
+        // When memory runs out, the kernel is to pick a worker, which can be replaced.
+        let _ = std::fs::write("/proc/self/oom_score_adj", "1000");
+        let slot = signals::become_worker(self.template, Slot::open(self.slot)?);
+        factory.write_stacks_to(self.stack_file.as_fd());
+
+        let mut channel = Channel::new(self.socket);
+        let source = inherited::separate_offsets()
+            .map_err(|error| error.to_string())
+            .and_then(|()| source.map_or_else(|| build(setup, factory), Ok));
+        match source {
+            Ok(source) => {
+                // Building may have replaced the handlers.
+                signals::take_over();
+                factory.write_stacks_to(self.stack_file.as_fd());
+                signals::explain_faults();
+                work::serve(source, &mut channel, slot)
+            }
+            Err(reason) => {
+                channel.send(&work::event(worker_event::Kind::BuildFailed(reason)), Vec::new())
+            }
+        }
+    }
+}
