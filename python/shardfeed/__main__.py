@@ -1,0 +1,3 @@
+from shardfeed._command import main
+
+main()

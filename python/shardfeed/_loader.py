@@ -1,0 +1,247 @@
+"""`connect`, and the loader that it returns."""
+
+import json
+import os
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from shardfeed import _native, _output
+from shardfeed._arguments import U64, choice, integer
+from shardfeed._errors import SampleError, StateMismatch, WorkerDied
+from shardfeed._ranks import Ranks
+
+_Path = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Worker:
+    """A worker process, as its own host or container sees it."""
+
+    index: int
+    pid: int
+    host: str
+
+
+def connect(
+    address: str | Sequence[str],
+    dataset: str | None = None,
+    *,
+    batch_size: int | None = 1,
+    shuffle: bool = False,
+    seed: int = 0,
+    rank: int | None = None,
+    world_size: int | None = None,
+    tail: Literal["spread", "drop", "pad", "uneven"] | None = None,
+    drop_last: bool = False,
+    in_order: bool = True,
+    on_error: Literal["raise", "skip"] = "raise",
+    max_skipped: int = 100,
+    output: Literal["torch", "numpy"] | None = None,
+    pin_memory: bool = False,
+    progress: bool = False,
+    reconnect_timeout: float = 120,
+    tls_ca: _Path | None = None,
+    tls_cert: _Path | None = None,
+    tls_key: _Path | None = None,
+) -> "Loader":
+    """Returns a loader for a dataset of `shardfeed serve`, once the dataset is ready.
+
+    Args:
+        address: `HOST:PORT` or `unix:PATH`, or a list of them for identical servers.
+        dataset: Its name. May be left out if the server has only one.
+        batch_size: Samples per step and rank. None gives single samples, not collated.
+        shuffle: Whether each epoch has an order of its own.
+        seed: With the epoch, decides the order and the dataset's random draws.
+        rank: This trainer's share. By default from torch.distributed, else `RANK`, else 0.
+        world_size: The number of shares. By default from there too, else `WORLD_SIZE`, else 1.
+        tail: What becomes of samples that do not fill a last step. "spread", the default, shares
+            them out so that all ranks take equally many steps. "drop" leaves them out. "pad" fills
+            the step from the epoch's start. "uneven" gives them to the lowest ranks.
+        drop_last: The same as `tail="drop"`.
+        in_order: If False, batches come as they finish.
+        on_error: "skip" leaves out a sample that raises or keeps killing workers.
+        max_skipped: How many samples one pass may leave out.
+        output: The type of all arrays. By default "torch" if that is installed, else "numpy".
+        pin_memory: Whether to put tensors in pinned memory.
+        progress: Whether to show a progress bar.
+        reconnect_timeout: Seconds without a reachable server before `Unavailable` is raised.
+        tls_ca: Use TLS, trusting the authorities in this PEM file. By default `SHARDFEED_TLS_CA`.
+        tls_cert: This client's certificate. By default `SHARDFEED_TLS_CERT`.
+        tls_key: The key of that certificate. By default `SHARDFEED_TLS_KEY`.
+    """
+    if drop_last and tail not in (None, "drop"):
+        raise ValueError(f'drop_last=True means tail="drop", but tail is {tail!r}')
+    skip = choice("on_error", on_error, "raise", "skip") == "skip"
+    options = {
+        "batch_size": None if batch_size is None else integer("batch_size", batch_size, 1),
+        "shuffle": bool(shuffle),
+        "seed": integer("seed", seed, -(2**63)) & U64,
+        "tail": "drop" if drop_last else tail or "spread",
+        "in_order": bool(in_order),
+        "max_skipped": integer("max_skipped", max_skipped) if skip else 0,
+    }
+    ranks, chosen = Ranks(rank, world_size), _output.choose(output)
+    pin = _output.pinner(chosen) if pin_memory else None
+    connection = _connection(address, reconnect_timeout, tls_ca, tls_cert, tls_key)
+    native = _native.Loader.connect(connection, dataset or "", options)
+    return Loader(native, ranks, chosen, pin, progress, batch_size)
+
+
+def _connection(
+    address: str | Sequence[str],
+    reconnect_timeout: float,
+    tls_ca: _Path | None,
+    tls_cert: _Path | None,
+    tls_key: _Path | None,
+) -> dict[str, Any]:
+    if not reconnect_timeout >= 0:
+        raise ValueError(f"reconnect_timeout must be at least 0, not {reconnect_timeout}")
+    given = {"tls_ca": tls_ca, "tls_cert": tls_cert, "tls_key": tls_key}
+    tls = {
+        name: path or os.getenv(f"SHARDFEED_{name.upper()}") or None for name, path in given.items()
+    }
+    if (tls["tls_cert"] or tls["tls_key"]) and not all(tls.values()):
+        raise ValueError("a client certificate needs all of tls_ca, tls_cert and tls_key")
+    addresses = [address] if isinstance(address, str) else list(address)
+    return {"addresses": addresses, "reconnect_timeout": reconnect_timeout, **tls}
+
+
+class Loader:
+    """The batches of one rank, epoch after epoch. `connect` makes one.
+
+    Each full pass moves on to the next epoch. A pass starts at step 0, unless a state was just
+    loaded or a step just set. A loader can be pickled, and used after a fork.
+    """
+
+    __module__ = "shardfeed"
+
+    batch_sampler = None
+
+    def __init__(
+        self,
+        native: _native.Loader,
+        ranks: Ranks,
+        output: str,
+        pin: Callable[[Any], Any] | None,
+        progress: bool,
+        batch_size: int | None,
+    ) -> None:
+        self._native = native
+        self._ranks = ranks
+        self._output = output
+        self._pin = pin
+        self._progress = progress
+        self.batch_size = batch_size
+
+    def __iter__(self) -> "_Pass":
+        return _Pass(self)
+
+    def __len__(self) -> int:
+        """The steps that this rank takes in a whole epoch."""
+        return self._native.steps(*self._ranks.resolve())
+
+    @property
+    def samples(self) -> int:
+        """The length of the dataset."""
+        return self._native.samples()
+
+    @property
+    def sampler(self) -> "_Sampler":
+        """For frameworks that call `sampler.set_epoch`."""
+        return _Sampler(self)
+
+    @property
+    def workers(self) -> list[Worker]:
+        """The dataset's worker processes, each with `index`, `pid` and `host`."""
+        return [Worker(*worker) for worker in self._native.workers()]
+
+    @property
+    def failures(self) -> list[WorkerDied]:
+        """The deaths in the dataset's pool that this loader has survived, oldest first."""
+        return self._native.failures()
+
+    @property
+    def skipped(self) -> list[SampleError | WorkerDied]:
+        """The error of each sample that `on_error="skip"` has left out."""
+        return self._native.skipped()
+
+    def set_epoch(self, epoch: int, step: int | None = None) -> None:
+        """Chooses the next pass's epoch and, if given, how many of its steps to pass over.
+
+        If a state of that epoch was just loaded, its position is kept.
+        """
+        steps = None if step is None else integer("step", step)
+        self._native.set_epoch(integer("epoch", epoch), steps)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the batches handed over so far: small, and equal on all ranks."""
+        state: dict[str, Any] = json.loads(self._native.state(*self._ranks.resolve()))
+        return state
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Has the next pass carry on from a saved state. Ranks and batch size may have changed."""
+        try:
+            text = json.dumps(dict(state))
+        except (TypeError, ValueError) as error:
+            raise StateMismatch(f"this is not a shardfeed loader's state: {error}") from None
+        self._native.load_state(text)
+
+    def close(self) -> None:
+        """Lets go of the server. Batches that were handed over stay valid."""
+        self._native.close()
+
+    def __enter__(self) -> "Loader":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_native": self._native.pack()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _native=_native.Loader.unpack(state["_native"]))
+
+    def __repr__(self) -> str:
+        return f"<shardfeed.Loader of {self._native.dataset()!r}, {self.samples} samples>"
+
+
+class _Sampler:
+    def __init__(self, loader: Loader) -> None:
+        self.set_epoch = loader.set_epoch
+
+
+class _Pass:
+    """An iterator that starts at its first `next`. Unlike a generator, it survives an exception."""
+
+    def __init__(self, loader: Loader) -> None:
+        self._loader = loader
+        self._native: _native.Pass | None = None
+        self._bar: Any = None
+
+    def __iter__(self) -> "_Pass":
+        return self
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __next__(self) -> Any:
+        loader = self._loader
+        if self._native is None:
+            self._native = loader._native.start(*loader._ranks.resolve(), loader._output)
+            if loader._progress:
+                self._show_progress(self._native)
+        batch = self._native.next(loader._pin)
+        if self._bar is not None:
+            self._bar.update()
+            if self._bar.n == self._bar.total:
+                self._bar.close()
+        return batch
+
+    def _show_progress(self, native: _native.Pass) -> None:
+        from tqdm.auto import tqdm
+
+        self._bar = tqdm(total=native.steps(), desc=f"epoch {native.epoch()}", unit="batch")
+        weakref.finalize(self, self._bar.close)

@@ -1,0 +1,89 @@
+"""Makes a batch's random draws a function of its seed.
+
+Which generator gets which seed is part of what a saved state refers to. Golden vectors pin it.
+"""
+
+import importlib.abc
+import importlib.util
+import random
+import sys
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from shardfeed._generators import find_generators
+from shardfeed._native import mix
+
+_BUILD_SEED = 0
+
+
+class Seeder:
+    """Seeds the global generators from the moment it is made, and those that a dataset owns."""
+
+    def __init__(self) -> None:
+        self._torch: Any = None
+        self._owned: list[tuple[int, Callable[[int], object]]] = []
+        self._loading = False
+        self.seed(_BUILD_SEED)
+        if "torch" in sys.modules:
+            self._meet_torch(sys.modules["torch"])
+        else:
+            # Importing it here would cost seconds, and many datasets never need it.
+            sys.meta_path.insert(0, _AfterImport("torch", self._meet_torch))
+
+    def adopt(self, *roots: object) -> None:
+        """The dataset is built. Looks for its generators."""
+        self._owned = find_generators(roots)
+        self._loading = True
+        self._limit_threads()
+
+    def seed(self, seed: int) -> None:
+        self._seed = seed
+        random.seed(mix(seed, 0))
+        np.random.seed(mix(seed, 1) >> 32)
+        if self._torch is not None:
+            # `torch.manual_seed` also visits every kind of device, at a hundred times the cost.
+            self._torch.default_generator.manual_seed(mix(seed, 2))
+        for key, reseed in self._owned:
+            reseed(mix(mix(seed, 3), key))
+
+    def _meet_torch(self, torch: ModuleType) -> None:
+        self._torch = torch
+        torch.default_generator.manual_seed(mix(self._seed, 2))
+        self._limit_threads()
+
+    def _limit_threads(self) -> None:
+        # OpenMP's threads do not survive a fork, and a parallel region would wait for ever.
+        if self._loading and self._torch is not None:
+            self._torch.set_num_threads(1)
+
+
+class _AfterImport(importlib.abc.MetaPathFinder):
+    """Calls back when a module has been imported, before whoever imports it goes on."""
+
+    def __init__(self, name: str, callback: Callable[[ModuleType], None]) -> None:
+        self._name = name
+        self._callback = callback
+        self._searching = False
+
+    def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
+        if name != self._name or self._searching:
+            return None
+        self._searching = True
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            self._searching = False
+        if spec is not None and spec.loader is not None:
+            loader: Any = spec.loader
+            execute = loader.exec_module
+
+            def execute_and_tell(module: ModuleType) -> None:
+                execute(module)
+                self._callback(module)
+
+            loader.exec_module = execute_and_tell
+        return spec

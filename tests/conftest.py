@@ -1,0 +1,57 @@
+import itertools
+import json
+import os
+import subprocess
+
+import pytest
+from harness import Server, source
+
+for name in [*os.environ]:
+    if name.startswith("SHARDFEED_") or name in ("RANK", "WORLD_SIZE"):
+        del os.environ[name]
+# These libraries would otherwise call home when they are imported.
+os.environ.update(NO_ALBUMENTATIONS_UPDATE="1", HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1")
+
+
+@pytest.fixture
+def start_server(tmp_path):
+    """Starts `shardfeed serve` with these arguments. It must leave no process behind."""
+    servers, numbers = [], itertools.count()
+
+    def start(*arguments, wait=True, **options):
+        servers.append(Server(arguments, tmp_path / f"server-{next(numbers)}.log", **options))
+        return servers[-1].start(wait)
+
+    yield start
+    for server in servers:
+        server.stop()
+        print(server.log[-6000:])
+    assert not any("panicked" in server.log for server in servers)
+
+
+@pytest.fixture
+def serve(start_server):
+    """Serves a dataset of tests/sets, with two workers by default. Keywords go to its factory."""
+
+    def start(name, *flags, **args):
+        workers = () if "--workers" in flags else ("--workers", 2)
+        keywords = ("--args", json.dumps(args, default=str)) if args else ()
+        return start_server(source(name), *workers, *keywords, *flags)
+
+    return start
+
+
+@pytest.fixture
+def spawn():
+    """Starts a process that is killed when the test ends."""
+    processes = []
+
+    def start(command, **options):
+        options = {"stdout": subprocess.PIPE, "text": True, **options}
+        processes.append(subprocess.Popen(command, **options))
+        return processes[-1]
+
+    yield start
+    for process in processes:
+        with process:
+            process.kill()

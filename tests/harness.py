@@ -1,0 +1,149 @@
+"""Real servers and processes for the tests, and ways to wait for them."""
+
+import hashlib
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+import textwrap
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import psutil
+import shardfeed
+
+ROOT = Path(__file__).parent.parent
+SETS = ROOT / "tests" / "sets"
+COMMAND = str(Path(sys.executable).with_name("shardfeed"))
+
+
+def source(name):
+    """`"plain:Numbers"` is `Numbers` in tests/sets/plain.py."""
+    module, attribute = name.split(":")
+    return f"python:{SETS / module}.py:{attribute}"
+
+
+def wait_until(condition, what="the condition", timeout=60):
+    """Returns the condition's first true value."""
+    deadline = time.monotonic() + timeout
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what} after {timeout} s"
+        time.sleep(0.005)
+    return value
+
+
+def alive(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def wait_gone(pids, timeout=30):
+    pids = list(pids)
+    wait_until(lambda: not any(map(alive, pids)), f"the end of {pids}", timeout)
+
+
+def descendants(pid):
+    return [child.pid for child in psutil.Process(pid).children(recursive=True)]
+
+
+def cli(*arguments, **options):
+    command = [COMMAND, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=120, **options)
+
+
+def python_command(script, *arguments):
+    return [sys.executable, "-c", textwrap.dedent(script), *map(str, arguments)]
+
+
+def digest(value):
+    """Equal for batches of equal structure, types and bytes."""
+    if isinstance(value, Mapping):
+        parts = [(key, digest(item)) for key, item in value.items()]
+    elif isinstance(value, list | tuple):
+        parts = [digest(item) for item in value]
+    elif hasattr(value, "shape"):
+        array = np.asarray(value)
+        parts = [str(array.dtype), array.shape, hashlib.sha256(array.tobytes()).hexdigest()]
+    else:
+        parts = value
+    return hashlib.sha256(repr((type(value).__name__, parts)).encode()).hexdigest()[:16]
+
+
+def digests(batches):
+    return [digest(batch) for batch in batches]
+
+
+def indices(batches):
+    """The dataset indices in each batch of the test datasets."""
+    return [batch["index"].tolist() for batch in batches]
+
+
+def flat(lists):
+    return [item for items in lists for item in items]
+
+
+class Server:
+    """`shardfeed serve`, on a port that it keeps over restarts."""
+
+    def __init__(self, arguments, log, env=None, prefix=(), listen="127.0.0.1:0"):
+        self.arguments = [str(argument) for argument in arguments]
+        self.address = listen
+        self._log = log
+        self._env = {**os.environ, **(env or {})}
+        self._prefix = list(prefix)
+        self.process = None
+
+    def start(self, wait=True):
+        listen = ["--listen", self.address] if self.address else []
+        command = [*self._prefix, COMMAND, "serve", *listen, *self.arguments]
+        with self._log.open("ab") as log:
+            self.process = subprocess.Popen(
+                command, stdout=subprocess.PIPE, stderr=log, env=self._env, text=True
+            )
+        if wait:
+            line = self.process.stdout.readline()
+            assert line.startswith("listening on "), self.log
+            self.address = line.removeprefix("listening on ").strip()
+        return self
+
+    @property
+    def pid(self):
+        return self.process.pid
+
+    @property
+    def log(self):
+        return self._log.read_text()
+
+    @property
+    def template(self):
+        return int(re.findall(r"in template (\d+)", self.log)[-1])
+
+    @property
+    def keeper(self):
+        return int(re.findall(r"under keeper (\d+)", self.log)[-1])
+
+    def connect(self, dataset=None, **options):
+        return shardfeed.connect(self.address, dataset, **{"output": "numpy", **options})
+
+    def status(self):
+        return json.loads(cli("status", self.address, "--json", check=True).stdout)
+
+    def stop(self, how=signal.SIGTERM):
+        """Returns the exit status, once none of its processes is left."""
+        processes = []
+        if self.process.poll() is None:
+            with suppress(psutil.NoSuchProcess):
+                processes = descendants(self.pid)
+            self.process.send_signal(how)
+            self.process.send_signal(signal.SIGCONT)
+        status = self.process.wait(60)
+        self.process.stdout.close()
+        wait_gone(processes)
+        return status
