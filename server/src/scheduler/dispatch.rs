@@ -1,8 +1,11 @@
 //! Gives idle workers their shards.
 //!
 //! The streams of a pool get equal worker time: the next shard goes to the one that has had least.
-//! A stream that was idle starts level with the pool's clock, so it cannot save up. Streams with
-//! nothing ready go before those that are only making batches ahead.
+//! A stream that was idle starts level with the pool's clock, so it cannot save up. Streams whose
+//! readers are kept waiting go before those that are only making batches ahead.
+//!
+//! Pools compete only for memory. Their clocks have nothing to do with each other, so they take
+//! turns.
 
 use std::time::Instant;
 
@@ -16,7 +19,7 @@ const AHEAD_PARCELS: usize = 128;
 impl<P> Scheduler<P> {
     pub(super) fn dispatch(&mut self, now: Instant) {
         let mut refused = Vec::new();
-        while let Some(id) = self.pick(&refused) {
+        while let Some(id) = self.pick(&refused, now) {
             let stream = &self.streams[&id];
             let urgent = stream.is_urgent();
             let shard = self.next_shard(id, stream);
@@ -33,7 +36,7 @@ impl<P> Scheduler<P> {
         }
     }
 
-    fn pick(&mut self, refused: &[StreamId]) -> Option<StreamId> {
+    fn pick(&mut self, refused: &[StreamId], now: Instant) -> Option<StreamId> {
         let has_worker = |stream: &Stream<P>| !self.pools[stream.pool.0].idle.is_empty();
         let starved = self.starved.take().filter(|id| {
             self.streams.get(id).is_some_and(|stream| stream.is_urgent() && has_worker(stream))
@@ -42,7 +45,9 @@ impl<P> Scheduler<P> {
             let streams = self.streams.iter().filter(|(id, stream)| {
                 has_worker(stream) && !refused.contains(id) && self.wants_more(stream)
             });
-            let rank = |stream: &Stream<P>| (stream.ready().nth(1).is_some(), stream.served);
+            let rank = |stream: &Stream<P>| {
+                (stream.is_ahead(now), self.pools[stream.pool.0].turn, stream.served)
+            };
             streams.min_by_key(|(_, stream)| rank(stream)).map(|(&id, _)| id)
         })
     }
@@ -97,6 +102,7 @@ impl<P> Scheduler<P> {
         stream.start(shard.batches.clone());
 
         self.shards += 1;
+        pool.turn = self.shards;
         let running = Running { pool: stream.pool, shard: shard.clone(), since: now, charged };
         self.running.insert(worker, running);
         self.actions.push_back(Action::Run(worker, shard));

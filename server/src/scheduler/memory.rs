@@ -4,7 +4,8 @@
 //! by dropping batches, which are made again later. So a reader that stalls holds up nobody.
 //!
 //! The budget is exceeded only by batches that readers are taking at that moment: one that is
-//! larger than the whole budget, and those that turned out larger than expected.
+//! larger than the whole budget, and those that turned out larger than expected. Each reader then
+//! holds one parcel at most. If it stalls it loses that too, unless no other reader holds any.
 
 use std::time::{Duration, Instant};
 
@@ -68,6 +69,14 @@ impl<P> Scheduler<P> {
     pub(super) fn shed(&mut self, now: Instant) {
         let (victims, _) = self.victims(self.budget, 0, now);
         self.evict(victims);
+    }
+
+    /// Drops what readers were taking beyond the budget when they stalled. A parcel that is alone
+    /// stays: it would only be made again as large.
+    pub(super) fn shed_stalled(&mut self, now: Instant) {
+        if self.streams.values().filter(|stream| stream.stored > 0).nth(1).is_some() {
+            self.shed(now);
+        }
     }
 
     /// The parcels to drop to bring the stored bytes down to `limit`, and whether they suffice.

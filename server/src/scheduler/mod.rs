@@ -10,6 +10,7 @@
 mod dispatch;
 mod memory;
 mod pace;
+mod place;
 mod ranges;
 mod stream;
 mod trouble;
@@ -74,6 +75,8 @@ struct Pool {
     idle: Vec<WorkerId>,
     /// The worker time that the stream served last had had. See [`dispatch`].
     clock: Duration,
+    /// The count of all shards when it last started one.
+    turn: u64,
     /// From earlier streams, for a new one to start with.
     pace: Pace,
 }
@@ -85,6 +88,15 @@ struct Running {
     since: Instant,
     /// The worker time that its stream has been charged in advance.
     charged: Duration,
+}
+
+impl Running {
+    /// Charges its stream the time that it has really taken, and returns that.
+    fn bill<P>(&self, stream: &mut Stream<P>, now: Instant) -> Duration {
+        let took = now.saturating_duration_since(self.since);
+        stream.served = (stream.served + took).saturating_sub(self.charged);
+        took
+    }
 }
 
 #[derive(Debug)]
@@ -114,8 +126,8 @@ impl<P> Scheduler<P> {
     }
 
     pub fn add_pool(&mut self, size: usize, retries: u32) -> PoolId {
-        let (idle, clock, pace) = Default::default();
-        self.pools.push(Pool { size, retries, idle, clock, pace });
+        let (idle, clock, turn, pace) = Default::default();
+        self.pools.push(Pool { size, retries, idle, clock, turn, pace });
         PoolId(self.pools.len() - 1)
     }
 
@@ -125,6 +137,7 @@ impl<P> Scheduler<P> {
 
     /// Call a few times a second: some decisions wait for time to pass.
     pub fn tick(&mut self, now: Instant) {
+        self.shed_stalled(now);
         self.dispatch(now);
     }
 
@@ -155,7 +168,7 @@ impl<P> Scheduler<P> {
 
     /// The reader has all of the batch that [`next`](Self::next) gave.
     pub fn advance(&mut self, id: StreamId, now: Instant) {
-        if self.stream(id).advance() {
+        if self.stream(id).advance() || self.starved.is_some() {
             self.dispatch(now);
         }
     }
@@ -175,8 +188,7 @@ impl<P> Scheduler<P> {
         let Some(running) = self.running.remove(&worker) else { return };
         let id = running.shard.stream;
         if let Some(stream) = self.streams.get_mut(&id) {
-            let took = now.saturating_duration_since(running.since);
-            stream.served = (stream.served + took).saturating_sub(running.charged);
+            let took = running.bill(stream, now);
             stream.pace.observe(&outcome.parcels, stream.demand.batch_size, took);
             self.pools[running.pool.0].pace = stream.pace;
 
@@ -203,6 +215,7 @@ impl<P> Scheduler<P> {
         if let Some(running) = self.running.remove(&worker)
             && let Some(stream) = self.streams.get_mut(&running.shard.stream)
         {
+            running.bill(stream, now);
             stream.store(running.shard.batches, Vec::new());
             let retries = self.pools[running.pool.0].retries;
             if let Some(blame) = blame

@@ -9,10 +9,17 @@ use std::{
 
 use shardfeed_proto::v1::Failure;
 
-use super::{Demand, PoolId, pace::Pace, ranges::Ranges, trouble::Troubles};
+use super::{
+    Demand, PoolId,
+    pace::Pace,
+    place::{PATIENCE, Place},
+    ranges::Ranges,
+    trouble::Troubles,
+};
 
-/// How long a reader may leave a batch lying before it counts as stalled.
-const PATIENCE: Duration = Duration::from_secs(1);
+/// A reader that has had to wait this recently is short of batches, even if some are ready: they
+/// come in bursts, and it has not had the time to take them.
+const HUNGER: Duration = Duration::from_secs(1);
 
 /// Consecutive batches that share their memory.
 #[derive(Debug)]
@@ -56,12 +63,12 @@ pub(super) struct Stream<P> {
     running: BTreeSet<u64>,
     /// By their first batch.
     made: BTreeMap<u64, Parcel<P>>,
-    /// The parcel that the reader is in, and how many of its batches are delivered.
-    current: Option<(u64, u64)>,
+    /// In the parcel that the reader is taking.
+    place: Option<Place>,
     /// The lowest batch that cannot be made.
     failure: Option<(u64, Failure)>,
     waiting: bool,
-    last_asked: Instant,
+    last_woken: Instant,
     patience: Duration,
 }
 
@@ -80,10 +87,10 @@ impl<P> Stream<P> {
             todo,
             running: BTreeSet::new(),
             made: BTreeMap::new(),
-            current: None,
+            place: None,
             failure: None,
             waiting: false,
-            last_asked: now,
+            last_woken: now,
             patience: PATIENCE,
         }
     }
@@ -113,6 +120,11 @@ impl<P> Stream<P> {
     /// Its reader is waiting, and for a batch that no worker has.
     pub fn is_urgent(&self) -> bool {
         self.waiting && self.todo().is_some_and(|todo| todo.start == self.gap())
+    }
+
+    /// Its reader is the slower side, and has more than one parcel ready.
+    pub fn is_ahead(&self, now: Instant) -> bool {
+        now.saturating_duration_since(self.last_woken) >= HUNGER && self.ready().nth(1).is_some()
     }
 
     pub fn start(&mut self, batches: Range<u64>) {
@@ -145,6 +157,10 @@ impl<P> Stream<P> {
                 too_many(failure)
             }
         };
+        self.fail(batch, failure);
+    }
+
+    fn fail(&mut self, batch: u64, failure: Failure) {
         if batch < self.end() {
             self.failure = Some((batch, failure));
         }
@@ -152,85 +168,90 @@ impl<P> Stream<P> {
 
     /// The reader is asking. Returns whether that is news for the dispatcher.
     pub fn ask(&mut self, now: Instant) -> bool {
-        let before = (self.waiting, self.dormant);
-        (self.last_asked, self.dormant) = (now, false);
-        self.waiting = !self.settle();
-        before.1 || (self.waiting && !before.0)
+        let (waited, was_dormant) = (self.waiting, std::mem::take(&mut self.dormant));
+        self.waiting = !self.settle(now);
+        was_dormant || (self.waiting && !waited)
     }
 
     /// Returns whether a waiting reader now has something to take.
     pub fn wake(&mut self, now: Instant) -> bool {
-        let woken = self.waiting && self.settle();
+        let woken = self.waiting && self.settle(now);
         if woken {
-            (self.waiting, self.last_asked) = (false, now);
+            (self.waiting, self.last_woken) = (false, now);
         }
         woken
     }
 
-    /// Moves the reader into a parcel if one is ready. Returns whether it need not wait.
-    fn settle(&mut self) -> bool {
-        if self.current.is_none() {
-            let first = self.ready().next().map(|(&first, _)| first);
-            self.current = first.map(|first| (first, 0));
+    /// Moves the reader to a batch that it may have, if one is ready. Returns whether it need not
+    /// wait.
+    fn settle(&mut self, now: Instant) -> bool {
+        let entry = |stream: &Self| stream.ready().next().map(|(&first, _)| Place::new(first, now));
+        while let Some(mut place) = self.place.or_else(|| entry(self)) {
+            place.ask(now);
+            self.place = Some(place);
+            let Some(failure) = self.past_limit(place.batch()) else { return true };
+            // Out of order, there may be earlier batches that are still due.
+            self.fail(place.batch(), failure);
+            self.take_back(place.first);
         }
-        self.current.is_some() || self.gap() == self.end()
+        self.gap() == self.end()
+    }
+
+    fn past_limit(&self, batch: u64) -> Option<Failure> {
+        self.troubles.past_limit(batch, self.demand.max_skipped).map(too_many)
     }
 
     pub fn next(&self) -> Next<'_, P> {
-        let limit = self.demand.max_skipped;
-        match (self.current, &self.failure) {
-            (Some((first, offset)), _) => match self.troubles.past_limit(first + offset, limit) {
-                Some(failure) => Next::Failed(Box::new(too_many(failure))),
-                None => Next::Batch {
-                    number: first + offset,
-                    offset,
-                    payload: &self.made[&first].payload,
-                },
+        match (self.place, &self.failure) {
+            (Some(place), _) => Next::Batch {
+                number: place.batch(),
+                offset: place.delivered,
+                payload: &self.made[&place.first].payload,
             },
             (None, _) if self.waiting => Next::Wait,
-            (None, Some((_, failure))) => Next::Failed(Box::new(failure.clone())),
+            // Skips delivered since it failed may have made an earlier sample the one too many.
+            (None, Some((batch, failure))) => {
+                Next::Failed(Box::new(self.past_limit(*batch).unwrap_or_else(|| failure.clone())))
+            }
             (None, None) => Next::End,
         }
     }
 
     /// Returns whether that has freed memory.
     pub fn advance(&mut self) -> bool {
-        let Some((first, delivered)) = self.current else { return false };
-        self.troubles.forget(first + delivered);
+        let Some(place) = &mut self.place else { return false };
+        self.troubles.forget(place.batch());
         self.patience = PATIENCE;
-        self.current = Some((first, delivered + 1));
-        let finished = delivered + 1 == self.made[&first].batches;
+        place.advance();
+        let (first, finished) = (place.first, place.delivered == self.made[&place.first].batches);
         if finished {
-            self.remove(first);
+            self.take_back(first);
         }
         finished
     }
 
-    /// The parcels that may be taken away, the least needed first. The one that the reader is in
-    /// counts only if the reader has stalled.
+    /// The parcels that may be taken away, the least needed first.
     pub fn evictable(&self, now: Instant) -> impl Iterator<Item = (u64, u64)> {
-        let stalled = now.saturating_duration_since(self.last_asked) >= self.patience;
-        let protected = self.current.map(|(first, _)| first).filter(|_| !stalled);
-        let parcels = self.made.iter().rev().filter(move |(first, _)| Some(**first) != protected);
+        let held = self.place.filter(|place| place.is_held(self.patience, now)).map(|p| p.first);
+        let parcels = self.made.iter().rev().filter(move |(first, _)| Some(**first) != held);
         parcels.map(|(&first, parcel)| (first, parcel.bytes))
     }
 
     pub fn evict(&mut self, first: u64) {
-        if self.current.is_some_and(|(current, _)| current == first) {
+        if self.place.is_some_and(|place| place.first == first && place.is_in_a_batch()) {
             // Or a reader on a slow link would start the same batch over for ever.
             self.patience = self.patience.saturating_mul(2);
         }
-        let undelivered = self.remove(first);
-        self.todo.insert(undelivered);
+        self.take_back(first);
         self.dormant = true;
     }
 
-    /// Drops a parcel, and returns those of its batches that were not delivered.
-    fn remove(&mut self, first: u64) -> Range<u64> {
+    /// Drops a parcel. Those of its batches that were not delivered are to do again.
+    fn take_back(&mut self, first: u64) {
         let parcel = self.made.remove(&first).expect("the parcel was just seen");
         self.stored -= parcel.bytes;
-        let delivered = self.current.take_if(|(current, _)| *current == first);
-        first + delivered.map_or(0, |(_, count)| count)..first + parcel.batches
+        let place = self.place.take_if(|place| place.first == first);
+        self.todo.insert(place.map_or(first, Place::batch)..first + parcel.batches);
     }
 }
 
