@@ -1,0 +1,178 @@
+//! Counts the bytes that are alive, by `Drop`, and checks after each call of the scheduler that:
+//!
+//! 1. Once a shard has finished, they fit the budget, or else each live parcel is the only one of
+//!    an attentive trainer. After a tick the same holds, or one parcel is alone. Nothing but a
+//!    finished shard adds bytes.
+//! 2. When a shard starts, they fit the budget together with the expected sizes of all shards
+//!    younger than a second, or else nothing is alive and only one of those shards has a size.
+//! 3. No parcel is dropped undelivered while everything, running or made, would fit.
+//! 4. After a tick, no trainer waits beside an idle worker with no shard running, unless a young
+//!    shard or an attentive trainer holds memory. So stalls and hangs hold up nobody else.
+//!
+//! A trainer is attentive for a second after it asks or is woken. That time doubles whenever it
+//! loses parcels by staying away, until it next completes a batch.
+
+use std::{cell::RefCell, collections::BTreeMap, rc::Rc, time::Duration};
+
+use crate::{trainers::State, world::World};
+
+const SECOND: Duration = Duration::from_secs(1);
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Call {
+    Finished,
+    Tick,
+    Other,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Allocation {
+    job: usize,
+    last_batch: u64,
+    bytes: u64,
+}
+
+#[derive(Default)]
+struct Heap {
+    live: BTreeMap<u64, Allocation>,
+    bytes: u64,
+    /// Since the last audit.
+    dropped: Vec<Allocation>,
+}
+
+pub struct Payload {
+    pub serial: u64,
+    pub job: usize,
+    /// Those of each batch.
+    pub samples: Vec<Vec<u64>>,
+    heap: Rc<RefCell<Heap>>,
+}
+
+impl Drop for Payload {
+    fn drop(&mut self) {
+        let mut heap = self.heap.borrow_mut();
+        let allocation = heap.live.remove(&self.serial).expect("it was allocated");
+        heap.bytes -= allocation.bytes;
+        heap.dropped.push(allocation);
+    }
+}
+
+#[derive(Clone, Default)]
+struct Attention {
+    since: Duration,
+    doublings: u32,
+    has_lost: bool,
+}
+
+pub struct Memory {
+    heap: Rc<RefCell<Heap>>,
+    attention: Vec<Attention>,
+}
+
+impl Memory {
+    pub fn new(jobs: usize) -> Self {
+        Self { heap: Rc::default(), attention: vec![Attention::default(); jobs] }
+    }
+
+    pub fn live(&self) -> u64 {
+        self.heap.borrow().bytes
+    }
+
+    pub fn allocate(
+        &self,
+        serial: u64,
+        job: usize,
+        first: u64,
+        samples: Vec<Vec<u64>>,
+        bytes: u64,
+    ) -> Payload {
+        let (mut heap, last_batch) = (self.heap.borrow_mut(), first + samples.len() as u64 - 1);
+        heap.live.insert(serial, Allocation { job, last_batch, bytes });
+        heap.bytes += bytes;
+        Payload { serial, job, samples, heap: self.heap.clone() }
+    }
+
+    pub fn attend(&mut self, job: usize, time: Duration) {
+        let attention = &mut self.attention[job];
+        attention.doublings += u32::from(std::mem::take(&mut attention.has_lost));
+        attention.since = time;
+    }
+
+    pub fn delivered(&mut self, job: usize) {
+        self.attention[job].doublings = 0;
+    }
+
+    fn is_attentive(&self, job: usize, time: Duration) -> bool {
+        let Attention { since, doublings, .. } = self.attention[job];
+        time < since + SECOND * (1 << doublings.min(20))
+    }
+}
+
+impl World {
+    pub fn audit(&mut self, call: Call, started: bool) {
+        let (live, budget) = (self.memory.live(), self.scenario.budget);
+        assert_eq!(self.scheduler.stored(), live, "the scheduler miscounts");
+        self.audit_losses();
+        if live > budget && call != Call::Other {
+            self.audit_excess(call);
+        }
+        if started {
+            let young = self.expected(SECOND);
+            let fits = live + young.iter().sum::<u64>() <= budget;
+            assert!(fits || (live == 0 && young.len() == 1), "{young:?} start beside {live} bytes");
+        }
+        if call == Call::Tick {
+            self.audit_waits();
+        }
+    }
+
+    /// The expected sizes of the running shards that have one and are younger than `age`.
+    fn expected(&self, age: Duration) -> Vec<u64> {
+        let running = self.workers.values().filter_map(|worker| worker.work.as_ref());
+        let young = running.filter(|work| self.time - work.since < age);
+        young.map(|work| work.shard.bytes).filter(|&bytes| bytes > 0).collect()
+    }
+
+    fn audit_excess(&self, call: Call) {
+        let (heap, mut holders) = (self.memory.heap.borrow(), Vec::new());
+        if call == Call::Tick && heap.live.len() == 1 {
+            return;
+        }
+        for &Allocation { job, .. } in heap.live.values() {
+            let taking = self.memory.is_attentive(job, self.time) && !holders.contains(&job);
+            assert!(taking, "trainer {job} keeps the buffer over its budget: {:?}", heap.live);
+            holders.push(job);
+        }
+    }
+
+    fn audit_losses(&mut self) {
+        let dropped = std::mem::take(&mut self.memory.heap.borrow_mut().dropped);
+        let freed = dropped.iter().map(|allocation| allocation.bytes).sum::<u64>();
+        for Allocation { job, last_batch, .. } in dropped {
+            let delivery = &self.deliveries[job];
+            if delivery.has(last_batch) || self.trainers[job].state == State::Gone {
+                continue;
+            }
+            let all = self.memory.live() + freed + self.expected(Duration::MAX).iter().sum::<u64>();
+            let needed = all > self.scenario.budget || delivery.is_over_its_skips();
+            assert!(needed, "batch {last_batch} of trainer {job} is dropped for no reason");
+            self.memory.attention[job].has_lost |= !self.memory.is_attentive(job, self.time);
+        }
+    }
+
+    fn audit_waits(&self) {
+        let served = |job: usize| {
+            let mut running = self.workers.values().filter_map(|worker| worker.work.as_ref());
+            running.any(|work| work.shard.stream.0 == job as u64)
+        };
+        let idle = |pool| self.workers.values().any(|w| w.pool == pool && w.work.is_none());
+        for (job, trainer) in self.trainers.iter().enumerate() {
+            if trainer.state == State::Waiting && !served(job) && idle(self.scenario.jobs[job].pool)
+            {
+                let heap = self.memory.heap.borrow();
+                let taking = heap.live.values().any(|a| self.memory.is_attentive(a.job, self.time));
+                assert!(taking || !self.expected(SECOND).is_empty(), "trainer {job} waits in vain");
+            }
+        }
+    }
+}

@@ -1,0 +1,146 @@
+//! What a seed decides before the run starts.
+
+use std::{collections::BTreeMap, ops::Range, time::Duration};
+
+use shardfeed_server::scheduler::Demand;
+
+use crate::random::Random;
+
+#[derive(Debug, Default)]
+pub struct Scenario {
+    pub seed: u64,
+    pub budget: u64,
+    pub pools: Vec<Pool>,
+    pub jobs: Vec<Job>,
+    /// The chances, in percent, that a worker is killed during a shard or a wait for one, and that
+    /// it stops after a batch, splits its output there, or holds more memory than it has filled.
+    pub kills: u64,
+    pub whims: u64,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Pool {
+    pub workers: usize,
+    pub retries: u32,
+}
+
+/// A dataset and its trainer. Sample `n` is at position `n`.
+#[derive(Clone, Debug)]
+pub struct Job {
+    pub pool: usize,
+    pub demand: Demand,
+    pub batch_time: Duration,
+    pub batch_bytes: u64,
+    /// The chance, in percent, that a batch is far slower or larger than that.
+    pub outliers: u64,
+    /// It loads a batch's samples in one call.
+    pub together: bool,
+    pub bad_samples: BTreeMap<u64, Flaw>,
+    /// Those that cannot be collated.
+    pub bad_batches: BTreeMap<u64, Flaw>,
+
+    pub arrival: Duration,
+    pub chunks: u64,
+    pub chunk_time: Duration,
+    pub step_time: Duration,
+    /// The chance, in percent, of a long pause before it asks.
+    pub pauses: u64,
+    /// After so many requests.
+    pub fate: Option<(u64, Fate)>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Flaw {
+    Raises,
+    Crashes,
+    Hangs,
+    /// Each death looks like an accident.
+    KillsTheTemplate,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Fate {
+    Vanishes,
+    PausesForGood,
+}
+
+impl Scenario {
+    pub fn of(seed: u64) -> Self {
+        let random = &mut Random::new(!seed);
+        let pools: Vec<_> = (0..random.scale(3))
+            .map(|_| Pool { workers: random.scale(8) as usize, retries: random.below(4) as u32 })
+            .collect();
+        let jobs: Vec<_> = (0..=random.below(5)).map(|_| Job::any(random, pools.len())).collect();
+        let batch = jobs[random.below(jobs.len() as u64) as usize].batch_bytes;
+        let budget = (batch / 4 * random.scale(4096)).max(1);
+        let (kills, whims) = (random.pick(&[0, 0, 2, 25]), random.pick(&[0, 5, 40]));
+        Self { seed, budget, pools, jobs, kills, whims }
+    }
+}
+
+impl Job {
+    /// Nothing goes wrong, and the trainer takes no time.
+    pub fn steady(batches: u64, batch_time: Duration, batch_bytes: u64) -> Self {
+        Self {
+            pool: 0,
+            demand: Demand { batches, batch_size: 1, in_order: true, max_skipped: 0 },
+            batch_time,
+            batch_bytes,
+            outliers: 0,
+            together: false,
+            bad_samples: BTreeMap::new(),
+            bad_batches: BTreeMap::new(),
+            arrival: Duration::ZERO,
+            chunks: 1,
+            chunk_time: Duration::ZERO,
+            step_time: Duration::ZERO,
+            pauses: 0,
+            fate: None,
+        }
+    }
+
+    fn any(random: &mut Random, pools: usize) -> Self {
+        let longest = random.pick(&[4, 60, 60, 400]);
+        let demand = Demand {
+            batches: random.below(longest),
+            batch_size: random.scale(16),
+            in_order: random.percent(50),
+            max_skipped: random.pick(&[0, 1, 2, 4, 8, u64::MAX, u64::MAX]),
+        };
+        let (in_samples, in_batches) = (random.pick(&[0, 0, 1, 4, 16]), random.pick(&[0, 0, 0, 1]));
+        // A link may be so slow that its trainer looks stalled after every chunk.
+        let slowest = Duration::from_millis(random.pick(&[0, 0, 0, 0, 0, 1200]));
+        let fate = (random.below(demand.batches + 1), Fate::Vanishes);
+        Self {
+            pool: random.below(pools as u64) as usize,
+            demand,
+            batch_time: random.time(Duration::from_secs(2)),
+            batch_bytes: 64 * random.scale(1 << 20),
+            outliers: random.pick(&[0, 3, 30]),
+            together: random.percent(30),
+            bad_samples: flaws(random, in_samples, demand.batches * demand.batch_size),
+            bad_batches: flaws(random, in_batches, demand.batches),
+            arrival: random.time(Duration::from_secs(20)),
+            chunks: random.scale(4),
+            chunk_time: slowest + random.time(Duration::from_secs(5)),
+            step_time: random.time(Duration::from_secs(2)),
+            pauses: random.pick(&[0, 0, 1, 5]),
+            fate: random.pick(&[None, None, None, Some(fate), Some((fate.0, Fate::PausesForGood))]),
+        }
+    }
+
+    pub fn samples(&self, batch: u64) -> Range<u64> {
+        batch * self.demand.batch_size..(batch + 1) * self.demand.batch_size
+    }
+}
+
+/// They tend to come in clusters, so that one batch has several.
+fn flaws(random: &mut Random, count: u64, among: u64) -> BTreeMap<u64, Flaw> {
+    let kinds = [Flaw::Raises, Flaw::Raises, Flaw::Crashes, Flaw::Hangs, Flaw::KillsTheTemplate];
+    let mut place = 0;
+    let flaw = |_| {
+        place = (place + if random.percent(50) { 1 } else { random.below(among) }) % among;
+        (place, random.pick(&kinds))
+    };
+    (0..count.min(among)).map(flaw).collect()
+}

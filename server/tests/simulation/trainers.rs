@@ -1,0 +1,114 @@
+//! Trainers. One that was told to wait asks again only when it is woken.
+
+use std::time::Duration;
+
+use shardfeed_server::scheduler::{Next, PoolId, StreamId};
+
+use crate::{
+    memory::Call,
+    scenario::Fate,
+    world::{Event, World},
+};
+
+const LONGEST_PAUSE: Duration = Duration::from_secs(30);
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum State {
+    #[default]
+    Expected,
+    Active,
+    Waiting,
+    Paused,
+    Gone,
+}
+
+#[derive(Default)]
+pub struct Trainer {
+    pub state: State,
+    requests: u64,
+    /// The parcel and batch that it has a part of, and how many chunks.
+    partial: Option<((u64, u64), u64)>,
+}
+
+impl World {
+    pub fn arrive(&mut self, job: usize) {
+        let (pool, demand) = (self.scenario.jobs[job].pool, self.scenario.jobs[job].demand);
+        self.trainers[job].state = State::Active;
+        self.scheduler.open(StreamId(job as u64), PoolId(pool), demand, self.now());
+        self.act(Call::Other);
+        self.ask_after(job, Duration::ZERO);
+    }
+
+    pub fn wake(&mut self, job: usize) {
+        assert_eq!(self.trainers[job].state, State::Waiting, "trainer {job} is woken");
+        self.trainers[job].state = State::Active;
+        self.memory.attend(job, self.time);
+        self.ask_after(job, Duration::from_micros(20));
+    }
+
+    fn ask_after(&mut self, job: usize, mut delay: Duration) {
+        if self.random.percent(self.scenario.jobs[job].pauses) {
+            delay += LONGEST_PAUSE / self.random.scale(64) as u32;
+        }
+        self.after(delay, Event::Ask(job));
+    }
+
+    pub fn ask(&mut self, job: usize) {
+        let trainer = &mut self.trainers[job];
+        match self.scenario.jobs[job].fate.filter(|(after, _)| *after == trainer.requests) {
+            Some((_, Fate::Vanishes)) => return self.leave(job),
+            Some((_, Fate::PausesForGood)) => return trainer.state = State::Paused,
+            None => trainer.requests += 1,
+        }
+        self.memory.attend(job, self.time);
+        match self.scheduler.next(StreamId(job as u64), self.now()) {
+            Next::Batch { number, offset, payload } => {
+                let (parcel, samples) = (payload.serial, payload.samples[offset as usize].clone());
+                assert_eq!(payload.job, job, "a batch of another stream");
+                self.act(Call::Other);
+                self.take_chunk(job, parcel, number, &samples);
+            }
+            Next::Wait => {
+                self.trainers[job].state = State::Waiting;
+                self.act(Call::Other);
+            }
+            Next::Failed(failure) => {
+                self.deliveries[job].failed(&failure);
+                self.act(Call::Other);
+                self.leave(job);
+            }
+            Next::End => {
+                self.deliveries[job].ended();
+                self.act(Call::Other);
+                self.leave(job);
+            }
+        }
+    }
+
+    fn take_chunk(&mut self, job: usize, parcel: u64, batch: u64, samples: &[u64]) {
+        let (id, spec) = (StreamId(job as u64), &self.scenario.jobs[job]);
+        let (chunks, chunk_time, step_time) = (spec.chunks, spec.chunk_time, spec.step_time);
+        self.deliveries[job].skipped(batch, &self.scheduler.take_skipped(id, batch));
+
+        // A batch that was made again starts over.
+        let partial = self.trainers[job].partial.take().filter(|(of, _)| *of == (parcel, batch));
+        let taken = partial.map_or(0, |(_, taken)| taken) + 1;
+        if taken < chunks {
+            self.trainers[job].partial = Some(((parcel, batch), taken));
+            return self.ask_after(job, chunk_time);
+        }
+        self.deliveries[job].delivered(batch, samples);
+        self.memory.delivered(job);
+        self.last_progress = self.time;
+        self.scheduler.advance(id, self.now());
+        self.act(Call::Other);
+        self.ask_after(job, step_time);
+    }
+
+    pub fn leave(&mut self, job: usize) {
+        if std::mem::replace(&mut self.trainers[job].state, State::Gone) != State::Gone {
+            self.scheduler.close(StreamId(job as u64), self.now());
+            self.act(Call::Other);
+        }
+    }
+}
