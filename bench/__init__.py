@@ -1,0 +1,1 @@
+"""Benchmarks of shardfeed beside its peers. `bench/run` runs them; `rows.py` lists them."""

@@ -1,0 +1,49 @@
+"""`shardfeed serve`, for the length of a `with` block."""
+
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import shardfeed
+
+
+@contextmanager
+def serving(build: Callable[..., Any], workers: int, **args: Any) -> Iterator[str]:
+    """Serves `build(**args)` on loopback TCP. Gives the address once every worker is ready."""
+    command = [
+        *(str(Path(sys.executable).with_name("shardfeed")), "serve"),
+        f"python:{build.__module__}:{build.__qualname__}",
+        *("--listen", "127.0.0.1:0", "--workers", str(workers), "--args", json.dumps(args)),
+    ]
+    with (
+        tempfile.TemporaryFile("w+") as log,
+        subprocess.Popen(
+            command, cwd=Path(__file__).parent.parent, stdout=subprocess.PIPE, stderr=log, text=True
+        ) as server,
+    ):
+        try:
+            assert server.stdout is not None
+            line = server.stdout.readline()
+            if not line.startswith("listening on "):
+                log.seek(0)
+                raise RuntimeError(f"the server did not start:\n{log.read()}")
+            address = line.split()[-1]
+            with shardfeed.connect(address) as loader:
+                wait_until(lambda: len(loader.workers) == workers)
+            yield address
+        finally:
+            server.terminate()
+
+
+def wait_until(condition: Callable[[], bool], timeout: float = 60) -> None:
+    deadline = time.monotonic() + timeout
+    while not condition():
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"the server's workers were not ready after {timeout} s")
+        time.sleep(0.0005)

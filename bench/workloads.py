@@ -1,0 +1,62 @@
+"""The datasets that loaders race over, and how each is read."""
+
+import gzip
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import Dataset
+
+
+@dataclass(frozen=True)
+class Workload:
+    # A class or function at the top of a module, so that a server can import it by name.
+    build: Callable[[], Any]
+    batch_size: int
+    shuffle: bool = True
+    workers: int = 2
+    unit: Literal["samples/s", "GB/s"] = "samples/s"
+
+
+class Fashion(Dataset[tuple[Tensor, int]]):
+    """The 60,000 training images of Fashion-MNIST, as they are stored."""
+
+    def __init__(self) -> None:
+        self.images = torch.from_numpy(self._read("images-idx3", header=16)).view(-1, 28, 28)
+        self.labels: list[int] = self._read("labels-idx1", header=8).tolist()
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __getitem__(self, index: int) -> tuple[Tensor, int]:
+        return self.images[index], self.labels[index]
+
+    @staticmethod
+    def _read(part: str, header: int) -> np.typing.NDArray[np.uint8]:
+        debian = Path("/usr/share/datasets/fashion-mnist")
+        unpacked = Path(__file__).parent.parent / ".venv" / debian.relative_to("/")
+        folder = Path(os.getenv("FASHION_MNIST") or (unpacked if unpacked.is_dir() else debian))
+        data = gzip.decompress((folder / f"train-{part}-ubyte.gz").read_bytes())
+        return np.frombuffer(data, np.uint8, offset=header).copy()
+
+
+class Large(Dataset[tuple[Tensor, int]]):
+    """6,400 views of 512 random images: 308 MB, so that they do not come from a CPU cache."""
+
+    def __init__(self) -> None:
+        self.images = torch.rand(512, 3, 224, 224, generator=torch.Generator().manual_seed(0))
+
+    def __len__(self) -> int:
+        return 6400
+
+    def __getitem__(self, index: int) -> tuple[Tensor, int]:
+        return self.images[index % len(self.images)], index
+
+
+FASHION = Workload(Fashion, batch_size=256)
+LARGE = Workload(Large, batch_size=64, unit="GB/s")
