@@ -132,10 +132,11 @@ impl Job {
         }
     }
 
-    /// Returns the exit code as a shell would give it, once nothing of the job is left.
-    pub fn finish(mut self, console: Console<'_>) -> u8 {
+    /// Returns the exit code as a shell would give it, once nothing of the job is left. For
+    /// `sole_child`, see [`Keeper::finish`].
+    pub fn finish(mut self, sole_child: bool, console: Console<'_>) -> u8 {
         self.end();
-        let kept = self.keeper.finish();
+        let kept = self.keeper.finish(sole_child);
         let deadline = Instant::now() + LAST_OUTPUT;
         for output in &mut self.outputs {
             while output.has_more() && Instant::now() < deadline {

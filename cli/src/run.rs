@@ -12,6 +12,7 @@ use std::{
 use anyhow::Context;
 use clap::Args;
 use nix::sys::{
+    prctl,
     signal::{SigSet, Signal},
     signalfd::{SfdFlags, SignalFd},
 };
@@ -38,6 +39,8 @@ pub fn run(flags: Flags, host: &Host) -> anyhow::Result<u8> {
     let forwarded = SigSet::from_iter([Signal::SIGINT, Signal::SIGTERM]);
     forwarded.thread_block()?;
     let signals = SignalFd::with_flags(&forwarded, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?;
+    // If the keeper is killed, its orphans come to us.
+    prctl::set_child_subreaper(true)?;
     // There is none to watch if it is outside our container.
     let mut parent = PidFd::open(parent_id()).ok();
 
@@ -63,5 +66,5 @@ pub fn run(flags: Flags, host: &Host) -> anyhow::Result<u8> {
             job.end();
         }
     }
-    Ok(job.finish(&mut console))
+    Ok(job.finish(true, &mut console))
 }

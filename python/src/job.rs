@@ -58,7 +58,8 @@ pub fn run(
             }
         }
     }
-    let code = py.detach(|| job.finish(&mut |stream, bytes| output.push((stream, bytes.to_vec()))));
+    let code =
+        py.detach(|| job.finish(false, &mut |stream, bytes| output.push((stream, bytes.to_vec()))));
     let written = pass_on(&mut output);
     raised.map_or(written.map(|()| code), Err)
 }

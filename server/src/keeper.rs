@@ -80,12 +80,19 @@ impl Keeper {
     /// Blocks until the keeper and all of the job are gone, or have outlasted SIGKILL. Call it once
     /// the lifeline is shut. If the keeper has been killed, this does the keeper's work.
     /// Returns how the keeper ended.
-    pub fn finish(mut self) -> Option<ExitStatus> {
+    ///
+    /// `sole_child` says that this process is a subreaper with no other children, so that every
+    /// orphan it has is the job's. Otherwise a killed keeper's orphans are known by their session.
+    pub fn finish(mut self, sole_child: bool) -> Option<ExitStatus> {
         // A stopped keeper would never notice the lifeline.
         self.handle.signal(libc::SIGCONT);
         self.handle.ends_within(self.grace + 3 * KILL_PATIENCE);
         if !self.status().is_some_and(|status| status.success()) {
-            let mut sweep = Sweep::new(Target::Session(self.pid()), self.grace);
+            let target = match sole_child {
+                true => Target::ChildrenOf(process::id()),
+                false => Target::Session(self.pid()),
+            };
+            let mut sweep = Sweep::new(target, self.grace);
             while sweep.pass() == Progress::Pending {
                 thread::sleep(PASS_INTERVAL);
             }

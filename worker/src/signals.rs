@@ -65,6 +65,8 @@ fn in_installer() -> bool {
 pub(crate) fn become_template(owner: u32, keeper: u32) {
     SUPERVISORS[0].store(owner, Relaxed);
     SUPERVISORS[1].store(keeper, Relaxed);
+    // Before the handler that writes the stack, which then calls this one.
+    install(stack_signal(), Some(on_stack_written));
     take_over();
 }
 
@@ -93,7 +95,6 @@ pub(crate) fn become_worker(template: u32, slot: Slot) -> &'static Slot {
     unsafe { libc::close(CHILD_ALARM.swap(-1, Relaxed)) };
     SUPERVISORS[2].store(template, Relaxed);
     let slot = SLOT.get_or_init(|| slot);
-    install(stack_signal(), Some(on_stack_written));
     take_over();
     slot
 }

@@ -187,12 +187,15 @@ impl Link {
     {
         loop {
             let kept = self.current.lock().unwrap().1.take();
-            let reused = kept.is_some();
+            let (reused, start) = (kept.is_some(), Instant::now());
             match self.call_once(kept, call).await {
                 Ok(answer) => return Ok(answer),
                 // The connection may be from before a restart, which says nothing about now.
                 Err(Failed::ForNow(_)) if reused => {}
-                Err(failed) => self.recover(failed, retry, reporter).await?,
+                Err(failed) => {
+                    retry.away_since(start);
+                    self.recover(failed, retry, reporter).await?;
+                }
             }
         }
     }

@@ -29,6 +29,11 @@ impl Retry {
         self.outage = None;
     }
 
+    /// Notes when a failed attempt began, if that is when the server was last known to be there.
+    pub fn away_since(&mut self, since: Instant) {
+        self.outage.get_or_insert(Outage { since, failures: 0, warned: false });
+    }
+
     /// After a failure at one of so many `addresses`. Each is tried before any pause.
     pub async fn wait<T>(
         &mut self,

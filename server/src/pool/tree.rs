@@ -264,7 +264,7 @@ impl Tree {
         // The template's channel stays open meanwhile. If the keeper is dead, the template has to
         // be alive when the sweep first looks, or the orphans that it holds are lost from sight.
         let keeper = self.keeper;
-        let _ = tokio::task::spawn_blocking(|| keeper.finish()).await;
+        let _ = tokio::task::spawn_blocking(|| keeper.finish(false)).await;
         while let Ok(Some(event)) = self.lifeline.channel().try_receive::<KeeperEvent>() {
             if let Some(keeper_event::Kind::Unkillable(pid)) = event.kind {
                 tracing::warn!("SIGKILL has not ended pid {pid}; leaving it to the system");
