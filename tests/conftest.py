@@ -2,9 +2,11 @@ import itertools
 import json
 import os
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
-from harness import Server, source
+from harness import Server, source, wait_until
 
 for name in [*os.environ]:
     if name.startswith("SHARDFEED_") or name in ("RANK", "WORLD_SIZE"):
@@ -55,3 +57,33 @@ def spawn():
     for process in processes:
         with process:
             process.kill()
+
+
+@pytest.fixture
+def background():
+    """Runs a function on another thread, and returns its future."""
+    pool = ThreadPoolExecutor()
+    yield pool.submit
+    pool.shutdown(wait=False)
+
+
+@pytest.fixture
+def cgroup():
+    """Makes a cgroup of a version 1 controller, below our own. Skips where it cannot."""
+    made = []
+
+    def make(controller):
+        entries = [line.split(":", 2) for line in Path("/proc/self/cgroup").read_text().split()]
+        own = next((path for _, name, path in entries if name == controller), "/absent")
+        folder = Path(f"/sys/fs/cgroup/{controller}{own}/shardfeed-test-{os.getpid()}")
+        try:
+            folder.mkdir()
+        except OSError as error:
+            pytest.skip(f"cannot make a {controller} cgroup of version 1 here: {error}")
+        made.append(folder)
+        return folder
+
+    yield make
+    for folder in made:
+        wait_until(lambda folder=folder: not (folder / "tasks").read_text(), "an empty cgroup")
+        folder.rmdir()

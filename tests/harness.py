@@ -15,6 +15,7 @@ from pathlib import Path
 
 import numpy as np
 import psutil
+import pytest
 import shardfeed
 
 ROOT = Path(__file__).parent.parent
@@ -147,3 +148,47 @@ class Server:
         self.process.stdout.close()
         wait_gone(processes)
         return status
+
+
+def held_worker(folder):
+    """The pid of the worker that a `Gated` dataset is holding. The next call waits for another."""
+    marker = folder / "held"
+    wait_until(marker.exists, "a worker to reach the gate")
+    pid = int(marker.read_text())
+    marker.unlink()
+    return pid
+
+
+def in_mount_namespace(script):
+    """A command prefix that first runs `script` with mounts of its own. Skips where it cannot."""
+    prefix = ["unshare", "--map-root-user", "--mount", "sh", "-ec", f'{script}; exec "$@"', "sh"]
+    if subprocess.run([*prefix, "true"], capture_output=True).returncode:
+        pytest.skip("mount namespaces are not allowed here")
+    return prefix
+
+
+def read_until(error, loader):
+    """The indices that arrive before the expected error, and that error."""
+    got = []
+    with pytest.raises(error) as raised:
+        for batch in loader:
+            got += batch["index"].tolist()
+    return got, raised.value
+
+
+FAMILY = ("child", "daemon", "stubborn")
+
+
+def family(folder):
+    """The pids of the processes that sets/family.py has started."""
+    wait_until(lambda: all((folder / name).exists() for name in FAMILY), "the family")
+    return {name: int((folder / name).read_text().split()[0]) for name in FAMILY}
+
+
+def assert_swept(folder, others, grace, since):
+    """All get SIGTERM at once, and the one that disregards it lives out the grace time."""
+    pids = family(folder)
+    wait_gone([pids["child"], pids["daemon"], *others], timeout=1)
+    wait_until(lambda: all("TERM" in (folder / name).read_text() for name in FAMILY))
+    wait_gone([pids["stubborn"]])
+    assert time.monotonic() - since >= grace
