@@ -12,6 +12,7 @@ fn main() -> Result<(), Box<dyn Error>> {
 
     tonic_prost_build::configure()
         .bytes(".shardfeed.v1.Batch.data")
+        .bytes(".shardfeed.worker.v1.Checkpoint.state")
         .bytes(".shardfeed.v1.ReadResponse.chunk")
         .boxed(".shardfeed.v1.ReadResponse.kind.failure")
         .boxed(".shardfeed.v1.ReadResponse.kind.death")

@@ -8,7 +8,7 @@ use std::{
 use anyhow::{Context, bail, ensure};
 use shardfeed_client::{Batch, Connection, Loader, Options, quiet};
 use shardfeed_proto::v1::node::Kind;
-use shardfeed_server::{DatasetConfig, DatasetOptions, grpc};
+use shardfeed_server::{DatasetConfig, DatasetOptions, Template, grpc};
 use shardfeed_sys::process::PidFd;
 
 use crate::{
@@ -22,7 +22,8 @@ pub fn run(host: &Host) -> anyhow::Result<()> {
     let dataset = DatasetConfig {
         name: "demo".into(),
         source: String::new(),
-        template: host.command("demo-template"),
+        template: Template::Command(host.command("demo-template")),
+        pinned: false,
         options: DatasetOptions { workers: NonZero::new(3).expect("not 0"), ..Default::default() },
     };
     let settings = Settings {
@@ -45,10 +46,11 @@ fn show(address: &str) -> anyhow::Result<()> {
     let mut out = io::stdout();
     let options = Options { batch_size: Some(BATCH_SIZE), shuffle: true, ..Options::default() };
     let loader = Loader::connect(Connection::to(address), "demo", options, &mut quiet)?;
+    let length = loader.samples().unwrap_or(0);
     let pids: Vec<_> = loader.workers(&mut quiet)?.iter().map(|worker| worker.pid).collect();
     let victim = *pids.first().context("no worker has started")?;
     let handle = PidFd::open(victim)?;
-    writeln!(out, "Serving {} samples on {address}, from workers {pids:?}.", loader.samples())?;
+    writeln!(out, "Serving {} samples on {address}, from workers {pids:?}.", length)?;
 
     writeln!(out, "\nReading a shuffled epoch over gRPC:")?;
     let undisturbed = read::epoch(&loader, 0, |_, _| Ok(()))?;
@@ -70,7 +72,7 @@ fn show(address: &str) -> anyhow::Result<()> {
         loader.failures(&mut quiet)?.iter().any(|death| death.pid == victim),
         "no death was reported"
     );
-    ensure!(seen.into_iter().eq(0..loader.samples()), "some samples did not come exactly once");
+    ensure!(seen.into_iter().eq(0..length), "some samples did not come exactly once");
     ensure!(disturbed.checksum == undisturbed.checksum, "the two epochs differ");
     Ok(writeln!(out, "\nThe epoch is whole: each sample came once, and the checksums are equal.")?)
 }

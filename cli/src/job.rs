@@ -59,15 +59,8 @@ impl Job {
         let program = command.first().cloned().unwrap_or_default();
         let ((stdout, their_stdout), (stderr, their_stderr)) = (io::pipe()?, io::pipe()?);
         let stdio = [Stdio::inherit(), their_stdout.into(), their_stderr.into()];
-        let job = keeper::Job {
-            command,
-            environment,
-            descriptor: None,
-            stdio,
-            grace,
-            socket_files: Vec::new(),
-        };
-        let (keeper, lifeline) = Keeper::spawn(&host.keeper(), job)?;
+        let job = keeper::Job { command, environment, grace, ..keeper::Job::default() };
+        let (keeper, lifeline) = Keeper::spawn(&host.keeper(), job, stdio)?;
         let outputs = [(stdout, Stream::Stdout), (stderr, Stream::Stderr)].map(|(pipe, stream)| {
             Output { pipe: Some(pipe), stream, label: label.clone(), splitter: Splitter::default() }
         });

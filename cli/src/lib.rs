@@ -65,7 +65,7 @@ enum Command {
     /// Run a command, label its output, and leave none of its processes behind
     Run(run::Flags),
     #[command(hide = true)]
-    Keep { lifeline: RawFd },
+    Keep { lifeline: RawFd, adopted: Option<u32> },
     #[command(hide = true)]
     DemoTemplate { control: RawFd },
 }
@@ -105,8 +105,8 @@ fn execute(command: Command, host: &Host) -> anyhow::Result<u8> {
         Command::Read(flags) => read::run(&flags)?,
         Command::Health(flags) => remote::health(&flags)?,
         Command::Run(flags) => return run::run(flags, host),
-        Command::Keep { lifeline } => {
-            shardfeed_worker::keeper::run(take_descriptor(lifeline)?)
+        Command::Keep { lifeline, adopted } => {
+            shardfeed_worker::keeper::run(take_descriptor(lifeline)?, adopted)
                 .context("the keeper failed")?;
         }
         Command::DemoTemplate { control } => shardfeed_worker::template::run(

@@ -82,7 +82,7 @@ pub fn epoch(
 ) -> anyhow::Result<Summary> {
     let style =
         ProgressStyle::with_template("{wide_bar} {human_pos}/{human_len} samples, {eta} left")?;
-    let bar = ProgressBar::new(loader.samples()).with_style(style);
+    let bar = ProgressBar::new(loader.samples().unwrap_or(0)).with_style(style);
     let mut watch = |warning: Option<&Warning>| bar.suspend(|| print_warning(warning));
     let (start, mut hash, mut summary) = (Instant::now(), Xxh3::new(), Summary::default());
 

@@ -97,6 +97,7 @@ pub async fn start(
         grace: settings.grace,
         keeper: host.keeper(),
         socket_files,
+        private: false,
         // Our own stdout is for programs that wait for the address.
         output: Arc::new(|_, lines| drop(io::stderr().write_all(lines.as_bytes()))),
     })?;

@@ -83,11 +83,11 @@ fn as_text(server: &StatusResponse) -> Result<String, std::fmt::Error> {
         write!(text, "\n\n{}: {}", dataset.name, state(dataset.state()))?;
         if dataset.state() == DatasetState::Ready {
             let bytes = ByteSize(status.bytes_per_second as u64).display().si();
-            write!(
-                text,
-                ", {} samples, {:.0} samples/s, {bytes}/s",
-                dataset.length, status.samples_per_second
-            )?;
+            match dataset.lanes {
+                0 => write!(text, ", {} samples", dataset.length())?,
+                lanes => write!(text, ", iterable in {lanes} lanes")?,
+            }
+            write!(text, ", {:.0} samples/s, {bytes}/s", status.samples_per_second)?;
         }
         for line in dataset.error.iter().flat_map(|error| error.message.lines()) {
             write!(text, "\n  {line}")?;
@@ -107,13 +107,15 @@ fn as_text(server: &StatusResponse) -> Result<String, std::fmt::Error> {
             )?;
         }
         for trainer in &status.trainers {
+            let total = Some(trainer.batches)
+                .filter(|&n| n > 0)
+                .map_or(String::new(), |n| format!(" of {n}"));
             write!(
                 text,
-                "\n  trainer {}: epoch {}, {} of {} batches, {:.0} samples/s, {:.0}% waiting",
+                "\n  trainer {}: epoch {}, {}{total} batches, {:.0} samples/s, {:.0}% waiting",
                 trainer.peer,
                 trainer.epoch,
                 trainer.batches_sent,
-                trainer.batches,
                 trainer.samples_per_second,
                 100.0 * trainer.waiting
             )?;
@@ -164,7 +166,8 @@ fn dataset_json(status: &DatasetStatus) -> Value {
         "name": dataset.name,
         "state": state(dataset.state()),
         "error": dataset.error.as_ref().map(|error| &error.message),
-        "samples": ready.then_some(dataset.length),
+        "samples": dataset.length,
+        "lanes": Some(dataset.lanes).filter(|&lanes| lanes > 0),
         "fingerprint": ready.then_some(&dataset.fingerprint),
         "samples_per_second": status.samples_per_second,
         "bytes_per_second": status.bytes_per_second,

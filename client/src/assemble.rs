@@ -3,7 +3,7 @@
 use std::{collections::HashMap, sync::Arc};
 
 use shardfeed_proto::{
-    layout,
+    copy, layout,
     v1::{self, Failure, Skipped},
 };
 
@@ -36,6 +36,12 @@ impl Assembler {
     /// Starts a batch, in place of any unfinished one. Returns as [`add`](Self::add) does.
     pub fn begin(&mut self, mut header: v1::Batch) -> Result<Option<(u64, Delivery)>, Error> {
         self.partial = None;
+        if let Some(payload) =
+            self.recycler.borrow(&header.data).filter(|lent| lent.len() as u64 == header.size)
+        {
+            self.partial = Some((header, payload, 0));
+            return self.advance(usize::MAX);
+        }
         let payload = self.recycler.payload(header.size as usize).map_err(|error| {
             Error::Other(format!("there is no room for a batch of {} bytes: {error}", header.size))
         })?;
@@ -48,9 +54,18 @@ impl Assembler {
     pub fn add(&mut self, chunk: &[u8]) -> Result<Option<(u64, Delivery)>, Error> {
         let stray = || Error::Other("the server sent bytes that belong to no batch".into());
         let (_, payload, filled) = self.partial.as_mut().ok_or_else(stray)?;
-        payload.get_mut(*filled..*filled + chunk.len()).ok_or_else(stray)?.copy_from_slice(chunk);
-        *filled += chunk.len();
-        let whole = self.partial.take_if(|(_, payload, filled)| *filled == payload.len());
+        if chunk.len() > payload.len() - *filled {
+            return Err(stray());
+        }
+        copy::fill(payload, *filled, chunk);
+        self.advance(chunk.len())
+    }
+
+    fn advance(&mut self, bytes: usize) -> Result<Option<(u64, Delivery)>, Error> {
+        let whole = self.partial.take_if(|(_, payload, filled)| {
+            *filled += bytes;
+            *filled >= payload.len()
+        });
         let Some((header, payload, _)) = whole else { return Ok(None) };
 
         let mut batch = None;

@@ -29,6 +29,10 @@ impl<T> ProcessLocal<T> {
     pub fn get(&self) -> Option<&T> {
         self.value.as_ref().filter(|_| self.pid == process::id())
     }
+
+    pub fn get_mut(&mut self) -> Option<&mut T> {
+        self.value.as_mut().filter(|_| self.pid == process::id())
+    }
 }
 
 impl<T> Drop for ProcessLocal<T> {

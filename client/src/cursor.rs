@@ -12,19 +12,45 @@ const STATE_VERSION: u64 = 1;
 pub struct State {
     pub version: u64,
     pub fingerprint: String,
-    pub samples: u64,
+    /// `None` for an iterable dataset.
+    pub samples: Option<u64>,
+    /// For an iterable dataset, whose batches depend on these.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub batching: Option<Batching>,
     /// The version of the shuffle, or 0 for none.
     pub shuffle: u32,
     pub seed: u64,
     pub epoch: u64,
-    /// How many of the epoch's positions the ranks together have been handed. It equals `samples`
-    /// when the epoch is over.
-    pub position: u64,
+    /// How many of the epoch's positions the ranks together have been handed or, of an iterable
+    /// dataset, how many batches. It equals `samples` when the epoch is over.
+    pub position: Option<u64>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Batching {
+    pub lanes: u32,
+    pub batch_size: Option<u64>,
+    pub drop_last: bool,
 }
 
 impl State {
-    pub(crate) fn at_start(fingerprint: String, samples: u64, shuffle: u32, seed: u64) -> Self {
-        Self { version: STATE_VERSION, fingerprint, samples, shuffle, seed, epoch: 0, position: 0 }
+    pub(crate) fn at_start(
+        fingerprint: String,
+        samples: Option<u64>,
+        batching: Option<Batching>,
+        shuffle: u32,
+        seed: u64,
+    ) -> Self {
+        Self {
+            version: STATE_VERSION,
+            fingerprint,
+            samples,
+            batching,
+            shuffle,
+            seed,
+            epoch: 0,
+            position: Some(0),
+        }
     }
 
     pub fn from_json(json: &str) -> Result<Self, Error> {
@@ -51,8 +77,15 @@ impl State {
             1 => "shuffle=True".to_owned(),
             _ => format!("version {version} of the shuffle"),
         };
-        let (saved, now) = if self.samples != own.samples {
-            (format!("a dataset of {} samples", self.samples), own.samples.to_string())
+        let extent = |state: &Self| match state.batching {
+            None => format!("{} samples", state.samples.unwrap_or(0)),
+            Some(Batching { lanes, batch_size, drop_last }) => {
+                let (size, short) = (batch_size.unwrap_or(1), if drop_last { "no" } else { "a" });
+                format!("{lanes} lanes in batches of {size}, with {short} short last one")
+            }
+        };
+        let (saved, now) = if (self.samples, self.batching) != (own.samples, own.batching) {
+            (extent(self), extent(own))
         } else if self.fingerprint != own.fingerprint {
             let saved = format!(
                 "another version, args, collate or transform (fingerprint {})",
@@ -63,8 +96,9 @@ impl State {
             (format!("seed={}", self.seed), format!("seed={}", own.seed))
         } else if self.shuffle != own.shuffle {
             (shuffle(self.shuffle), shuffle(own.shuffle))
-        } else if self.position > own.samples {
-            (format!("position {}", self.position), format!("{} samples", own.samples))
+        } else if own.samples.is_some() && (self.position.is_none() || self.position > own.samples)
+        {
+            (format!("position {}", self.position.unwrap_or(0)), extent(own))
         } else {
             return Ok(());
         };
@@ -126,9 +160,9 @@ impl Cursor {
 
     pub(crate) fn load(&mut self, state: &State) {
         let place = match state.position {
-            0 => Place::Start,
-            position if position == state.samples => Place::End,
-            position => Place::Position(position),
+            Some(0) => Place::Start,
+            Some(position) if state.position != state.samples => Place::Position(position),
+            _ => Place::End,
         };
         self.put(state.epoch, place, Intent::Resume);
     }

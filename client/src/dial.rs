@@ -127,6 +127,9 @@ impl Connection {
             Code::Unauthenticated | Code::PermissionDenied => {
                 Error::Unauthenticated(format!("{address} refuses this client: {message}"))
             }
+            Code::OutOfRange | Code::ResourceExhausted if status.source().is_none() => {
+                Error::Unavailable(format!("{address} refuses: {message}"))
+            }
             Code::Unimplemented => Error::Unavailable(format!("{address} is no shardfeed server")),
             // A status with a source was made on this side, from a broken connection.
             _ if status.source().is_none() => return Failed::ForNow(message.to_owned()),

@@ -16,21 +16,26 @@
 mod assemble;
 mod background;
 mod batch;
+mod course;
 mod cursor;
 mod dial;
 mod error;
+mod intake;
 mod journal;
 mod loader;
+#[doc(hidden)]
+pub mod local;
 mod memory;
 mod missing;
 mod pass;
 mod ranks;
 mod remote;
 mod tls;
+mod transport;
 mod watch;
 
 pub use batch::Batch;
-pub use cursor::State;
+pub use cursor::{Batching, State};
 pub use dial::Connection;
 pub use error::Error;
 pub use loader::{Loader, Options};

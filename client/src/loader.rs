@@ -1,24 +1,24 @@
 //! A dataset on a server, with a cursor into it.
 
-use std::{
-    ops::Range,
-    sync::{Arc, Mutex, MutexGuard},
-};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use serde::{Deserialize, Serialize};
 use shardfeed_proto::{
     MAX_BATCH_SIZE, ORDER_VERSION,
     v1::{
-        DescribeRequest, Failure, ReadRequest, Sequential, Shuffled, Worker, WorkerDied,
+        DescribeRequest, Failure, Queue, ReadRequest, Sequential, Shuffled, Worker, WorkerDied,
         read_request::Order,
     },
 };
 
 use crate::{
-    Connection, Error, Pass, Ranks, Remote, State, Tail, Warning, Watch,
+    Batching, Connection, Error, Pass, Ranks, Remote, State, Tail, Warning, Watch,
+    course::Course,
     cursor::{Cursor, Place},
     journal::Journal,
+    local::Service,
     ranks::Schedule,
+    transport::Transport,
     watch::tell,
 };
 
@@ -33,12 +33,14 @@ pub struct Options {
     pub in_order: bool,
     /// How many bad samples one pass may leave out. With 0, the first is an error.
     pub max_skipped: u64,
+    /// Loaders that give the same name share one stream, first come first served. Ranks do not count.
+    pub queue: Option<String>,
 }
 
 impl Default for Options {
     fn default() -> Self {
-        let (shuffle, seed, tail, max_skipped) = Default::default();
-        Self { batch_size: Some(1), shuffle, seed, tail, in_order: true, max_skipped }
+        let (shuffle, seed, tail, max_skipped, queue) = Default::default();
+        Self { batch_size: Some(1), shuffle, seed, tail, in_order: true, max_skipped, queue }
     }
 }
 
@@ -48,22 +50,30 @@ pub struct Loader(Arc<Shared>);
 
 #[derive(Debug)]
 struct Shared {
-    remote: Remote,
+    transport: Transport,
+    facts: Facts,
+    cursor: Mutex<Cursor>,
+    journal: Mutex<Journal>,
+}
+
+/// What is settled when a loader connects.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+struct Facts {
     dataset: String,
     options: Options,
     /// The state at the start of epoch 0, which says what the order depends on.
     origin: State,
-    cursor: Mutex<Cursor>,
-    journal: Mutex<Journal>,
+    /// The length that the dataset gives, if it is iterable perhaps wrongly.
+    length: Option<u64>,
+    /// Of the server that a queue lives in.
+    instance: u64,
 }
 
 /// All that it takes to have the same loader in another process. It is no stored format.
 #[derive(Serialize, Deserialize)]
 struct Portable {
-    connection: Connection,
-    dataset: String,
-    options: Options,
-    origin: State,
+    connection: Option<Connection>,
+    facts: Facts,
     cursor: Cursor,
 }
 
@@ -75,74 +85,117 @@ impl Loader {
         options: Options,
         watch: Watch<'_>,
     ) -> Result<Self, Error> {
+        if options.queue.is_some() && connection.addresses.len() > 1 {
+            return Err(Error::Invalid("a queue lives in one server, so give one address".into()));
+        }
+        Self::open(Transport::Remote(Box::new(Remote::new(connection)?)), dataset, options, watch)
+    }
+
+    #[doc(hidden)]
+    pub fn embed(
+        service: Arc<dyn Service>,
+        options: Options,
+        watch: Watch<'_>,
+    ) -> Result<Self, Error> {
+        Self::open(Transport::Local(service), "", options, watch)
+    }
+
+    fn open(
+        transport: Transport,
+        dataset: &str,
+        options: Options,
+        watch: Watch<'_>,
+    ) -> Result<Self, Error> {
         if let Some(size) = options.batch_size.filter(|size| !(1..=MAX_BATCH_SIZE).contains(size)) {
             let message = format!("batch_size must be from 1 to {MAX_BATCH_SIZE}, not {size}");
             return Err(Error::Invalid(message));
         }
-        let remote = Remote::new(connection)?;
-        let ready = remote.ready(dataset, watch)?;
+        let ready = transport.ready(dataset, watch)?;
         let dataset = ready.dataset.unwrap_or_default();
+        let batching = (dataset.lanes > 0).then_some(Batching {
+            lanes: dataset.lanes,
+            batch_size: options.batch_size,
+            drop_last: options.tail == Tail::Drop,
+        });
+        if batching.is_some() && options.shuffle {
+            let message =
+                "an iterable dataset decides its own order, so it cannot take shuffle=True";
+            return Err(Error::Invalid(message.into()));
+        }
         let shuffle = if options.shuffle { ORDER_VERSION } else { 0 };
-        let origin = State::at_start(dataset.fingerprint, dataset.length, shuffle, options.seed);
-        let loader = Self::new(remote, dataset.name, options, origin, Cursor::default());
+        let samples = dataset.length.filter(|_| batching.is_none());
+        let origin = State::at_start(dataset.fingerprint, samples, batching, shuffle, options.seed);
+        let instance = ready.last_death.unwrap_or_default().instance;
+        let facts =
+            Facts { dataset: dataset.name, options, origin, length: dataset.length, instance };
+        let loader = Self::new(transport, facts, Cursor::default());
         loader.journal().last_death = ready.last_death;
         Ok(loader)
     }
 
-    fn new(
-        remote: Remote,
-        dataset: String,
-        options: Options,
-        origin: State,
-        cursor: Cursor,
-    ) -> Self {
-        let (cursor, journal) = (Mutex::new(cursor), Mutex::default());
-        Self(Arc::new(Shared { remote, dataset, options, origin, cursor, journal }))
+    fn new(transport: Transport, facts: Facts, cursor: Cursor) -> Self {
+        Self(Arc::new(Shared {
+            transport,
+            facts,
+            cursor: Mutex::new(cursor),
+            journal: Mutex::default(),
+        }))
     }
 
     /// A text from which [`unpack`](Self::unpack), of the same version, makes an independent copy.
+    #[doc(hidden)]
     pub fn pack(&self) -> Result<String, Error> {
-        let portable = Portable {
-            connection: self.0.remote.connection().clone(),
-            dataset: self.0.dataset.clone(),
-            options: self.0.options.clone(),
-            origin: self.0.origin.clone(),
-            cursor: self.cursor().clone(),
+        let connection = match &self.0.transport {
+            Transport::Remote(remote) => Some(remote.connection().clone()),
+            Transport::Local(_) => None,
         };
+        let portable =
+            Portable { connection, facts: self.0.facts.clone(), cursor: self.cursor().clone() };
         serde_json::to_string(&portable).map_err(|error| Error::Other(error.to_string()))
     }
 
-    pub fn unpack(text: &str) -> Result<Self, Error> {
-        let Portable { connection, dataset, options, origin, cursor } = serde_json::from_str(text)
-            .map_err(|error| {
-                Error::Other(format!("another version packed this loader: {error}"))
-            })?;
-        Ok(Self::new(Remote::new(connection)?, dataset, options, origin, cursor))
+    /// An embedded loader needs a `service` like the one that it had.
+    #[doc(hidden)]
+    pub fn unpack(text: &str, service: Option<Arc<dyn Service>>) -> Result<Self, Error> {
+        let unusable = |why: String| Error::Other(format!("cannot unpack this loader: {why}"));
+        let Portable { connection, facts, cursor } =
+            serde_json::from_str(text).map_err(|e| unusable(e.to_string()))?;
+        let transport = match connection {
+            Some(connection) => Transport::Remote(Box::new(Remote::new(connection)?)),
+            None => Transport::Local(service.ok_or_else(|| unusable("it has no service".into()))?),
+        };
+        Ok(Self::new(transport, facts, cursor))
     }
 
     pub fn dataset(&self) -> &str {
-        &self.0.dataset
+        &self.0.facts.dataset
+    }
+
+    #[doc(hidden)]
+    pub fn is_embedded(&self) -> bool {
+        matches!(self.0.transport, Transport::Local(_))
     }
 
     pub fn options(&self) -> &Options {
-        &self.0.options
+        &self.0.facts.options
     }
 
-    /// The length of the dataset.
-    pub fn samples(&self) -> u64 {
-        self.0.origin.samples
+    /// The length of the dataset. For an iterable one it is only what the dataset claims.
+    pub fn samples(&self) -> Option<u64> {
+        self.0.facts.length
     }
 
-    /// The steps that one rank takes in a whole epoch.
-    pub fn steps(&self, ranks: Ranks) -> Result<u64, Error> {
-        Ok(self.schedule(0..self.samples(), ranks)?.steps())
+    /// The steps that one rank takes in a whole epoch, if that can be known.
+    pub fn steps(&self, ranks: Ranks) -> Result<Option<u64>, Error> {
+        Ok(self.course(Some(0), ranks)?.steps())
     }
 
     /// Starts the next pass: over the rest of the epoch if a state was just loaded or a step set,
     /// over the next epoch if this one is over, and otherwise over this one from its start.
     pub fn pass(&self, ranks: Ranks, watch: Watch<'_>) -> Result<Pass, Error> {
         let mut cursor = self.cursor();
-        if self.0.options.shuffle
+        if self.0.facts.options.shuffle
+            && self.0.facts.options.queue.is_none()
             && cursor.would_repeat()
             && !std::mem::replace(&mut cursor.warned, true)
         {
@@ -156,13 +209,13 @@ impl Loader {
             cursor = self.cursor();
         }
         let (epoch, place) = cursor.upcoming();
-        let schedule = self.schedule(self.position(place, ranks)?..self.samples(), ranks)?;
+        let course = self.course(self.position(place, ranks)?, ranks)?;
         // Otherwise the cursor moves only with a batch, so a first one that fails costs no resume.
         let generation = cursor.generation;
-        if schedule.steps() == 0 {
+        if course.steps() == Some(0) {
             cursor.reach(generation, epoch, Place::End);
         }
-        Ok(Pass::new(self.clone(), schedule, epoch, generation))
+        Ok(Pass::new(self.clone(), course, epoch, generation))
     }
 
     /// Chooses the epoch of the next pass, and how many of its steps to pass over.
@@ -173,11 +226,11 @@ impl Loader {
     /// The position after the batches handed over so far.
     pub fn state(&self, ranks: Ranks) -> Result<State, Error> {
         let Cursor { epoch, place, .. } = *self.cursor();
-        Ok(State { epoch, position: self.position(place, ranks)?, ..self.0.origin.clone() })
+        Ok(State { epoch, position: self.position(place, ranks)?, ..self.0.facts.origin.clone() })
     }
 
     pub fn load_state(&self, state: &State) -> Result<(), Error> {
-        state.check(&self.0.origin)?;
+        state.check(&self.0.facts.origin)?;
         self.cursor().load(state);
         Ok(())
     }
@@ -201,13 +254,13 @@ impl Loader {
 
     /// Ends its thread and connections. Its state can still be saved.
     pub fn close(&self) {
-        self.0.remote.close();
+        self.0.transport.close();
     }
 
     fn refresh(&self, patient: bool, watch: Watch<'_>) -> Result<Vec<Worker>, Error> {
         let deaths_after = self.journal().last_death;
-        let request = DescribeRequest { dataset: self.0.dataset.clone(), deaths_after };
-        let answer = self.0.remote.describe(request, patient, watch)?;
+        let request = DescribeRequest { dataset: self.0.facts.dataset.clone(), deaths_after };
+        let answer = self.0.transport.describe(request, patient, watch)?;
         for death in answer.deaths {
             if self.journal().note_death(&death) {
                 tell(watch, Some(&Warning::Death(Box::new(death))))?;
@@ -217,34 +270,54 @@ impl Loader {
         Ok(answer.dataset.unwrap_or_default().workers)
     }
 
-    fn schedule(&self, positions: Range<u64>, ranks: Ranks) -> Result<Schedule, Error> {
-        Schedule::new(positions, self.0.options.batch_size.unwrap_or(1), ranks, self.0.options.tail)
+    /// The rest of an epoch from `position`, where `None` is the end of an iterable dataset's.
+    fn course(&self, position: Option<u64>, ranks: Ranks) -> Result<Course, Error> {
+        let Facts { options, origin, instance, .. } = &self.0.facts;
+        let batch_size = options.batch_size.unwrap_or(1);
+        let of = |position, ranks| match (position, origin.samples) {
+            (Some(first), None) => Course::turns(first, ranks, options.tail),
+            (first, length) => {
+                let positions = first.unwrap_or(0)..length.unwrap_or(0);
+                Schedule::new(positions, batch_size, ranks, options.tail).map(Course::Positions)
+            }
+        };
+        match options.queue.clone() {
+            None => of(position, ranks),
+            Some(_) if position != Some(0) && position != origin.samples => {
+                Err(Error::Invalid("a queue cannot start in mid-epoch".into()))
+            }
+            Some(name) => match of(position, Ranks::ALONE)? {
+                whole if whole.steps() == Some(0) => Ok(whole),
+                whole => Ok(Course::Queue(Queue { name, instance: *instance }, Box::new(whole))),
+            },
+        }
     }
 
-    fn position(&self, place: Place, ranks: Ranks) -> Result<u64, Error> {
+    fn position(&self, place: Place, ranks: Ranks) -> Result<Option<u64>, Error> {
         match place {
-            Place::Start => Ok(0),
-            Place::Position(position) => Ok(position),
-            Place::End => Ok(self.samples()),
+            Place::Start => Ok(Some(0)),
+            Place::Position(position) => Ok(Some(position)),
+            Place::End => Ok(self.0.facts.origin.samples),
             Place::Step(step) => {
                 // Rank 0 takes the most steps.
-                let epoch = self.schedule(0..self.samples(), ranks.first())?;
-                if step > epoch.steps() {
-                    let message =
-                        format!("step {step} was set, but an epoch has {}", epoch.steps());
-                    return Err(Error::Invalid(message));
+                let epoch = self.course(Some(0), ranks.first())?;
+                let steps = epoch.steps().unwrap_or(u64::from(u32::MAX));
+                if step > steps {
+                    return Err(Error::Invalid(format!(
+                        "step {step} was set, but an epoch has {steps}"
+                    )));
                 }
-                Ok(epoch.position_after(step))
+                self.position(if step == 0 { Place::Start } else { epoch.place_after(step) }, ranks)
             }
             Place::Scattered => Err(Error::Other(
-                "with in_order=False, a state can be saved only between epochs".into(),
+                "with in_order=False or a queue, there is a state only between epochs".into(),
             )),
         }
     }
 
-    /// A request for this epoch, without its runs.
+    /// A request for this epoch, for a course to complete.
     pub(crate) fn request(&self, epoch: u64) -> ReadRequest {
-        let Shared { dataset, options, origin, .. } = &*self.0;
+        let Facts { dataset, options, origin, .. } = &self.0.facts;
         ReadRequest {
             dataset: dataset.clone(),
             fingerprint: origin.fingerprint.clone(),
@@ -254,6 +327,7 @@ impl Loader {
                 0 => Order::Sequential(Sequential {}),
                 version => Order::Shuffled(Shuffled { version }),
             }),
+            batch_size: options.batch_size.unwrap_or(1),
             uncollated: options.batch_size.is_none(),
             unordered: !options.in_order,
             max_skipped: options.max_skipped,
@@ -262,8 +336,8 @@ impl Loader {
         }
     }
 
-    pub(crate) fn remote(&self) -> &Remote {
-        &self.0.remote
+    pub(crate) fn transport(&self) -> &Transport {
+        &self.0.transport
     }
 
     pub(crate) fn cursor(&self) -> MutexGuard<'_, Cursor> {

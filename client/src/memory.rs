@@ -1,13 +1,21 @@
 //! The memory that batches are assembled in: aligned, writable and recycled.
+#![allow(unsafe_code)]
 
 use std::{
     io,
     ops::{Deref, DerefMut},
-    sync::{Arc, Mutex, Weak},
+    ptr, slice,
+    sync::{
+        Arc, Mutex, Weak,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
 };
 
+use bytes::Bytes;
 use memmap2::{Advice, MmapMut};
 use shardfeed_proto::layout::ALIGNMENT;
+
+use crate::background::ProcessLocal;
 
 /// Less than this is left to the allocator, which recycles small blocks well.
 const MAP_FROM: usize = 64 << 10;
@@ -17,11 +25,34 @@ const HUGE_PAGE: usize = 2 << 20;
 const SPARE_BYTES: usize = 32 << 20;
 const SPARE_BLOCKS: usize = 4;
 
+/// A smaller batch is quicker to copy. So is one beyond this many lent bytes or batches: a trainer
+/// that keeps its batches is not to keep the workers' buffers.
+const LEND_FROM: usize = 256 << 10;
+const LENT_BYTES: usize = 256 << 20;
+const LENT_BLOCKS: usize = 4;
+
 /// Blocks that no batch uses now, oldest first.
 ///
 /// Nobody waits for the lock. After a fork it may be held by a thread that no longer exists.
 #[derive(Debug, Default)]
-pub(crate) struct Recycler(Mutex<Vec<MmapMut>>);
+pub struct Recycler {
+    spares: Mutex<Vec<MmapMut>>,
+    /// The bytes that are on loan, if it lends.
+    lent: Option<Arc<AtomicUsize>>,
+}
+
+/// A worker's buffer in a trainer's hands.
+#[derive(Debug)]
+struct Loan {
+    bytes: Bytes,
+    lent: Arc<AtomicUsize>,
+}
+
+impl Drop for Loan {
+    fn drop(&mut self) {
+        self.lent.fetch_sub(self.bytes.len(), Relaxed);
+    }
+}
 
 /// The bytes of one batch, starting at a multiple of 64. They belong to the holder alone.
 #[derive(Debug)]
@@ -34,11 +65,32 @@ pub struct Payload {
 enum Block {
     Heap { bytes: Vec<u8>, start: usize },
     Mapped { map: MmapMut, home: Weak<Recycler> },
+    Lent { start: usize, _loan: ProcessLocal<Loan> },
 }
 
 impl Recycler {
+    /// One that hands out the very memory of a large batch. That must be writable, and given to
+    /// nobody else.
+    pub fn lending() -> Self {
+        Self { lent: Some(Arc::default()), ..Self::default() }
+    }
+
+    pub(crate) fn borrow(&self, bytes: &Bytes) -> Option<Payload> {
+        let (lent, size) = (self.lent.as_ref()?, bytes.len());
+        let fit = size >= LEND_FROM && bytes.as_ptr().align_offset(ALIGNMENT) == 0;
+        if !fit || lent.load(Relaxed) + size > LENT_BYTES.max(LENT_BLOCKS * size) {
+            return None;
+        }
+        lent.fetch_add(size, Relaxed);
+        let loan = ProcessLocal::new(Loan { bytes: bytes.clone(), lent: lent.clone() });
+        Some(Payload {
+            block: Block::Lent { start: bytes.as_ptr().expose_provenance(), _loan: loan },
+            size,
+        })
+    }
+
     /// The contents are those of some earlier batch.
-    pub fn payload(self: &Arc<Self>, size: usize) -> io::Result<Payload> {
+    pub(crate) fn payload(self: &Arc<Self>, size: usize) -> io::Result<Payload> {
         let block = if size < MAP_FROM {
             let bytes = vec![0; size + ALIGNMENT];
             Block::Heap { start: bytes.as_ptr().align_offset(ALIGNMENT), bytes }
@@ -50,13 +102,13 @@ impl Recycler {
     }
 
     fn spare(&self, size: usize) -> Option<MmapMut> {
-        let mut spares = self.0.try_lock().ok()?;
+        let mut spares = self.spares.try_lock().ok()?;
         let index = spares.iter().rposition(|map| size <= map.len() && map.len() / 2 <= size)?;
         Some(spares.remove(index))
     }
 
     fn put(&self, map: MmapMut) {
-        let Ok(mut spares) = self.0.try_lock() else { return };
+        let Ok(mut spares) = self.spares.try_lock() else { return };
         let limit = SPARE_BYTES.max(SPARE_BLOCKS * map.len());
         spares.push(map);
         while spares.iter().map(|map| map.len()).sum::<usize>() > limit {
@@ -85,6 +137,10 @@ impl Deref for Payload {
         match &self.block {
             Block::Heap { bytes, start } => &bytes[*start..][..self.size],
             Block::Mapped { map, .. } => &map[..self.size],
+            // SAFETY: the loan keeps these bytes mapped.
+            Block::Lent { start, .. } => unsafe {
+                slice::from_raw_parts(ptr::with_exposed_provenance(*start), self.size)
+            },
         }
     }
 }
@@ -94,6 +150,11 @@ impl DerefMut for Payload {
         match &mut self.block {
             Block::Heap { bytes, start } => &mut bytes[*start..][..self.size],
             Block::Mapped { map, .. } => &mut map[..self.size],
+            // SAFETY: the loan keeps these bytes mapped, and a lending recycler is given only memory
+            // that is writable and nobody else's.
+            Block::Lent { start, .. } => unsafe {
+                slice::from_raw_parts_mut(ptr::with_exposed_provenance_mut(*start), self.size)
+            },
         }
     }
 }

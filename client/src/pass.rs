@@ -4,12 +4,13 @@ use std::ops::ControlFlow;
 
 use crate::{
     Batch, Error, Loader, Warning, Watch,
-    background::{ProcessLocal, Task},
+    background::ProcessLocal,
+    course::Course,
     cursor::Place,
+    intake::{Arrival, Wanted},
     missing::Missing,
     quiet,
-    ranks::Schedule,
-    remote::{Arrival, Wanted},
+    transport::Fetch,
     watch::tell,
 };
 
@@ -19,12 +20,12 @@ use crate::{
 /// After an error nothing is lost: the next call asks for the same batch again.
 pub struct Pass {
     loader: Loader,
-    schedule: Schedule,
+    course: Course,
     epoch: u64,
     generation: u64,
     missing: Missing,
     skipped: u64,
-    fetching: Option<ProcessLocal<Task<Arrival>>>,
+    fetching: Option<ProcessLocal<Fetch>>,
     /// What has come and is not handed over yet.
     arrived: Option<Arrival>,
 }
@@ -41,11 +42,11 @@ pub struct Receipt {
 }
 
 impl Pass {
-    pub(crate) fn new(loader: Loader, schedule: Schedule, epoch: u64, generation: u64) -> Self {
-        let missing = Missing::all(schedule.steps());
+    pub(crate) fn new(loader: Loader, course: Course, epoch: u64, generation: u64) -> Self {
+        let missing = course.all_steps();
         Self {
             loader,
-            schedule,
+            course,
             epoch,
             generation,
             missing,
@@ -59,9 +60,9 @@ impl Pass {
         self.epoch
     }
 
-    /// How many steps it has in all.
-    pub fn steps(&self) -> u64 {
-        self.schedule.steps()
+    /// How many steps it has in all, if that is known.
+    pub fn steps(&self) -> Option<u64> {
+        self.course.steps()
     }
 
     /// Waits for the next batch. `None` at the end.
@@ -88,11 +89,13 @@ impl Pass {
     pub fn accept(&mut self, Receipt { step, skipped }: Receipt) {
         self.missing.remove(step);
         self.skipped += skipped;
-        let place = if self.missing.is_empty() {
+        if self.missing.is_empty() || self.course.is_queue() {
             self.fetching = None;
+        }
+        let place = if self.missing.is_empty() {
             Place::End
         } else if self.loader.options().in_order {
-            Place::Position(self.schedule.position_after(step + 1))
+            self.course.place_after(step + 1)
         } else {
             Place::Scattered
         };
@@ -107,18 +110,22 @@ impl Pass {
     fn wait(&mut self, watch: Watch<'_>) -> Result<Option<Offer>, Error> {
         while !self.missing.is_empty() {
             self.fetch(watch)?;
-            let skipped = &self.arrived.as_ref().expect("it was just fetched").delivery.skipped;
-            for failure in skipped {
+            let arrived = self.arrived.as_ref().and_then(|arrival| arrival.step.as_ref());
+            for failure in arrived.into_iter().flat_map(|(_, delivery)| &delivery.skipped) {
                 if self.loader.journal().note_skipped(failure) {
                     tell(watch, Some(&Warning::Skipped(Box::new(failure.clone()))))?;
                 }
             }
-            let Arrival { step, mut delivery, .. } =
-                self.arrived.take().expect("it is still there");
+            let Some((step, mut delivery)) = self.arrived.take().and_then(|arrival| arrival.step)
+            else {
+                self.missing = Missing::all(0);
+                self.accept(Receipt { step: 0, skipped: 0 });
+                break;
+            };
             let receipt = Receipt { step, skipped: delivery.skipped.len() as u64 };
             match (delivery.batch, delivery.skipped.pop()) {
                 (Some(batch), _) => return Ok(Some(Offer { batch, receipt })),
-                (None, Some(failure)) if self.schedule.lockstep => {
+                (None, Some(failure)) if self.course.is_lockstep() => {
                     let hint = "every sample of this batch is bad, and to leave the batch out would \
                                 put this rank a step behind the others";
                     return Err(failure.with_hint(hint).into());
@@ -130,17 +137,20 @@ impl Pass {
     }
 
     fn fetch(&mut self, watch: Watch<'_>) -> Result<(), Error> {
-        let task = match self.fetching.as_ref().and_then(ProcessLocal::get) {
+        let task = match self.fetching.as_mut().and_then(ProcessLocal::get_mut) {
             Some(_) if self.arrived.is_some() => return Ok(()),
             Some(task) => task,
             None => {
                 let mut request = self.loader.request(self.epoch);
-                request.max_skipped = request.max_skipped.saturating_sub(self.skipped);
-                let (schedule, missing) = (self.schedule.clone(), self.missing.clone());
-                let task = self.loader.remote().read(Wanted { request, schedule, missing })?;
+                if !self.course.is_queue() {
+                    request.max_skipped = request.max_skipped.saturating_sub(self.skipped);
+                }
+                let (course, missing) = (self.course.clone(), self.missing.clone());
+                let task =
+                    self.loader.transport().fetch(Wanted { request, course, missing }, watch)?;
                 // What arrived before a fork is the parent's, and is not to be dropped here.
                 std::mem::forget(self.arrived.take());
-                self.fetching.insert(ProcessLocal::new(task)).get().expect("it was made here")
+                self.fetching.insert(ProcessLocal::new(task)).get_mut().expect("it was made here")
             }
         };
         self.arrived = Some(task.next(&mut |warning| match warning {

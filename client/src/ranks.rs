@@ -27,6 +27,10 @@ impl Ranks {
         Ok(Self { rank: rank.into(), world_size: world_size.into() })
     }
 
+    pub(crate) fn get(self) -> (u32, u32) {
+        (self.rank as u32, self.world_size as u32)
+    }
+
     pub(crate) fn first(self) -> Self {
         Self { rank: 0, ..self }
     }

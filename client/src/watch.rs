@@ -7,7 +7,7 @@ use shardfeed_proto::v1::{Failure, Stall, WorkerDied};
 use crate::Error;
 
 /// The longest that a call blocks without calling its [`Watch`].
-pub(crate) const SLICE: Duration = Duration::from_millis(50);
+pub const SLICE: Duration = Duration::from_millis(50);
 
 /// Called on the caller's thread with each warning, and with `None` every 50 ms of waiting. To
 /// break is to end the call with [`Error::Interrupted`].

@@ -1,6 +1,7 @@
 //! The contract between shardfeed's parts: the gRPC service, the channel to a pool's processes,
 //! the layout of a batch, and failures. The `.proto` files are the reference.
 
+pub mod copy;
 mod dtype;
 mod failure;
 pub mod layout;

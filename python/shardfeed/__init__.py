@@ -1,5 +1,8 @@
 """Serve PyTorch datasets to trainers, with the same batches whatever crashes."""
 
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
 from shardfeed._errors import (
     DatasetError,
     Error,
@@ -9,11 +12,26 @@ from shardfeed._errors import (
     Unavailable,
     WorkerDied,
 )
+from shardfeed._load import load
 from shardfeed._loader import Loader, connect
 from shardfeed._native import VERSION as _VERSION
 from shardfeed._run import run
 
+if _TYPE_CHECKING:
+    from shardfeed._dataloader import DataLoader as DataLoader
+    from shardfeed._queue import DataQueue as DataQueue
+
 __version__ = _VERSION
+
+# These need torch, so they are imported when they are first used, and `import *` leaves them out.
+_WITH_TORCH = {"DataLoader": "_dataloader", "DataQueue": "_queue"}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _WITH_TORCH:
+        raise AttributeError(f"module 'shardfeed' has no attribute {name!r}")
+    return getattr(_import_module(f"shardfeed.{_WITH_TORCH[name]}"), name)
+
 
 __all__ = [
     "DatasetError",
@@ -25,5 +43,6 @@ __all__ = [
     "Unavailable",
     "WorkerDied",
     "connect",
+    "load",
     "run",
 ]

@@ -6,6 +6,10 @@ import importlib
 import importlib.machinery
 import importlib.util
 import json
+import multiprocessing.process
+import multiprocessing.util
+import pickle
+import signal
 import sys
 import threading
 import traceback
@@ -14,51 +18,81 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+# All that a worker may need is imported before the fork.
+from shardfeed import _columns, _pickling  # noqa: F401
+from shardfeed._built import Built
 from shardfeed._errors import DatasetError
+from shardfeed._recipe import Recipe, TorchRecipe, is_factory, is_iterable
 from shardfeed._seeding import Seeder
 
-
-class Built:
-    """A map-style dataset, in the pieces that the native work loop calls."""
-
-    def __init__(self, dataset: Any, collate: Any, transform: Any, seeder: Seeder) -> None:
-        self.dataset = dataset
-        self.length = len(dataset)
-        self.getitems = getattr(dataset, "__getitems__", None) or None
-        self.collate = collate
-        self.transform = transform
-        self.seed = seeder.seed
-        self._seeder = seeder
-        seeder.adopt(dataset, collate, transform)
-
-    def set_epoch(self, epoch: int, seed: int) -> None:
-        if callable(own := getattr(self.dataset, "set_epoch", None)):
-            self.seed(seed)
-            own(epoch)
-            self._seeder.adopt(self.dataset, self.collate, self.transform)
+_built: Built | None = None
 
 
-def build(source: str, args: str, collate: str, transform: str) -> Built:
+def build(source: str, args: str, collate: str, transform: str, recipe: Any) -> Built:
+    """A template that is a fork of the trainer is given a recipe. Others have only the names."""
+    global _built
+    if recipe is not None:
+        _part_from_trainer()
     seeder = Seeder()
-    dataset, keywords = _resolve(source), json.loads(args)
-    if callable(dataset) and not hasattr(type(dataset), "__getitem__"):
-        dataset = dataset(**keywords)
-    elif keywords:
-        raise DatasetError(f"args were given, but {source} is not a callable that could take them")
-    for method in ("__getitem__", "__len__"):
-        if not hasattr(type(dataset), method):
-            raise DatasetError(f"{source} gave a {type(dataset).__name__}, which has no {method}")
-    built = Built(dataset, _callable(collate), _callable(transform), seeder)
+    if source.startswith("pickle:"):
+        _pickling.pickle_classes_by_value()
+        recipe = pickle.loads(Path(source.removeprefix("pickle:")).read_bytes())
+    if isinstance(recipe, TorchRecipe):
+        from shardfeed._torch_worker import TorchBuilt
+
+        _built = TorchBuilt(recipe, seeder)
+    else:
+        recipe = recipe or Recipe(source, json.loads(args), collate or None, transform or None)
+        _built = Built(
+            _make(recipe), _callable(recipe.collate), _callable(recipe.transform), seeder
+        )
     # The collector writes to every object that it looks at, which would copy them in each worker.
     gc.freeze()
-    return built
+    return _built
 
 
-def _callable(name: str) -> Callable[..., Any] | None:
-    found = _resolve(name) if name else None
-    if name and not callable(found):
-        raise DatasetError(f"{name} is a {type(found).__name__}, which cannot be called")
-    return found
+def _part_from_trainer() -> None:
+    signal.set_wakeup_fd(-1)
+    # The trainer's may be a notebook's, or a test's.
+    sys.stdout, sys.stderr = (
+        open(number, "w", buffering=1, errors="backslashreplace", closefd=False)  # noqa: SIM115
+        for number in (1, 2)
+    )
+    process: Any = multiprocessing.process
+    process._children.clear()
+    # A daemonic process may have no children, but a sample may.
+    process.current_process()._config.pop("daemon", None)
+
+
+def start_worker(index: int) -> None:
+    # Queues, locks and managers' proxies expect to be told of a fork.
+    util: Any = multiprocessing.util
+    util._finalizer_registry.clear()
+    util._run_after_forkers()
+    assert _built is not None
+    _built.start_worker(index)
+
+
+def _make(recipe: Recipe) -> Any:
+    named = isinstance(recipe.source, str)
+    dataset, name = (
+        (_resolve(recipe.source), recipe.source) if named else (recipe.source, "the source")
+    )
+    if is_factory(dataset):
+        dataset = dataset(**recipe.args)
+    elif recipe.args:
+        raise DatasetError(f"args were given, but {name} is not a callable that could take them")
+    for method in () if is_iterable(dataset) else ("__getitem__", "__len__"):
+        if not hasattr(type(dataset), method):
+            raise DatasetError(f"{name} gave a {type(dataset).__name__}, which has no {method}")
+    return dataset
+
+
+def _callable(given: Any) -> Callable[..., Any] | None:
+    found = _resolve(given) if isinstance(given, str) else given
+    if given is not None and not callable(found):
+        raise DatasetError(f"{given} is a {type(found).__name__}, which cannot be called")
+    return found  # type: ignore[no-any-return]
 
 
 def _resolve(name: str) -> Any:

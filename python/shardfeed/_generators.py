@@ -3,14 +3,13 @@
 import contextlib
 import functools
 import heapq
-import pickle
 import random
 import sys
 import sysconfig
 import types
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,52 +22,93 @@ _LEAVES = (type(None), bool, int, float, str, bytes, np.ndarray, np.generic)
 _CODE = (type, types.FunctionType, types.ModuleType)
 _LIBRARIES = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"))
 
-Reseed = Callable[[int], object]
+
+class Generator(NamedTuple):
+    """A generator of any library. Its state is made of what `torch.load` trusts."""
+
+    seed: Callable[[int], object]
+    get_state: Callable[[], Any]
+    set_state: Callable[[Any], object]
 
 
-def find_generators(roots: Iterable[object]) -> list[tuple[int, Reseed]]:
-    """Each generator within reach, as a key for its seed and the function that seeds it.
+def find_generators(roots: Iterable[object]) -> list[tuple[int, Generator]]:
+    """Each generator within reach, with a key for its seed.
 
     The key comes from where the generator was found. Generators in equal states share one, since
     they may be meant to move together, as for an image and its mask.
     """
-    keys: dict[bytes, int] = {}
+    keys: dict[str, int] = {}
     found = []
     for path, value in _walk(list(roots)):
-        if generator := _as_generator(value):
-            state, reseed = generator
-            found.append((keys.setdefault(state, zlib.crc32(ascii(path).encode())), reseed))
+        if generator := as_generator(value):
+            key = keys.setdefault(repr(generator.get_state()), zlib.crc32(ascii(path).encode()))
+            found.append((key, generator))
     return found
 
 
-def _as_generator(value: Any) -> tuple[bytes, Reseed] | None:
+def mentions(name: str, *roots: object) -> bool:
+    """Whether any of the user's functions within reach uses this name."""
+    functions = (value for _, value in _walk(list(roots)) if type(value) is types.FunctionType)
+    own = (f for f in functions if not str(f.__module__).startswith("torch."))
+    return any(name in code.co_names for function in own for code in _codes(function))
+
+
+def _globals() -> list[Any]:
+    torch = sys.modules.get("torch")
+    return [
+        vars(random)["_inst"],
+        vars(np.random.mtrand)["_rand"],
+        torch and torch.default_generator,
+    ]
+
+
+def global_generators() -> list[Generator]:
+    return [generator for value in _globals() if (generator := as_generator(value))]
+
+
+def as_generator(value: Any) -> Generator | None:
     kind, torch = type(value), sys.modules.get("torch")
     if issubclass(kind, random.Random) and not issubclass(kind, random.SystemRandom):
-        return pickle.dumps(value.getstate()), value.seed
+        return Generator(value.seed, value.getstate, value.setstate)
     if issubclass(kind, np.random.RandomState) and type(value._bit_generator) is np.random.MT19937:
-        return pickle.dumps(value.get_state()), lambda seed: value.seed(seed >> 32)
+        return Generator(
+            lambda seed: value.seed(seed >> 32),
+            lambda: _plain(value.get_state(legacy=False)),
+            value.set_state,
+        )
     if issubclass(kind, np.random.RandomState):
-        return _as_generator(value._bit_generator)
+        return as_generator(value._bit_generator)
     if issubclass(kind, np.random.Generator):
-        return _as_generator(value.bit_generator)
+        return as_generator(value.bit_generator)
     if issubclass(kind, np.random.BitGenerator):
-        return pickle.dumps(value.state), lambda seed: setattr(value, "state", kind(seed).state)
+        put = functools.partial(setattr, value, "state")
+        return Generator(lambda seed: put(kind(seed).state), lambda: _plain(value.state), put)
     if torch is not None and issubclass(kind, torch.Generator):
-        return value.get_state().numpy().tobytes(), value.manual_seed
+        return Generator(
+            value.manual_seed,
+            lambda: value.get_state().numpy().tobytes().hex(),
+            lambda state: value.set_state(
+                torch.frombuffer(bytearray.fromhex(state), dtype=torch.uint8)
+            ),
+        )
     return None
+
+
+def _plain(state: Any) -> Any:
+    if isinstance(state, dict):
+        return {key: _plain(part) for key, part in state.items()}
+    return state.tolist() if isinstance(state, np.ndarray) else state
 
 
 def _walk(roots: list[Any]) -> Iterator[tuple[str, Any]]:
     """The nearest objects first. An item far down a list counts as further away."""
-    packages = {_module_of(root).partition(".")[0] for root in roots} - {"torch", "builtins"}
+    packages = {_module_of(root).partition(".")[0] for root in roots} - {
+        "torch",
+        "builtins",
+        "shardfeed",
+    }
     # The global generators are seeded anyway, and bound methods lead to them.
-    torch = sys.modules.get("torch")
-    shared = (
-        vars(random)["_inst"],
-        vars(np.random.mtrand)["_rand"],
-        torch and torch.default_generator,
-    )
-    seen: dict[int, object] = {id(value): value for value in shared}
+    seen: dict[int, object] = {id(value): value for value in _globals()}
     queue = [(0, order, str(order), root) for order, root in enumerate(roots)]
     order = len(queue)
     while queue and len(seen) < _MAX_OBJECTS:
@@ -134,10 +174,15 @@ def _parts(value: Any, packages: set[str]) -> Iterator[tuple[object, Any]]:
                         yield name, slot.__get__(value)
 
 
-def _function_parts(function: types.FunctionType) -> Iterator[tuple[object, Any]]:
+def _codes(function: types.FunctionType) -> list[types.CodeType]:
     codes = [function.__code__]
     for code in codes:
         codes.extend(inner for inner in code.co_consts if isinstance(inner, types.CodeType))
+    return codes
+
+
+def _function_parts(function: types.FunctionType) -> Iterator[tuple[object, Any]]:
+    for code in _codes(function):
         yield from ((name, function.__globals__.get(name)) for name in code.co_names)
     yield from enumerate((function.__defaults__, function.__kwdefaults__))
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):

@@ -3,14 +3,15 @@
 import json
 import os
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from shardfeed import _native, _output
-from shardfeed._arguments import U64, choice, integer
+from shardfeed import _native
+from shardfeed._arguments import integer
 from shardfeed._errors import SampleError, StateMismatch, WorkerDied
-from shardfeed._ranks import Ranks
+from shardfeed._reading import Reading
+from shardfeed._service import Service
 
 _Path = str | os.PathLike[str]
 
@@ -36,6 +37,7 @@ def connect(
     tail: Literal["spread", "drop", "pad", "uneven"] | None = None,
     drop_last: bool = False,
     in_order: bool = True,
+    queue: str | None = None,
     on_error: Literal["raise", "skip"] = "raise",
     max_skipped: int = 100,
     output: Literal["torch", "numpy"] | None = None,
@@ -61,6 +63,7 @@ def connect(
             the step from the epoch's start. "uneven" gives them to the lowest ranks.
         drop_last: The same as `tail="drop"`.
         in_order: If False, batches come as they finish.
+        queue: Loaders that give the same name share one stream, first come first served.
         on_error: "skip" leaves out a sample that raises or keeps killing workers.
         max_skipped: How many samples one pass may leave out.
         output: The type of all arrays. By default "torch" if that is installed, else "numpy".
@@ -71,22 +74,24 @@ def connect(
         tls_cert: This client's certificate. By default `SHARDFEED_TLS_CERT`.
         tls_key: The key of that certificate. By default `SHARDFEED_TLS_KEY`.
     """
-    if drop_last and tail not in (None, "drop"):
-        raise ValueError(f'drop_last=True means tail="drop", but tail is {tail!r}')
-    skip = choice("on_error", on_error, "raise", "skip") == "skip"
-    options = {
-        "batch_size": None if batch_size is None else integer("batch_size", batch_size, 1),
-        "shuffle": bool(shuffle),
-        "seed": integer("seed", seed, -(2**63)) & U64,
-        "tail": "drop" if drop_last else tail or "spread",
-        "in_order": bool(in_order),
-        "max_skipped": integer("max_skipped", max_skipped) if skip else 0,
-    }
-    ranks, chosen = Ranks(rank, world_size), _output.choose(output)
-    pin = _output.pinner(chosen) if pin_memory else None
+    reading = Reading(
+        batch_size=batch_size,
+        shuffle=shuffle,
+        seed=seed,
+        rank=rank,
+        world_size=world_size,
+        tail=tail,
+        drop_last=drop_last,
+        in_order=in_order,
+        queue=queue,
+        on_error=on_error,
+        max_skipped=max_skipped,
+        output=output,
+        pin_memory=pin_memory,
+        progress=progress,
+    )
     connection = _connection(address, reconnect_timeout, tls_ca, tls_cert, tls_key)
-    native = _native.Loader.connect(connection, dataset or "", options)
-    return Loader(native, ranks, chosen, pin, progress, batch_size)
+    return Loader(_native.Loader.connect(connection, dataset or "", reading.options), reading, None)
 
 
 def _connection(
@@ -109,7 +114,7 @@ def _connection(
 
 
 class Loader:
-    """The batches of one rank, epoch after epoch. `connect` makes one.
+    """The batches of one rank, epoch after epoch. `connect` and `load` make one.
 
     Each full pass moves on to the next epoch. A pass starts at step 0, unless a state was just
     loaded or a step just set. A loader can be pickled, and used after a fork.
@@ -119,32 +124,30 @@ class Loader:
 
     batch_sampler = None
 
-    def __init__(
-        self,
-        native: _native.Loader,
-        ranks: Ranks,
-        output: str,
-        pin: Callable[[Any], Any] | None,
-        progress: bool,
-        batch_size: int | None,
-    ) -> None:
+    def __init__(self, native: _native.Loader, reading: Reading, service: Service | None) -> None:
         self._native = native
-        self._ranks = ranks
-        self._output = output
-        self._pin = pin
-        self._progress = progress
-        self.batch_size = batch_size
+        self._reading = reading
+        self._service = service
+        self.batch_size = reading.options["batch_size"]
 
     def __iter__(self) -> "_Pass":
         return _Pass(self)
 
     def __len__(self) -> int:
         """The steps that this rank takes in a whole epoch."""
-        return self._native.steps(*self._ranks.resolve())
+        steps = self._native.steps(*self._reading.ranks.resolve())
+        if steps is None:
+            raise TypeError(
+                "the steps of an iterable dataset or a queue are not known in advance"
+            )
+        return steps
+
+    def __bool__(self) -> bool:
+        return True
 
     @property
-    def samples(self) -> int:
-        """The length of the dataset."""
+    def samples(self) -> int | None:
+        """The length of the dataset. For an iterable one, what it claims, if anything."""
         return self._native.samples()
 
     @property
@@ -177,7 +180,7 @@ class Loader:
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the batches handed over so far: small, and equal on all ranks."""
-        state: dict[str, Any] = json.loads(self._native.state(*self._ranks.resolve()))
+        state: dict[str, Any] = json.loads(self._native.state(*self._reading.ranks.resolve()))
         return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -189,7 +192,7 @@ class Loader:
         self._native.load_state(text)
 
     def close(self) -> None:
-        """Lets go of the server. Batches that were handed over stay valid."""
+        """Lets go of the server, or ends its own workers. Batches that were handed over stay valid."""
         self._native.close()
 
     def __enter__(self) -> "Loader":
@@ -202,10 +205,11 @@ class Loader:
         return {**vars(self), "_native": self._native.pack()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _native=_native.Loader.unpack(state["_native"]))
+        service = state["_service"] and state["_service"].native
+        vars(self).update(state, _native=_native.Loader.unpack(state["_native"], service))
 
     def __repr__(self) -> str:
-        return f"<shardfeed.Loader of {self._native.dataset()!r}, {self.samples} samples>"
+        return f"<shardfeed.Loader of {self._native.dataset()!r}>"
 
 
 class _Sampler:
@@ -228,12 +232,12 @@ class _Pass:
         return len(self._loader)
 
     def __next__(self) -> Any:
-        loader = self._loader
+        loader, reading = self._loader, self._loader._reading
         if self._native is None:
-            self._native = loader._native.start(*loader._ranks.resolve(), loader._output)
-            if loader._progress:
+            self._native = loader._native.start(*reading.ranks.resolve(), reading.output)
+            if reading.progress:
                 self._show_progress(self._native)
-        batch = self._native.next(loader._pin)
+        batch = self._native.next(reading.pin)
         if self._bar is not None:
             self._bar.update()
             if self._bar.n == self._bar.total:

@@ -77,5 +77,5 @@ def pinner(output: str) -> Callable[[Any], Any] | None:
 
     if getattr(torch, "accelerator", torch.cuda).is_available():
         return pin_memory
-    warnings.warn("pin_memory=True has no effect without an accelerator", stacklevel=3)
+    warnings.warn("pin_memory=True has no effect without an accelerator", stacklevel=4)
     return None

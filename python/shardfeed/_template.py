@@ -2,10 +2,13 @@
 
 import sys
 
-# Imported before any fork, so that no worker has to.
-from shardfeed import _columns, _dataset, _native  # noqa: F401
+from shardfeed import _native
+
+
+def main() -> None:
+    # The dataset's module may parse the command line when it is imported.
+    _native.template(int(sys.argv.pop()))
+
 
 if __name__ == "__main__":
-    # The dataset's module may parse the command line when it is imported.
-    control = int(sys.argv.pop())
-    _native.template(control)
+    main()

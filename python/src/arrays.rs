@@ -93,6 +93,21 @@ impl Arrays {
                 .is_some_and(|tensor| value.is_instance(tensor).unwrap_or(false))
     }
 
+    pub fn is_tensor_subclass(&mut self, value: &Bound<'_, PyAny>) -> bool {
+        let tensor = self.tensor_type(value.py());
+        tensor.is_some_and(|tensor| {
+            !value.is_exact_instance(tensor) && value.is_instance(tensor).unwrap_or(false)
+        })
+    }
+
+    /// Whether it is a tensor of which nothing is lost but its address when it is sent.
+    pub fn is_plain_tensor(&mut self, value: &Bound<'_, PyAny>) -> bool {
+        let needs_grad = || value.getattr(intern!(value.py(), "requires_grad"))?.is_truthy();
+        !value.is_instance_of::<PyUntypedArray>()
+            && self.as_it_is(value).is_some()
+            && matches!(needs_grad(), Ok(false))
+    }
+
     /// The contents of an array, a tensor or a NumPy scalar. They are copied only if they must be.
     pub fn dense<'py>(&mut self, value: &Bound<'py, PyAny>) -> PyResult<Dense<'py>> {
         if let Some(dense) = self.as_it_is(value) {

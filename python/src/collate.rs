@@ -15,7 +15,7 @@ use shardfeed_proto::{
 
 use crate::{
     arrays::Borrowed,
-    encode::{Container, Encoded, Encoder, Object, Unfit},
+    encode::{Container, Encoded, Encoder, Object, Unfit, inexact, is_plain},
 };
 
 impl<'py> Encoder<'_, 'py> {
@@ -37,6 +37,10 @@ impl<'py> Encoder<'_, 'py> {
         if let Some(node) = self.numbers(column).or_else(|| self.stack(column)) {
             return node;
         }
+        let scalars = || column.iter().all(|item| item.get_type().is(first.get_type()));
+        if self.exact && !is_plain(first) && !(self.is_numpy_scalar(first) && scalars()) {
+            return Err(inexact());
+        }
         let container = match Container::of(first)?.filter(|_| !self.arrays.is_array(first)) {
             // torch has always made a list of a tuple.
             Some(Container::Tuple(length)) => Container::List(length),
@@ -45,7 +49,7 @@ impl<'py> Encoder<'_, 'py> {
                 let columns = first.py().import("shardfeed._columns")?;
                 let stacked = columns.call_method1("stack", (column,)).map_err(Unfit::from);
                 return stacked
-                    .and_then(|stacked| self.value(&stacked))
+                    .and_then(|stacked| self.loosely(&stacked))
                     .map_err(|unfit| explain(column, unfit.error));
             }
         };
@@ -59,6 +63,14 @@ impl<'py> Encoder<'_, 'py> {
             let parts = parts.map_err(|error| explain(column, error))?;
             this.column(&parts, if by_key { Kind::List } else { Kind::Tuple })
         })
+    }
+
+    /// What `_columns.stack` gives is to arrive as a tensor, even if it is an array.
+    fn loosely(&mut self, stacked: &Object<'py>) -> Encoded {
+        let exact = std::mem::replace(&mut self.exact, false);
+        let node = self.value(stacked);
+        self.exact = exact;
+        node
     }
 
     /// `None` unless they are all Python numbers of one kind.
@@ -83,6 +95,10 @@ impl<'py> Encoder<'_, 'py> {
 
     /// `None` unless they are all arrays of one type and shape.
     fn stack(&mut self, column: &[Object<'py>]) -> Option<Encoded> {
+        // A subclass of tensor may stack in a way of its own.
+        if self.exact && self.arrays.is_tensor_subclass(&column[0]) {
+            return None;
+        }
         let mut dense = |item| self.arrays.is_array(item).then(|| self.arrays.dense(item).ok())?;
         let first = dense(&column[0])?;
         let mut pieces = Vec::with_capacity(column.len());

@@ -36,6 +36,9 @@ struct Carrier {
 pub struct Decoder {
     output: String,
     carriers: Vec<Carrier>,
+    /// Only for batches from this process's own workers: the decoder of a pickle's buffers. See
+    /// [`Encoder::write`](crate::encode::Encoder::write).
+    buffers: Option<Box<Decoder>>,
 }
 
 /// The payload of the batch being decoded.
@@ -45,15 +48,26 @@ struct Source<'py> {
 }
 
 impl Decoder {
-    pub fn new(output: String) -> Self {
-        Self { output, carriers: Vec::new() }
+    pub fn new(output: String, private: bool) -> Self {
+        let buffers = private.then(|| Box::new(Self::new("numpy".into(), false)));
+        Self { output, carriers: Vec::new(), buffers }
     }
 
     pub fn decode<'py>(&mut self, py: Python<'py>, batch: Batch) -> PyResult<Bound<'py, PyAny>> {
         let (root, mut payload) = batch.into_parts();
         // The bytes stay where they are when the payload moves.
         let start = payload.as_mut_ptr();
-        self.node(&root, &Source { start, memory: Bound::new(py, Memory { _payload: payload })? })
+        let source = Source { start, memory: Bound::new(py, Memory { _payload: payload })? };
+        match (&mut self.buffers, &root.kind) {
+            (None, _) => self.node(&root, &source),
+            (Some(_), Some(Kind::List(envelope))) if envelope.items.len() == 1 => {
+                self.node(&envelope.items[0], &source)
+            }
+            (Some(buffers), _) => {
+                let packed = buffers.node(&root, &source)?.cast_into::<PyTuple>()?;
+                py.import("shardfeed._pickling")?.call_method1("unpack", packed)
+            }
+        }
     }
 
     fn nodes<'py>(

@@ -8,10 +8,12 @@ use pyo3::{
     intern,
     prelude::*,
     types::{
-        PyBool, PyByteArray, PyBytes, PyFloat, PyInt, PyMapping, PySequence, PyString, PyTuple,
+        PyBool, PyByteArray, PyBytes, PyDict, PyFloat, PyInt, PyList, PyMapping, PySequence,
+        PyString, PyTuple,
     },
 };
 use shardfeed_proto::{
+    copy,
     layout::{MAX_DEPTH, Planner},
     v1::{Mapping, NamedTuple, Node, Null, Sequence, node::Kind},
 };
@@ -44,6 +46,8 @@ pub struct Encoder<'a, 'py> {
     /// What goes at which offset of the payload.
     copies: Vec<(usize, Borrowed<'py>)>,
     depth: usize,
+    /// It refuses whatever would not arrive as the very same type.
+    pub exact: bool,
 }
 
 /// The parts of a container, as far as they are the same for one value and for a column of them.
@@ -106,14 +110,16 @@ impl<'py> Container<'py> {
 }
 
 impl<'a, 'py> Encoder<'a, 'py> {
-    pub fn new(arrays: &'a mut Arrays) -> Self {
-        Self { arrays, planner: Planner::default(), copies: Vec::new(), depth: 0 }
+    pub fn new(arrays: &'a mut Arrays, exact: bool) -> Self {
+        Self { arrays, planner: Planner::default(), copies: Vec::new(), depth: 0, exact }
     }
 
+    /// On a private channel, `root` is an envelope: a list of the one tree, or else a tuple of a
+    /// pickle and its buffers.
     pub fn write(self, root: &Node, samples: usize, output: &mut Output<'_>) -> io::Result<()> {
         let payload = output.add(&self.planner.finish(root), samples)?;
         for (offset, source) in &self.copies {
-            payload[*offset..][..source.bytes().len()].copy_from_slice(source.bytes());
+            copy::fill(payload, *offset, source.bytes());
         }
         Ok(())
     }
@@ -121,6 +127,9 @@ impl<'a, 'py> Encoder<'a, 'py> {
     /// A value as it is.
     pub fn value(&mut self, value: &Object<'py>) -> Encoded {
         let py = value.py();
+        if self.exact && !(is_plain(value) || self.arrays.is_plain_tensor(value)) {
+            return Err(inexact());
+        }
         let kind = if value.is_none() {
             Kind::Null(Null {})
         } else if let Ok(text) = value.cast::<PyString>() {
@@ -197,7 +206,7 @@ impl<'a, 'py> Encoder<'a, 'py> {
 
     /// As a tensor, a NumPy scalar would no longer find its entry.
     fn key(&mut self, key: &Object<'py>) -> Encoded {
-        if self.is_numpy_scalar(key) {
+        if !self.exact && self.is_numpy_scalar(key) {
             self.value(&key.call_method0("item")?)
         } else {
             self.value(key)
@@ -231,4 +240,22 @@ impl<'a, 'py> Encoder<'a, 'py> {
         self.copies.push((span.offset as usize, Borrowed::of_bytes(bytes)));
         Kind::Blob(span)
     }
+}
+
+/// Whether it is of exactly one of the built-in types that a tree holds.
+pub fn is_plain(value: &Object<'_>) -> bool {
+    value.is_exact_instance_of::<PyTuple>()
+        || value.is_exact_instance_of::<PyList>()
+        || value.is_exact_instance_of::<PyDict>()
+        || value.is_exact_instance_of::<PyString>()
+        || value.is_exact_instance_of::<PyInt>()
+        || value.is_exact_instance_of::<PyFloat>()
+        || value.is_exact_instance_of::<PyBool>()
+        || value.is_exact_instance_of::<PyBytes>()
+        || value.is_none()
+}
+
+/// An exact encoder's refusal. The caller goes another way, so nobody reads it.
+pub fn inexact() -> Unfit {
+    PyTypeError::new_err(()).into()
 }

@@ -5,8 +5,11 @@ mod collate;
 mod decode;
 mod encode;
 mod errors;
+mod feed;
 mod job;
 mod loader;
+mod loading;
+mod service;
 mod source;
 
 use pyo3::prelude::*;
@@ -21,8 +24,10 @@ mod _native {
 
     #[pymodule_export]
     use crate::{
+        feed::Feed,
         job::run,
         loader::{Loader, Pass},
+        service::Service,
     };
 
     #[pymodule_export]
@@ -43,7 +48,9 @@ mod _native {
     #[pyfunction]
     fn template(py: Python<'_>, control: RawFd) -> PyResult<()> {
         let control = take_descriptor(control)?;
-        py.detach(|| shardfeed_worker::template::run(control, &mut crate::source::PythonFactory))
+        py.detach(|| {
+            shardfeed_worker::template::run(control, &mut crate::source::PythonFactory::default())
+        })
     }
 
     #[pyfunction]

@@ -1,6 +1,6 @@
 //! The client's loader, for `shardfeed.Loader` to wrap.
 
-use std::{path::PathBuf, time::Duration};
+use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use pyo3::prelude::*;
 use shardfeed_client::{self as client, Connection, Error, Offer, Options, Ranks, State, Tls};
@@ -8,6 +8,7 @@ use shardfeed_client::{self as client, Connection, Error, Offer, Options, Ranks,
 use crate::{
     decode::Decoder,
     errors::{blocking, exception},
+    service::{Local, Service},
 };
 
 #[pyclass(frozen, module = "shardfeed._native")]
@@ -32,6 +33,7 @@ struct OptionArguments {
     tail: String,
     in_order: bool,
     max_skipped: u64,
+    queue: Option<String>,
 }
 
 impl From<ConnectionArguments> for Connection {
@@ -50,8 +52,9 @@ impl TryFrom<OptionArguments> for Options {
     type Error = Error;
 
     fn try_from(given: OptionArguments) -> Result<Self, Error> {
-        let OptionArguments { batch_size, shuffle, seed, tail, in_order, max_skipped } = given;
-        Ok(Self { batch_size, shuffle, seed, tail: tail.parse()?, in_order, max_skipped })
+        let OptionArguments { batch_size, shuffle, seed, tail, in_order, max_skipped, queue } =
+            given;
+        Ok(Self { batch_size, shuffle, seed, tail: tail.parse()?, in_order, max_skipped, queue })
     }
 }
 
@@ -70,30 +73,39 @@ impl Loader {
         .map(Self)
     }
 
+    #[staticmethod]
+    fn embed(py: Python<'_>, service: &Service, options: OptionArguments) -> PyResult<Self> {
+        blocking(py, |watch| {
+            client::Loader::embed(Arc::new(Local(service.0.clone())), options.try_into()?, watch)
+        })
+        .map(Self)
+    }
+
     fn pack(&self, py: Python<'_>) -> PyResult<String> {
         blocking(py, |_| self.0.pack())
     }
 
     #[staticmethod]
-    fn unpack(py: Python<'_>, text: &str) -> PyResult<Self> {
-        blocking(py, |_| client::Loader::unpack(text)).map(Self)
+    fn unpack(py: Python<'_>, text: &str, service: Option<&Service>) -> PyResult<Self> {
+        let service = service.map(|service| Arc::new(Local(service.0.clone())) as _);
+        blocking(py, |_| client::Loader::unpack(text, service)).map(Self)
     }
 
     fn dataset(&self) -> &str {
         self.0.dataset()
     }
 
-    fn samples(&self) -> u64 {
+    fn samples(&self) -> Option<u64> {
         self.0.samples()
     }
 
-    fn steps(&self, py: Python<'_>, rank: u32, world_size: u32) -> PyResult<u64> {
+    fn steps(&self, py: Python<'_>, rank: u32, world_size: u32) -> PyResult<Option<u64>> {
         blocking(py, |_| self.0.steps(Ranks::new(rank, world_size)?))
     }
 
     fn start(&self, py: Python<'_>, rank: u32, world_size: u32, output: String) -> PyResult<Pass> {
         let pass = blocking(py, |watch| self.0.pass(Ranks::new(rank, world_size)?, watch))?;
-        Ok(Pass { pass: pass.into(), decoder: Decoder::new(output) })
+        Ok(Pass { pass: pass.into(), decoder: Decoder::new(output, self.0.is_embedded()) })
     }
 
     fn set_epoch(&self, epoch: u64, step: Option<u64>) {
@@ -149,7 +161,7 @@ impl Pass {
         self.pass().epoch()
     }
 
-    fn steps(&mut self) -> u64 {
+    fn steps(&mut self) -> Option<u64> {
         self.pass().steps()
     }
 

@@ -5,17 +5,23 @@
 use std::os::fd::{AsRawFd, BorrowedFd};
 
 use nix::unistd::ForkResult;
-use pyo3::{exceptions::PyValueError, ffi, prelude::*, types::PyList};
+use pyo3::{
+    exceptions::PyException,
+    ffi,
+    prelude::*,
+    types::{PyBytes, PyIterator},
+};
 use shardfeed_proto::{
-    channel::{Setup, Task},
-    v1::SampleError,
+    channel::{Description, Lane, Setup, Task},
+    v1::{SampleError, Sequence, node::Kind},
 };
 use shardfeed_sys::slot::{Activity, stack_signal};
-use shardfeed_worker::{Factory, Fault, Output, Progress, Source};
+use shardfeed_worker::{Factory, Fault, Loaded, Output, Progress, Snapshot, Source};
 
 use crate::{
     arrays::Arrays,
-    encode::{Encoder, Object, Unfit},
+    encode::{Encoded, Encoder, Object, Unfit},
+    loading::{Loading, Parts},
 };
 
 fn dataset_module(py: Python<'_>) -> PyResult<Bound<'_, PyModule>> {
@@ -29,15 +35,27 @@ fn describe(py: Python<'_>, error: PyErr) -> (String, String, String) {
     described.unwrap_or_else(|_| ("Exception".into(), error.to_string(), String::new()))
 }
 
-pub struct PythonFactory;
+#[derive(Default)]
+pub struct PythonFactory {
+    /// What to build, if the template is a fork of the trainer. Otherwise the setup names it.
+    pub recipe: Option<Py<PyAny>>,
+}
 
 impl Factory for PythonFactory {
     fn build(&mut self, setup: &Setup) -> Result<Box<dyn Source>, String> {
         Python::attach(|py| {
             let build = || {
-                let arguments = (&setup.source, &setup.args, &setup.collate, &setup.transform);
-                let dataset = dataset_module(py)?.call_method1("build", arguments)?.extract()?;
-                PyResult::Ok(PythonSource { dataset, arrays: Arrays::new(py)? })
+                let Setup { source, args, collate, transform, private, .. } = setup;
+                let arguments = (source, args, collate, transform, &self.recipe);
+                let built = dataset_module(py)?.call_method1("build", arguments)?;
+                PyResult::Ok(PythonSource {
+                    parts: built.extract()?,
+                    private: *private,
+                    like_torch: built.getattr("like_torch")?.extract()?,
+                    built: built.unbind(),
+                    arrays: Arrays::new(py)?,
+                    lane: None,
+                })
             };
             match build() {
                 Ok(source) => Ok(Box::new(source) as _),
@@ -66,12 +84,24 @@ impl Factory for PythonFactory {
         })
     }
 
-    fn fork(&mut self) -> nix::Result<ForkResult> {
-        // SAFETY: this is what `os.fork` does, with the interpreter lock held as it requires. Any
-        // other thread is a library's idle pool, or one that the user has said may be left behind.
+    fn start_worker(&mut self, index: u32) {
+        Python::attach(|py| {
+            if let Err(error) =
+                dataset_module(py).and_then(|module| module.call_method1("start_worker", (index,)))
+            {
+                error.display(py);
+            }
+        });
+    }
+
+    fn around_fork(
+        &mut self,
+        fork: &mut dyn FnMut() -> nix::Result<ForkResult>,
+    ) -> nix::Result<ForkResult> {
+        // SAFETY: this is what `os.fork` does, with the interpreter lock held as it requires.
         Python::attach(|_| unsafe {
             ffi::PyOS_BeforeFork();
-            let result = nix::unistd::fork();
+            let result = fork();
             match result {
                 Ok(ForkResult::Child) => ffi::PyOS_AfterFork_Child(),
                 _ => ffi::PyOS_AfterFork_Parent(),
@@ -81,41 +111,144 @@ impl Factory for PythonFactory {
     }
 }
 
-/// What `_dataset.build` returns.
-#[derive(FromPyObject)]
-struct Dataset {
-    length: u64,
-    dataset: Py<PyAny>,
-    getitems: Option<Py<PyAny>>,
-    transform: Option<Py<PyAny>>,
-    collate: Option<Py<PyAny>>,
-    seed: Py<PyAny>,
-    set_epoch: Py<PyAny>,
-}
-
 struct PythonSource {
-    dataset: Dataset,
+    /// A `_built.Built`.
+    built: Py<PyAny>,
+    parts: Parts,
     arrays: Arrays,
+    private: bool,
+    /// It serves a `DataLoader`, so types and exceptions are to arrive as they would from torch's.
+    like_torch: bool,
+    /// In a lane of an iterable dataset: its items, and whether a short batch is left out.
+    lane: Option<(Py<PyIterator>, bool)>,
 }
 
-fn fault(py: Python<'_>, error: PyErr, sample: Option<u64>) -> Fault {
-    let (r#type, message, traceback) = describe(py, error);
+fn fault(py: Python<'_>, Unfit { error, path, culprit }: Unfit, samples: &[u64]) -> Fault {
+    let (r#type, mut message, traceback) = describe(py, error);
+    if !path.is_empty() {
+        message = format!("in field {}: {message}", path.into_iter().rev().collect::<String>());
+    }
+    let sample = culprit.and_then(|(offset, _)| samples.get(offset).copied());
     let error = SampleError { sample, r#type, message, traceback, ..SampleError::default() };
-    Fault::Sample { error: Box::new(error), skippable: sample.is_some() }
+    Fault::Sample {
+        error: Box::new(error),
+        skippable: culprit.is_some_and(|(_, skippable)| skippable),
+    }
+}
+
+impl PythonSource {
+    fn call<T>(&self, call: impl for<'py> FnOnce(&Object<'py>) -> PyResult<T>) -> Result<T, Fault> {
+        Python::attach(|py| call(self.built.bind(py)).map_err(|error| fault(py, error.into(), &[])))
+    }
+
+    fn make(
+        &mut self,
+        py: Python<'_>,
+        task: &Task,
+        collate: bool,
+        progress: Progress<'_>,
+        output: &mut Output<'_>,
+    ) -> Result<std::io::Result<Loaded>, Unfit> {
+        let loading = Loading { py, parts: &self.parts, task, progress };
+        let (mut count, mut loaded) = (task.samples.len(), Loaded::Batch);
+        let samples = match &self.lane {
+            None => loading.by_key(collate)?,
+            Some((items, drop_last)) => {
+                let items = loading.next_items(items.bind(py).clone())?;
+                if items.is_empty() || (*drop_last && items.len() < count) {
+                    return Ok(Ok(Loaded::Nothing));
+                }
+                if items.len() < count {
+                    (count, loaded) = (items.len(), Loaded::Last);
+                }
+                items.into_any()
+            }
+        };
+
+        progress.about_to(Activity::Collate);
+        let alone = |unfit: Unfit| Unfit {
+            culprit: unfit.culprit.or((count == 1).then_some((0, true))),
+            ..unfit
+        };
+        let value = match &self.parts.collate {
+            Some(own) if collate => own.bind(py).call1((samples,))?,
+            Some(own) if self.like_torch => {
+                own.bind(py).call1((samples.get_item(0)?,)).map_err(|e| alone(e.into()))?
+            }
+            _ if !collate => samples.get_item(0)?,
+            _ => {
+                let mut encoder = Encoder::new(&mut self.arrays, self.like_torch);
+                let root = loading
+                    .listed(&samples)
+                    .map_err(Unfit::from)
+                    .and_then(|listed| encoder.collate(&listed));
+                match enveloped(root, self.private) {
+                    Ok(root) => return Ok(encoder.write(&root, count, output).map(|()| loaded)),
+                    Err(unfit) if !self.like_torch => return Err(alone(unfit)),
+                    // torch's own has the last word, on types and on errors.
+                    Err(Unfit { path, culprit, .. }) => {
+                        let collated =
+                            self.built.bind(py).call_method1("default_collate", (samples,));
+                        collated.map_err(|error| Unfit { error, path, culprit })?
+                    }
+                }
+            }
+        };
+        Ok(self.send(&value, count, output).map_err(alone)?.map(|()| loaded))
+    }
+
+    /// As a tree if it can be one, and else, on a private channel, as a pickle.
+    fn send(
+        &mut self,
+        value: &Object<'_>,
+        samples: usize,
+        output: &mut Output<'_>,
+    ) -> Result<std::io::Result<()>, Unfit> {
+        let mut encoder = Encoder::new(&mut self.arrays, self.like_torch);
+        let unfit = match enveloped(encoder.value(value), self.private) {
+            Ok(root) => return Ok(encoder.write(&root, samples, output)),
+            Err(unfit) if !self.private => return Err(unfit),
+            Err(unfit) => unfit,
+        };
+        let packed = value.py().import("shardfeed._pickling")?.call_method1("pack", (value,));
+        let mut encoder = Encoder::new(&mut self.arrays, false);
+        let root = encoder.value(&packed.map_err(|error| Unfit { error, ..unfit })?)?;
+        Ok(encoder.write(&root, samples, output))
+    }
+}
+
+fn enveloped(root: Encoded, private: bool) -> Encoded {
+    root.map(|root| if private { Kind::List(Sequence { items: vec![root] }).into() } else { root })
 }
 
 impl Source for PythonSource {
-    fn length(&self) -> u64 {
-        self.dataset.length
+    fn describe(&mut self, try_splitting: bool) -> Description {
+        let described =
+            self.call(|built| built.call_method1("describe", (try_splitting,))?.extract());
+        let (length, iterable, splits) = described.unwrap_or_default();
+        Description { length, iterable, splits }
     }
 
     fn set_epoch(&mut self, epoch: u64, seed: u64) -> Result<(), Fault> {
-        Python::attach(|py| {
-            self.dataset
-                .set_epoch
-                .call1(py, (epoch, seed))
-                .map(drop)
-                .map_err(|e| fault(py, e, None))
+        self.call(|built| built.call_method1("set_epoch", (epoch, seed)).map(drop))
+    }
+
+    fn enter_lane(&mut self, lane: &Lane, state: Option<&[u8]>) -> Result<(), Fault> {
+        let items: Option<Py<PyIterator>> = self.call(|built| {
+            let state = state.map(|state| PyBytes::new(built.py(), state));
+            Ok(built.call_method1("enter_lane", (lane.index, lane.count, state))?.extract()?)
+        })?;
+        self.lane = items.map(|items| (items, lane.drop_last));
+        Ok(())
+    }
+
+    fn snapshot(&mut self) -> Result<Option<Snapshot>, Fault> {
+        self.call(|built| {
+            let snapshot: Option<(bool, Bound<'_, PyBytes>)> =
+                built.call_method0("snapshot")?.extract()?;
+            Ok(snapshot.map(|(now, state)| {
+                (if now { Snapshot::Now } else { Snapshot::Start })(state.as_bytes().to_vec())
+            }))
         })
     }
 
@@ -125,117 +258,27 @@ impl Source for PythonSource {
         collate: bool,
         progress: Progress<'_>,
         output: &mut Output<'_>,
-    ) -> Result<(), Fault> {
+    ) -> Result<Loaded, Fault> {
         Python::attach(|py| {
-            let loading = Loading { py, dataset: &self.dataset, task, progress };
-            let samples = match self.dataset.getitems.as_ref().filter(|_| collate) {
-                Some(getitems) => loading.together(getitems.bind(py))?,
-                None => loading.one_by_one()?,
+            let unfit = match self.make(py, task, collate, progress, output) {
+                Ok(loaded) => return Ok(loaded?),
+                Err(unfit) => unfit,
             };
-
-            progress.about_to(Activity::Collate);
-            let mut encoder = Encoder::new(&mut self.arrays);
-            let whole = |error| fault(py, error, None);
-            let root = match &self.dataset.collate {
-                _ if !collate => encoder.value(&samples.get_item(0).map_err(whole)?),
-                Some(own) => encoder.value(&own.bind(py).call1((samples,)).map_err(whole)?),
-                None => encoder.collate(&loading.listed(&samples).map_err(whole)?),
-            };
-            let root = root.map_err(|unfit| loading.blame(unfit))?;
-            Ok(encoder.write(&root, task.samples.len(), output)?)
+            if !self.like_torch || !unfit.error.is_instance_of::<PyException>(py) {
+                return Err(fault(py, unfit, &task.samples));
+            }
+            // After an exception torch's loader goes on to the next batch, so it is sent as one.
+            let sample = unfit
+                .culprit
+                .and_then(|(offset, skippable)| Some((*task.samples.get(offset)?, skippable)));
+            let raised = self.built.bind(py).call_method1("raised", (&unfit.error, sample));
+            match raised.ok().filter(|raised| !raised.is_none()) {
+                Some(raised) => {
+                    self.send(&raised, 1, output).map_err(|unfit| fault(py, unfit, &[]))??;
+                    Ok(Loaded::Batch)
+                }
+                None => Err(fault(py, unfit, &task.samples)),
+            }
         })
-    }
-}
-
-/// The loading of one batch's samples.
-struct Loading<'a, 'py> {
-    py: Python<'py>,
-    dataset: &'a Dataset,
-    task: &'a Task,
-    progress: Progress<'a>,
-}
-
-impl<'py> Loading<'_, 'py> {
-    fn seed(&self) -> Result<(), Fault> {
-        let seeded = self.dataset.seed.call1(self.py, (self.task.seed,));
-        seeded.map(drop).map_err(|error| fault(self.py, error, None))
-    }
-
-    /// A list of what `load` makes of each sample's offset and index. A failure names that sample.
-    fn each(
-        &self,
-        load: impl Fn(usize, u64) -> PyResult<Object<'py>>,
-    ) -> Result<Object<'py>, Fault> {
-        let mut samples = Vec::with_capacity(self.task.samples.len());
-        for (offset, &index) in self.task.samples.iter().enumerate() {
-            self.progress.about_to(Activity::Sample(offset as u32));
-            samples.push(load(offset, index).map_err(|error| fault(self.py, error, Some(index)))?);
-        }
-        Ok(PyList::new(self.py, samples).map_err(|error| fault(self.py, error, None))?.into_any())
-    }
-
-    fn transformed(&self, sample: Object<'py>) -> PyResult<Object<'py>> {
-        match &self.dataset.transform {
-            Some(transform) => transform.bind(self.py).call1((sample,)),
-            None => Ok(sample),
-        }
-    }
-
-    fn one_by_one(&self) -> Result<Object<'py>, Fault> {
-        self.progress.about_to(Activity::Sample(0));
-        self.seed()?;
-        self.each(|_, index| self.transformed(self.dataset.dataset.bind(self.py).get_item(index)?))
-    }
-
-    /// Single calls only ever find the sample to blame. The batch itself always comes from one
-    /// call, since that may draw other random numbers or pad differently.
-    fn together(&self, getitems: &Object<'py>) -> Result<Object<'py>, Fault> {
-        let probe =
-            || self.seed().and_then(|()| self.each(|_, index| getitems.call1((vec![index],))));
-        let single = self.task.samples.len() == 1;
-        if self.task.probe && !single {
-            probe()?;
-        }
-        self.progress.about_to(if single { Activity::Sample(0) } else { Activity::Samples });
-        self.seed()?;
-        let samples = match getitems.call1((&self.task.samples,)) {
-            Ok(samples) => samples,
-            Err(error) if single => return Err(fault(self.py, error, Some(self.task.samples[0]))),
-            Err(error) => return Err(probe().err().unwrap_or_else(|| fault(self.py, error, None))),
-        };
-        if self.dataset.transform.is_none() {
-            return Ok(samples);
-        }
-        let samples = self.listed(&samples).map_err(|error| fault(self.py, error, None))?;
-        self.each(|offset, _| self.transformed(samples[offset].clone()))
-    }
-
-    fn listed(&self, samples: &Object<'py>) -> PyResult<Vec<Object<'py>>> {
-        let expected = self.task.samples.len();
-        let is_mapping = samples.cast::<pyo3::types::PyMapping>().is_ok();
-        let listed: Vec<_> = samples.try_iter()?.take(expected + 1).collect::<PyResult<_>>()?;
-        if listed.len() != expected || is_mapping {
-            return Err(PyValueError::new_err(format!(
-                "__getitems__ did not return a list of {expected} samples; if it returns a finished \
-                 batch, give a collate that returns its argument"
-            )));
-        }
-        Ok(listed)
-    }
-
-    fn blame(&self, Unfit { error, path, culprit }: Unfit) -> Fault {
-        let single = (self.task.samples.len() == 1).then_some((0, true));
-        let culprit =
-            culprit.or(single).map(|(offset, skippable)| (self.task.samples[offset], skippable));
-        let (r#type, mut message, traceback) = describe(self.py, error);
-        if !path.is_empty() {
-            message = format!("in field {}: {message}", path.into_iter().rev().collect::<String>());
-        }
-        let sample = culprit.map(|(sample, _)| sample);
-        let error = SampleError { sample, r#type, message, traceback, ..SampleError::default() };
-        Fault::Sample {
-            error: Box::new(error),
-            skippable: culprit.is_some_and(|(_, skippable)| skippable),
-        }
     }
 }

@@ -7,14 +7,14 @@ use std::{
     io,
     sync::{
         Arc, Mutex, Weak,
-        atomic::{AtomicU64, Ordering::Relaxed},
+        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
     },
     time::{Duration, Instant},
 };
 
 use bytes::Bytes;
 use shardfeed_proto::channel::{Filled, Made};
-use shardfeed_sys::{channel::Channel, shared::SharedMemory};
+use shardfeed_sys::{channel::Channel, fork, shared::SharedMemory};
 
 use crate::{ids::WorkerId, scheduler::Parcel};
 
@@ -43,13 +43,17 @@ struct Buffer {
     worker: WorkerId,
     id: u64,
     memory: SharedMemory,
+    /// A fork may have given another process a view of it, so it must stay as it is.
+    frozen: AtomicBool,
     /// How much of it has ever been written, and so takes up memory.
     resident: AtomicU64,
 }
 
 impl Drop for Buffer {
     fn drop(&mut self) {
-        self.memory.release();
+        if !*self.frozen.get_mut() {
+            self.memory.release();
+        }
     }
 }
 
@@ -79,7 +83,9 @@ impl Spares {
 struct Loan {
     buffer: Arc<Buffer>,
     size: usize,
-    spares: Arc<Spares>,
+    spares: Weak<Spares>,
+    /// The count of forks at its start, if the trainer is this process and may fork with it in hand.
+    forks: Option<u64>,
 }
 
 impl AsRef<[u8]> for Loan {
@@ -90,7 +96,11 @@ impl AsRef<[u8]> for Loan {
 
 impl Drop for Loan {
     fn drop(&mut self) {
-        self.spares.put(self.buffer.clone());
+        if self.forks.is_some_and(|before| before != fork::count()) {
+            self.buffer.frozen.store(true, Relaxed);
+        } else if let Some(spares) = self.spares.upgrade() {
+            spares.put(self.buffer.clone());
+        }
     }
 }
 
@@ -101,11 +111,12 @@ pub struct Buffers {
     known: HashMap<u64, Weak<Buffer>>,
     /// The one that the worker may be writing into.
     offered: Option<Arc<Buffer>>,
+    private: bool,
 }
 
 impl Buffers {
-    pub fn new(worker: WorkerId, spares: Arc<Spares>) -> Self {
-        Self { worker, spares, known: HashMap::new(), offered: None }
+    pub fn new(worker: WorkerId, spares: Arc<Spares>, private: bool) -> Self {
+        Self { worker, spares, known: HashMap::new(), offered: None, private }
     }
 
     /// Picks the most recently used spare that suits a shard of this size.
@@ -143,7 +154,13 @@ impl Buffers {
         let Filled { buffer: id, new, batches: index } = filled;
         let buffer = if new {
             let memory = SharedMemory::open(channel.descriptor()?)?;
-            let buffer = Arc::new(Buffer { worker: self.worker, id, memory, resident: 0.into() });
+            let buffer = Arc::new(Buffer {
+                worker: self.worker,
+                id,
+                memory,
+                frozen: false.into(),
+                resident: 0.into(),
+            });
             self.known.insert(id, Arc::downgrade(&buffer));
             buffer
         } else {
@@ -155,13 +172,19 @@ impl Buffers {
             return Err(io::Error::other("its batches are not within their buffer"));
         };
         let resident = buffer.resident.fetch_max(content, Relaxed).max(content);
-        let loan = Loan { buffer, size: content as usize, spares: self.spares.clone() };
+        let loan = Loan {
+            buffer,
+            size: content as usize,
+            spares: Arc::downgrade(&self.spares),
+            forks: self.private.then(fork::count),
+        };
         let (data, bytes) = if loan.size < COPY_BELOW || self.known.len() > MAX_BUFFERS {
             (Bytes::copy_from_slice(loan.as_ref()), content)
         } else {
             (Bytes::from_owner(loan), resident)
         };
-        let overhead = PARCEL_OVERHEAD + size_of_val(&index[..]) as u64;
+        let states = index.iter().flat_map(|made| &made.checkpoint).map(|point| point.state.len());
+        let overhead = PARCEL_OVERHEAD + (size_of_val(&index[..]) + states.sum::<usize>()) as u64;
         Ok(Parcel {
             batches: index.len() as u64,
             content: content + overhead,

@@ -1,10 +1,20 @@
 //! What a coordinator is started with.
 
-use std::{ffi::OsString, num::NonZero, path::PathBuf, sync::Arc, thread, time::Duration};
+use std::{
+    ffi::OsString,
+    io,
+    num::NonZero,
+    os::fd::OwnedFd,
+    path::PathBuf,
+    sync::{Arc, mpsc},
+    thread,
+    time::Duration,
+};
 
 use serde_json::{Map, Value, json};
 use sha2::{Digest, Sha256};
 use shardfeed_sys::lines::Stream;
+use tokio::sync::oneshot;
 
 /// Takes the labelled lines that a pool's processes print. It is called on a thread of its own, so
 /// it may block: that holds up only the processes that print.
@@ -21,16 +31,39 @@ pub struct Config {
     /// Socket files for the keepers to remove if the coordinator is killed.
     pub socket_files: Vec<PathBuf>,
     pub output: Sink,
+    /// The trainer is this very process. Batches may then hold pickles, and may be written to, so
+    /// none is handed out twice.
+    pub private: bool,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub struct DatasetConfig {
     pub name: String,
     /// Only the template interprets it.
     pub source: String,
-    /// The command that runs a template. It gets a descriptor's number as a further argument.
-    pub template: Vec<OsString>,
+    pub template: Template,
     pub options: DatasetOptions,
+    /// Each worker takes only the batches of its own lane.
+    pub pinned: bool,
+}
+
+/// Where a pool's template comes from.
+#[derive(Clone)]
+pub enum Template {
+    /// A command, which gets a descriptor's number as a further argument.
+    Command(Vec<OsString>),
+    /// A fork of this process. It has to be made on a thread of the host's, so it is asked for here.
+    Fork(mpsc::Sender<Inheritance>),
+}
+
+/// A request to fork a keeper with a template under it.
+pub struct Inheritance {
+    pub lifeline: OwnedFd,
+    pub control: OwnedFd,
+    /// Their stdout and stderr.
+    pub output: [OwnedFd; 2],
+    /// Takes the keeper's pid.
+    pub reply: oneshot::Sender<io::Result<u32>>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -55,6 +88,8 @@ pub struct DatasetOptions {
     pub args: Map<String, Value>,
     pub collate: Option<String>,
     pub transform: Option<String>,
+    /// For an iterable dataset. By default it depends on whether the dataset splits itself.
+    pub lanes: Option<NonZero<u32>>,
 }
 
 impl Default for DatasetOptions {
@@ -69,21 +104,23 @@ impl Default for DatasetOptions {
             args: Map::new(),
             collate: None,
             transform: None,
+            lanes: None,
         }
     }
 }
 
 impl DatasetOptions {
     /// Saved states hold this, so it is a stored format. An option that is not set leaves no trace
-    /// in it, which lets later versions add options.
-    pub(crate) fn fingerprint(&self, length: u64) -> String {
+    /// in it, which lets later versions add options. An iterable dataset has lanes for a length.
+    pub(crate) fn fingerprint(&self, length: Option<u64>, lanes: Option<u32>) -> String {
         // Where a callable's file lies differs between machines, so only its name counts.
         let name =
             |callable: &Option<String>| json!(callable.as_ref().map(|c| c.rsplit(':').next()));
         let mut facts = json!({
             "args": Some(&self.args).filter(|args| !args.is_empty()),
             "collate": name(&self.collate),
-            "length": length,
+            "lanes": lanes,
+            "length": length.filter(|_| lanes.is_none()),
             "transform": name(&self.transform),
             "version": self.version,
         });
@@ -109,8 +146,11 @@ mod tests {
 
     #[test]
     fn fingerprints_are_unchanged() {
-        assert_eq!(DatasetOptions::default().fingerprint(60_000), "afef87b606cdf362f998da3e");
-        assert_eq!(full().fingerprint(10), "633c74c5eb1ae9f7764f37ed");
+        assert_eq!(
+            DatasetOptions::default().fingerprint(Some(60_000), None),
+            "afef87b606cdf362f998da3e"
+        );
+        assert_eq!(full().fingerprint(Some(10), None), "633c74c5eb1ae9f7764f37ed");
     }
 
     #[test]
@@ -121,6 +161,6 @@ mod tests {
             start: Start::Spawn,
             ..full()
         };
-        assert_eq!(moved.fingerprint(10), full().fingerprint(10));
+        assert_eq!(moved.fingerprint(Some(10), None), full().fingerprint(Some(10), None));
     }
 }

@@ -1,10 +1,9 @@
 //! The coordinator as its transports see it.
 
 use std::{
-    collections::VecDeque,
     io,
     sync::{Arc, Mutex},
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use shardfeed_proto::{
@@ -14,13 +13,14 @@ use shardfeed_proto::{
 use tokio::{sync::watch, task::JoinSet};
 
 use crate::{
-    Condition, Config, Reading, Stopping,
-    engine::{Engine, Reader, State},
-    ids::{PoolId, StreamId},
-    meter::{Rate, Share},
+    Condition, Config, Direct, Read, Reading, Stopping,
+    engine::{Engine, Reader},
+    ids::PoolId,
+    iteration::Iterations,
     plan::{BadRequest, Plan},
     pool,
-    scheduler::Demand,
+    queue::Queues,
+    reading::Opening,
     status,
 };
 
@@ -35,6 +35,10 @@ pub enum Refusal {
     BadRequest(#[from] BadRequest),
     #[error("{0}")]
     Failed(Box<Failure>),
+    #[error("the queue lives in another server, or lived in this one before it was restarted")]
+    QueueGone,
+    #[error("this server has as many unfinished queues as it allows")]
+    TooManyQueues,
     #[error(transparent)]
     Stopping(#[from] Stopping),
 }
@@ -42,6 +46,8 @@ pub enum Refusal {
 #[derive(Clone)]
 pub struct Coordinator {
     engine: Arc<Engine>,
+    iterations: Arc<Iterations>,
+    queues: Arc<Queues>,
     tasks: Arc<Mutex<JoinSet<()>>>,
 }
 
@@ -51,8 +57,9 @@ impl Coordinator {
         let engine = Arc::new(Engine::new(config));
         let mut tasks = JoinSet::new();
         pool::start_all(&engine, &mut tasks)?;
-        tasks.spawn(keep_time(engine.clone()));
-        Ok(Self { engine, tasks: Arc::new(Mutex::new(tasks)) })
+        let (iterations, queues) = (Arc::<Iterations>::default(), Arc::default());
+        tasks.spawn(keep_time(engine.clone(), iterations.clone()));
+        Ok(Self { engine, iterations, queues, tasks: Arc::new(Mutex::new(tasks)) })
     }
 
     /// Ends all reads with [`Stopping`], and returns once the pools' processes are gone.
@@ -123,67 +130,69 @@ impl Coordinator {
     }
 
     /// Opens a read, once the dataset has been built. `peer` names the reader in status reports.
-    pub async fn read(&self, request: &ReadRequest, peer: &str) -> Result<Reading, Refusal> {
+    pub async fn read(&self, request: &ReadRequest, peer: &str) -> Result<Box<dyn Read>, Refusal> {
         let mut changes = self.changes();
-        loop {
-            let pool = self.find(&request.dataset)?;
-            match self.engine.with(|state, now| self.open(state, pool, request, peer, now))? {
-                Some(reading) => return Ok(reading),
-                None => drop(changes.changed().await),
+        while self.condition(self.find(&request.dataset)?) == Condition::Starting {
+            let _ = changes.changed().await;
+        }
+        self.read_now(request, peer)
+    }
+
+    /// Opens a read of a dataset that has been built.
+    pub fn read_now(&self, request: &ReadRequest, peer: &str) -> Result<Box<dyn Read>, Refusal> {
+        let (engine, pool) = (&self.engine, self.find(&request.dataset)?);
+        let (length, lanes) = self.check(pool, &request.fingerprint)?;
+        let open = |label: String| {
+            let opening = Opening { engine, pool, label, deaths_after: request.deaths_after };
+            Ok::<Box<dyn Read>, Refusal>(match lanes {
+                Some(lanes) => Box::new(self.iterations.read(opening, request, lanes)?),
+                None => {
+                    let plan = Plan::new(request, length.unwrap_or(0))?;
+                    Box::new(opening.planned(plan, request.unordered, request.max_skipped))
+                }
+            })
+        };
+        match &request.queue {
+            None => open(peer.to_owned()),
+            Some(queue) => {
+                self.queues.take(engine, pool, request, || open(format!("queue {:?}", queue.name)))
             }
         }
     }
 
-    fn open(
-        &self,
-        state: &mut State,
-        pool: PoolId,
-        request: &ReadRequest,
-        peer: &str,
-        now: Instant,
-    ) -> Result<Option<Reading>, Refusal> {
-        let refuse = |failure| Err(Refusal::Failed(Box::new(failure)));
-        let expected = &request.fingerprint;
-        let plan = match &state.datasets[pool.0].condition {
-            Condition::Starting => return Ok(None),
-            Condition::Failed(reason) => {
-                let error = self.engine.dataset_error(pool, reason);
-                return refuse(failure::Kind::DatasetError(error).into());
-            }
+    /// Opens a read of the only dataset.
+    pub fn read_direct(&self, read: &Direct) -> Result<Reading, Refusal> {
+        let (engine, pool) = (&self.engine, self.find("")?);
+        self.check(pool, "")?;
+        Ok(Opening { engine, pool, label: String::new(), deaths_after: None }.direct(read))
+    }
+
+    fn condition(&self, pool: PoolId) -> Condition {
+        self.engine.with(|state, _| state.datasets[pool.0].condition.clone())
+    }
+
+    /// The length and lanes of a dataset that is fit to be read.
+    fn check(&self, pool: PoolId, expected: &str) -> Result<(Option<u64>, Option<u32>), Refusal> {
+        let error = |reason: &str| {
+            failure::Kind::DatasetError(self.engine.dataset_error(pool, reason)).into()
+        };
+        Err(Refusal::Failed(Box::new(match self.condition(pool) {
+            Condition::Starting => error("it is still being built"),
+            Condition::Failed(reason) => error(&reason),
             Condition::Ready { fingerprint, .. }
                 if !expected.is_empty() && expected != fingerprint =>
             {
-                return refuse(self.engine.mismatch(pool, expected, fingerprint));
+                self.engine.mismatch(pool, expected, &fingerprint)
             }
-            Condition::Ready { length, .. } => Plan::new(request, *length)?,
-        };
-        let id = StreamId(state.new_id());
-        let demand = Demand {
-            batches: plan.batches,
-            batch_size: plan.batch_size,
-            in_order: !request.unordered,
-            max_skipped: request.max_skipped,
-        };
-        let reader = Reader {
-            pool,
-            plan: Arc::new(plan),
-            peer: peer.to_owned(),
-            notices: VecDeque::new(),
-            waker: None,
-            sent: 0,
-            samples: Rate::new(now),
-            waiting: Share::new(now),
-        };
-        state.readers.insert(id, reader);
-        state.scheduler.open(id, pool, demand, now);
-        let deaths_seen = request.deaths_after.unwrap_or(state.datasets[pool.0].deaths.last());
-        Ok(Some(Reading { engine: self.engine.clone(), id, deaths_seen, partial: None }))
+            Condition::Ready { length, lanes, .. } => return Ok((length, lanes)),
+        })))
     }
 }
 
-async fn keep_time(engine: Arc<Engine>) {
+async fn keep_time(engine: Arc<Engine>, iterations: Arc<Iterations>) {
     while pool::pause(&engine, TICK).await {
         engine.with(|state, now| state.scheduler.tick(now));
+        iterations.expire();
         engine.trim_spares();
     }
 }

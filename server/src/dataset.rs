@@ -7,8 +7,9 @@ use std::{
 };
 
 use shardfeed_proto::v1::{DeathId, WorkerDied};
+use tokio::sync::mpsc::UnboundedSender;
 
-use crate::meter::Rate;
+use crate::{ids::PoolId, meter::Rate, pool::LaneSeat};
 
 const DEATHS_REMEMBERED: usize = 256;
 
@@ -18,7 +19,10 @@ pub enum Condition {
     Starting,
     /// It stays so while its pool is restarted.
     Ready {
-        length: u64,
+        /// Only a claim if there are lanes.
+        length: Option<u64>,
+        /// For an iterable dataset.
+        lanes: Option<u32>,
         fingerprint: String,
     },
     Failed(String),
@@ -30,16 +34,22 @@ pub struct Dataset {
     pub deaths: Deaths,
     pub samples: Rate,
     pub bytes: Rate,
+    /// If workers are pinned: for each, the scheduler's pool that it alone is in.
+    pub crews: Vec<PoolId>,
+    /// Asks the dataset's pool for a worker for a lane.
+    pub lanes: Option<UnboundedSender<LaneSeat>>,
 }
 
 impl Dataset {
-    pub fn new(now: Instant) -> Self {
+    pub fn new(crews: Vec<PoolId>, now: Instant) -> Self {
         let last = DeathId { instance: RandomState::new().hash_one(now), sequence: 0 };
         Self {
             condition: Condition::Starting,
             deaths: Deaths { last, recent: VecDeque::new() },
             samples: Rate::new(now),
             bytes: Rate::new(now),
+            crews,
+            lanes: None,
         }
     }
 }

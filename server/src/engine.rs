@@ -9,7 +9,7 @@ use std::{
 };
 
 use shardfeed_proto::v1::{
-    DatasetError, Failure, FingerprintMismatch, WorkerDied, failure, read_response,
+    DatasetError, DeathId, Failure, FingerprintMismatch, WorkerDied, failure, read_response,
 };
 use tokio::sync::{mpsc, watch};
 
@@ -45,12 +45,17 @@ pub struct State {
 
 pub struct Reader {
     pub pool: PoolId,
+    /// The scheduler's pool that makes its batches.
+    pub crew: PoolId,
     pub plan: Arc<Plan>,
-    pub peer: String,
+    /// What status reports call it.
+    pub label: String,
     /// What it is to be sent before any further batch.
     pub notices: VecDeque<read_response::Kind>,
     pub waker: Option<Waker>,
     pub sent: u64,
+    /// How many batches it has been given, if it is open-ended.
+    pub supplied: u64,
     pub samples: Rate,
     pub waiting: Share,
 }
@@ -100,6 +105,13 @@ impl State {
         self.readers_of(pool).for_each(Reader::wake);
     }
 
+    /// The dataset's first death after `seen`, which is moved on to it.
+    pub fn next_death(&self, pool: PoolId, seen: &mut DeathId) -> Option<read_response::Kind> {
+        let death = self.datasets[pool.0].deaths.after(*seen).next()?;
+        *seen = death.id?;
+        Some(read_response::Kind::Death(Box::new(death.clone())))
+    }
+
     fn act(&mut self, now: Instant) {
         while let Some(action) = self.scheduler.action() {
             match action {
@@ -123,7 +135,12 @@ impl Engine {
         for dataset in &config.datasets {
             scheduler.add_pool(dataset.options.workers.get(), dataset.options.retries);
         }
-        let datasets = config.datasets.iter().map(|_| Dataset::new(started)).collect();
+        let datasets = config.datasets.iter().map(|dataset| {
+            let pinned = if dataset.pinned { dataset.options.workers.get() } else { 0 };
+            let crews = (0..pinned).map(|_| scheduler.add_pool(1, dataset.options.retries));
+            Dataset::new(crews.collect(), started)
+        });
+        let datasets = datasets.collect();
         let (readers, workers) = Default::default();
         Self {
             config,
@@ -142,6 +159,10 @@ impl Engine {
         let result = change(&mut state, now);
         state.act(now);
         result
+    }
+
+    pub fn last_death(&self, pool: PoolId) -> DeathId {
+        self.with(|state, _| state.datasets[pool.0].deaths.last())
     }
 
     pub fn is_stopping(&self) -> bool {

@@ -3,9 +3,12 @@
 use std::{
     ffi::OsString,
     io,
-    os::{fd::OwnedFd, unix::ffi::OsStringExt},
+    os::{
+        fd::OwnedFd,
+        unix::{ffi::OsStringExt, process::ExitStatusExt},
+    },
     path::PathBuf,
-    process::{self, Child, Command, ExitStatus, Stdio},
+    process::{self, Command, ExitStatus, Stdio},
     thread,
     time::Duration,
 };
@@ -13,23 +16,23 @@ use std::{
 use shardfeed_proto::channel::{Keep, KeeperRequest, keeper_request::Kind};
 use shardfeed_sys::{
     channel::Channel,
-    process::{PidFd, new_session, pass_descriptor},
+    process::{PidFd, new_session, pass_descriptor, reap},
     sweep::{KILL_PATIENCE, PASS_INTERVAL, Progress, Sweep, Target},
 };
 
 /// A command to run under a keeper.
+#[derive(Default)]
 pub struct Job {
     pub command: Vec<OsString>,
     pub environment: Vec<(OsString, OsString)>,
     /// The command inherits it, and gets its number as a further argument.
     pub descriptor: Option<OwnedFd>,
-    pub stdio: [Stdio; 3],
     pub grace: Duration,
     pub socket_files: Vec<PathBuf>,
 }
 
 pub struct Keeper {
-    child: Child,
+    pid: u32,
     /// Turns readable when the keeper ends.
     pub handle: PidFd,
     grace: Duration,
@@ -37,16 +40,23 @@ pub struct Keeper {
 
 impl Keeper {
     /// Starts a keeper by the command `launcher`. The job ends when the returned lifeline closes.
-    pub fn spawn(launcher: &[OsString], job: Job) -> io::Result<(Self, Channel)> {
-        let (mut lifeline, theirs) = Channel::pair()?;
-        let [stdin, stdout, stderr] = job.stdio;
+    pub fn spawn(
+        launcher: &[OsString],
+        job: Job,
+        stdio: [Stdio; 3],
+    ) -> io::Result<(Self, Channel)> {
+        let (lifeline, theirs) = Channel::pair()?;
+        let [stdin, stdout, stderr] = stdio;
         let mut command = Command::new(&launcher[0]);
         command.args(&launcher[1..]).stdin(stdin).stdout(stdout).stderr(stderr);
         pass_descriptor(&mut command, theirs);
         new_session(&mut command);
-        let child = command.spawn()?;
-        drop(command);
-        let handle = PidFd::open(child.id())?;
+        Self::instruct(command.spawn()?.id(), lifeline, job)
+    }
+
+    /// Gives its job to a keeper that is a child of this process.
+    pub fn instruct(pid: u32, mut lifeline: Channel, job: Job) -> io::Result<(Self, Channel)> {
+        let handle = PidFd::open(pid)?;
 
         let variable =
             |(name, value): (OsString, OsString)| [name.into_vec(), value.into_vec()].join(&b'=');
@@ -65,11 +75,11 @@ impl Keeper {
         let request = KeeperRequest { kind: Some(Kind::Keep(keep)) };
         let _ = lifeline.send(&request, job.descriptor.into_iter().collect());
         lifeline.set_nonblocking()?;
-        Ok((Self { child, handle, grace: job.grace }, lifeline))
+        Ok((Self { pid, handle, grace: job.grace }, lifeline))
     }
 
     pub fn pid(&self) -> u32 {
-        self.child.id()
+        self.pid
     }
 
     /// How it ended, if it has. It is not reaped yet, so that its session's number stays its own.
@@ -83,7 +93,7 @@ impl Keeper {
     ///
     /// `sole_child` says that this process is a subreaper with no other children, so that every
     /// orphan it has is the job's. Otherwise a killed keeper's orphans are known by their session.
-    pub fn finish(mut self, sole_child: bool) -> Option<ExitStatus> {
+    pub fn finish(self, sole_child: bool) -> Option<ExitStatus> {
         // A stopped keeper would never notice the lifeline.
         self.handle.signal(libc::SIGCONT);
         self.handle.ends_within(self.grace + 3 * KILL_PATIENCE);
@@ -98,6 +108,6 @@ impl Keeper {
             }
         }
         // This fails only if the host program reaps every child itself.
-        self.child.try_wait().ok()?
+        reap(Some(self.pid)).ok()?.map(|(_, status)| ExitStatus::from_raw(status))
     }
 }

@@ -1,4 +1,6 @@
-//! A read request, checked, as a numbered list of batches.
+//! A read as a numbered list of batches.
+
+use std::{collections::BTreeMap, sync::Mutex};
 
 use shardfeed_proto::{
     MAX_BATCH_SIZE, MAX_RUNS, ORDER_VERSION,
@@ -6,25 +8,72 @@ use shardfeed_proto::{
     v1::{ReadRequest, Run, read_request},
 };
 
-use crate::order::Order;
+use crate::{
+    lane::{Lane, LaneStart},
+    order::Order,
+};
 
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
-pub struct BadRequest(String);
+pub struct BadRequest(pub(crate) String);
+
+/// A read by a DataLoader in this process, or of one lane. Unless it is an unmetered lane, its
+/// batches are added as it goes, with [`Reading::supply`](crate::Reading::supply).
+#[derive(Clone, Debug, Default)]
+pub struct Direct {
+    pub seed: u64,
+    pub epoch: u64,
+    pub uncollated: bool,
+    pub unordered: bool,
+    pub max_skipped: u64,
+    pub lane: Option<LaneStart>,
+    /// A lane of an iterable dataset is to run ahead as far as memory allows.
+    pub unmetered: bool,
+}
 
 #[derive(Debug)]
 pub struct Plan {
     pub epoch: u64,
     pub uncollated: bool,
-    pub batches: u64,
-    /// The size of the largest batch.
+    /// If their number is known from the start.
+    pub batches: Option<u64>,
+    /// The size of the largest batch, or 1 if there is no telling.
     pub batch_size: u64,
+    pub lane: Option<Lane>,
     order: Order,
     /// Each run with the number of its first batch.
     runs: Vec<(u64, Run)>,
+    /// The tasks that have been supplied and are not delivered yet.
+    supplied: Mutex<BTreeMap<u64, Task>>,
 }
 
 impl Plan {
+    pub fn direct(read: &Direct, id: u64) -> Self {
+        Self {
+            epoch: read.epoch,
+            uncollated: read.uncollated,
+            batches: None,
+            batch_size: read.lane.as_ref().map_or(1, |lane| lane.batch_size.max(1)),
+            lane: read.lane.clone().map(|start| Lane::new(id, start)),
+            order: Order::new(1, read.seed, read.epoch, false),
+            runs: Vec::new(),
+            supplied: Mutex::default(),
+        }
+    }
+
+    /// Gives tasks the numbers from `first` on. Each one's `seed` is to hold its place in the epoch.
+    pub fn supply(&self, first: u64, tasks: Vec<Task>) {
+        let seeded =
+            tasks.into_iter().map(|task| Task { seed: self.order.batch_seed(task.seed), ..task });
+        self.supplied.lock().unwrap().extend((first..).zip(seeded));
+    }
+
+    pub fn forget(&self, batch: u64) {
+        if self.batches.is_none() {
+            self.supplied.lock().unwrap().remove(&batch);
+        }
+    }
+
     pub fn new(request: &ReadRequest, length: u64) -> Result<Self, BadRequest> {
         let shuffle = match request.order {
             None | Some(read_request::Order::Sequential(_)) => false,
@@ -39,7 +88,9 @@ impl Plan {
         let mut plan = Self {
             epoch: request.epoch,
             uncollated: request.uncollated,
-            batches: 0,
+            batches: Some(0),
+            lane: None,
+            supplied: Mutex::default(),
             batch_size: 1,
             order: Order::new(length, request.seed, request.epoch, shuffle),
             runs: Vec::new(),
@@ -51,25 +102,21 @@ impl Plan {
     }
 
     fn add(&mut self, run: Run, length: u64) -> Result<(), String> {
-        if !(1..=MAX_BATCH_SIZE).contains(&run.size) {
-            return Err(format!("a batch holds 1 to {MAX_BATCH_SIZE} samples, not {}", run.size));
-        }
-        if self.uncollated && run.size != 1 {
-            return Err(format!("an uncollated batch holds 1 sample, not {}", run.size));
-        }
+        check_size(run.size, self.uncollated)?;
         let Some(steps) = run.count.checked_sub(1) else {
             return Ok(());
         };
         if length == 0 {
             return Err("the dataset is empty, so it has no positions".into());
         }
+        let before = self.batches.unwrap_or(0);
         let last = steps.checked_mul(run.stride).and_then(|span| span.checked_add(run.first));
         let end = last.and_then(|last| last.checked_add(run.size));
-        let (Some(_), Some(batches)) = (end, self.batches.checked_add(run.count)) else {
+        let (Some(_), Some(batches)) = (end, before.checked_add(run.count)) else {
             return Err("positions and the number of batches must fit in 64 bits".into());
         };
-        self.runs.push((self.batches, run));
-        self.batches = batches;
+        self.runs.push((before, run));
+        self.batches = Some(batches);
         self.batch_size = self.batch_size.max(run.size);
         Ok(())
     }
@@ -85,10 +132,24 @@ impl Plan {
     }
 
     pub fn task(&self, batch: u64) -> Task {
+        if self.batches.is_none() {
+            let supplied = self.supplied.lock().unwrap().get(&batch).cloned();
+            return supplied.or_else(|| Some(self.lane.as_ref()?.task(batch))).unwrap_or_default();
+        }
         let (first, size) = self.positions(batch);
         let samples = (first..first + size).map(|position| self.order.sample(position)).collect();
-        Task { seed: self.order.batch_seed(first), samples, probe: false }
+        Task { seed: self.order.batch_seed(first), samples, ..Task::default() }
     }
+}
+
+pub fn check_size(size: u64, uncollated: bool) -> Result<(), String> {
+    if !(1..=MAX_BATCH_SIZE).contains(&size) {
+        return Err(format!("a batch holds 1 to {MAX_BATCH_SIZE} samples, not {size}"));
+    }
+    if uncollated && size != 1 {
+        return Err(format!("an uncollated batch holds 1 sample, not {size}"));
+    }
+    Ok(())
 }
 
 fn runs(request: &ReadRequest, length: u64) -> Result<Vec<Run>, BadRequest> {
@@ -111,7 +172,7 @@ mod tests {
 
     fn batches(request: ReadRequest, length: u64) -> Result<Vec<Vec<u64>>, String> {
         let plan = Plan::new(&request, length).map_err(|error| error.to_string())?;
-        Ok((0..plan.batches).map(|batch| plan.task(batch).samples).collect())
+        Ok((0..plan.batches.unwrap()).map(|batch| plan.task(batch).samples).collect())
     }
 
     fn of_runs(runs: &[[u64; 4]]) -> ReadRequest {

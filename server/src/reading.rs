@@ -1,18 +1,35 @@
 //! One open read, as the responses of the protocol.
 
 use std::{
+    collections::VecDeque,
     sync::Arc,
     task::{Context, Poll},
     time::Instant,
 };
 
-use shardfeed_proto::v1::{Batch, DeathId, End, Skipped, read_response::Kind};
+use shardfeed_proto::{
+    channel::{Checkpoint, Task},
+    v1::{Batch, DeathId, End, Skipped, read_response::Kind},
+};
+use tokio::sync::watch;
 
 use crate::{
-    engine::{Engine, State},
-    ids::StreamId,
-    scheduler::Next,
+    engine::{Engine, Reader, State},
+    ids::{PoolId, StreamId},
+    meter::{Rate, Share},
+    plan::{Direct, Plan},
+    pool::LaneSeat,
+    scheduler::{Demand, Next},
 };
+
+/// More batches than any lane will ever have.
+const ENDLESS: u64 = 1 << 62;
+
+/// The responses to one request.
+pub trait Read: Send {
+    /// The next response, with at most `chunk` bytes of payload. `End` and `Failure` are the last.
+    fn poll(&mut self, cx: &mut Context<'_>, chunk: u64) -> Poll<Result<Kind, Stopping>>;
+}
 
 /// The coordinator is shutting down. Another, or its successor, can serve the rest.
 #[derive(Debug, thiserror::Error)]
@@ -22,16 +39,18 @@ pub struct Stopping;
 /// It holds no batch between polls, so a reader that stops polling pins no memory. Dropping it
 /// ends the read.
 pub struct Reading {
-    pub(crate) engine: Arc<Engine>,
-    pub(crate) id: StreamId,
-    pub(crate) deaths_seen: DeathId,
+    engine: Arc<Engine>,
+    id: StreamId,
+    deaths_seen: DeathId,
     /// The parcel and batch that are partly sent, and how many bytes of it are.
-    pub(crate) partial: Option<((u64, u64), u64)>,
+    partial: Option<((u64, u64), u64)>,
+    checkpoint: Option<Checkpoint>,
+    /// A lane's worker stays for as long as this does.
+    _seat: Option<watch::Sender<()>>,
 }
 
-impl Reading {
-    /// The next response, with at most `chunk` bytes of payload. `End` and `Failure` are the last.
-    pub fn poll(&mut self, cx: &mut Context<'_>, chunk: u64) -> Poll<Result<Kind, Stopping>> {
+impl Read for Reading {
+    fn poll(&mut self, cx: &mut Context<'_>, chunk: u64) -> Poll<Result<Kind, Stopping>> {
         let engine = self.engine.clone();
         engine.with(|state, now| {
             if engine.is_stopping() {
@@ -46,26 +65,117 @@ impl Reading {
             response.map_or(Poll::Pending, |response| Poll::Ready(Ok(response)))
         })
     }
+}
+
+/// Who reads which dataset.
+pub(crate) struct Opening<'a> {
+    pub engine: &'a Arc<Engine>,
+    pub pool: PoolId,
+    pub label: String,
+    pub deaths_after: Option<DeathId>,
+}
+
+impl Opening<'_> {
+    pub fn planned(self, plan: Plan, unordered: bool, max_skipped: u64) -> Reading {
+        let batches = plan.batches.unwrap_or(0);
+        let demand = Demand { batches, in_order: !unordered, max_skipped, ..Demand::default() };
+        self.open(|_| plan, demand)
+    }
+
+    pub fn direct(self, read: &Direct) -> Reading {
+        let demand = Demand {
+            batches: if read.unmetered { ENDLESS } else { 0 },
+            in_order: !read.unordered,
+            max_skipped: read.max_skipped,
+            open_ended: !read.unmetered,
+            sequential: read.lane.is_some(),
+            ..Demand::default()
+        };
+        self.open(|id| Plan::direct(read, id.0), demand)
+    }
+
+    fn open(self, plan: impl FnOnce(StreamId) -> Plan, demand: Demand) -> Reading {
+        let Self { engine, pool, label, deaths_after } = self;
+        engine.with(|state, now| {
+            let id = StreamId(state.new_id());
+            let plan = Arc::new(plan(id));
+            let dataset = &state.datasets[pool.0];
+            let (mut crew, mut seat) = (pool, None);
+            if let Some(index) = plan.lane.as_ref().map(|lane| lane.index()) {
+                crew = dataset.crews.get(index as usize).copied().unwrap_or_else(|| {
+                    let crew =
+                        state.scheduler.add_pool(1, engine.config.datasets[pool.0].options.retries);
+                    let (wanted, until) = watch::channel(());
+                    let request = LaneSeat { stream: id, crew, index, until };
+                    // It fails only when the coordinator is stopping.
+                    let _ = dataset.lanes.as_ref().map(|lanes| lanes.send(request));
+                    seat = Some(wanted);
+                    crew
+                });
+            }
+            let deaths_seen = deaths_after.unwrap_or(dataset.deaths.last());
+            state.scheduler.open(id, crew, Demand { batch_size: plan.batch_size, ..demand }, now);
+            let reader = Reader {
+                pool,
+                crew,
+                plan,
+                label,
+                notices: VecDeque::new(),
+                waker: None,
+                sent: 0,
+                supplied: 0,
+                samples: Rate::new(now),
+                waiting: Share::new(now),
+            };
+            state.readers.insert(id, reader);
+            Reading {
+                engine: engine.clone(),
+                id,
+                deaths_seen,
+                partial: None,
+                checkpoint: None,
+                _seat: seat,
+            }
+        })
+    }
+}
+
+impl Reading {
+    /// Adds `count` batches to a [`Direct`] read, with a task for each unless they are a lane's
+    /// items. A task's `seed` is to hold its place in the epoch. With `last`, no more will come.
+    pub fn supply(&self, tasks: Vec<Task>, count: u64, last: bool) {
+        self.engine.with(|state, now| {
+            let reader = state.readers.get_mut(&self.id).expect("it is open");
+            reader.plan.supply(reader.supplied, tasks);
+            reader.supplied += count;
+            state.scheduler.extend(self.id, count, last, now);
+        });
+    }
+
+    /// How many batches it should be supplied with now. A waiting reader is woken when there are some.
+    pub fn appetite(&self) -> u64 {
+        self.engine.with(|state, _| state.scheduler.appetite(self.id))
+    }
+
+    /// In a lane: the latest checkpoint from which the batches after those delivered can be made.
+    pub fn checkpoint(&self) -> Option<&Checkpoint> {
+        self.checkpoint.as_ref()
+    }
 
     fn notice(&mut self, state: &mut State) -> Option<Kind> {
-        let reader = state.readers.get_mut(&self.id)?;
-        let Some(death) = state.datasets[reader.pool.0].deaths.after(self.deaths_seen).next()
-        else {
-            return reader.notices.pop_front();
-        };
-        self.deaths_seen = death.id?;
-        Some(Kind::Death(Box::new(death.clone())))
+        let death = state.next_death(state.readers.get(&self.id)?.pool, &mut self.deaths_seen);
+        death.or_else(|| state.readers.get_mut(&self.id)?.notices.pop_front())
     }
 
     fn data(&mut self, state: &mut State, chunk: u64, now: Instant) -> Option<Kind> {
         let reader = state.readers.get_mut(&self.id)?;
         let (index, made, identity, data) = match state.scheduler.next(self.id, now) {
             Next::Wait => return None,
-            Next::End => return Some(Kind::End(End { batches: reader.plan.batches })),
+            Next::End => return Some(Kind::End(End { batches: reader.sent })),
             Next::Failed(failure) => return Some(Kind::Failure(failure)),
             Next::Batch { number, offset, payload } => (
                 number,
-                payload.index[offset as usize],
+                payload.index[offset as usize].clone(),
                 (payload.serial, number),
                 payload.data.clone(),
             ),
@@ -94,6 +204,8 @@ impl Reading {
             dataset.bytes.add(made.size as f64, now);
             reader.samples.add(made.samples as f64, now);
             reader.sent += 1;
+            reader.plan.forget(index);
+            self.checkpoint = made.checkpoint.or(self.checkpoint.take());
         }
         Some(if start > 0 {
             Kind::Chunk(data)

@@ -31,8 +31,9 @@ pub fn dataset(engine: &Engine, state: &State, pool: PoolId, now: Instant) -> Da
     dataset.workers.sort_by_key(|worker| worker.index);
     match &state.datasets[pool.0].condition {
         Condition::Starting => dataset.set_state(DatasetState::Starting),
-        Condition::Ready { length, fingerprint } => {
+        Condition::Ready { length, lanes, fingerprint } => {
             dataset.set_state(DatasetState::Ready);
+            dataset.lanes = lanes.unwrap_or(0);
             (dataset.length, dataset.fingerprint) = (*length, fingerprint.clone());
         }
         Condition::Failed(reason) => {
@@ -47,10 +48,10 @@ pub fn server(engine: &Engine, state: &State, now: Instant) -> StatusResponse {
     let datasets = state.datasets.iter().enumerate().map(|(index, known)| {
         let readers = state.readers.values().filter(|reader| reader.pool == PoolId(index));
         let trainers = readers.map(|reader| Trainer {
-            peer: reader.peer.clone(),
+            peer: reader.label.clone(),
             epoch: reader.plan.epoch,
             batches_sent: reader.sent,
-            batches: reader.plan.batches,
+            batches: reader.plan.batches.unwrap_or(0),
             samples_per_second: reader.samples.get(now),
             waiting: reader.waiting.get(now),
         });

@@ -5,6 +5,7 @@
 
 pub mod cgroup;
 pub mod channel;
+pub mod fork;
 pub mod lines;
 pub mod process;
 pub mod procfs;

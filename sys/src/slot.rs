@@ -24,6 +24,8 @@ pub enum Activity {
     /// Loading all samples in one call.
     Samples,
     Collate,
+    /// Making a lane's earlier batches again. The number only shows that it moves.
+    Replay(u32),
 }
 
 /// Where in its shard a worker is.
@@ -41,6 +43,8 @@ pub enum Termination {
     /// This process sent it; 0 stands for one outside the pid namespace.
     SentBy(u32),
 }
+
+const REPLAY: u32 = 1 << 31;
 
 #[repr(C)]
 struct Fields {
@@ -81,6 +85,7 @@ impl Slot {
                 Activity::Samples => 2,
                 Activity::Collate => 3,
                 Activity::Sample(offset) => 4 + u64::from(offset),
+                Activity::Replay(count) => u64::from(REPLAY | count),
             };
             u64::from(task) << 32 | stage
         });
@@ -94,6 +99,7 @@ impl Slot {
             1 => Activity::SetEpoch,
             2 => Activity::Samples,
             3 => Activity::Collate,
+            stage @ REPLAY.. => Activity::Replay(stage - REPLAY),
             stage => Activity::Sample(stage - 4),
         };
         Some(Position { task: (word >> 32) as u32, activity })

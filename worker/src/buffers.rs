@@ -42,9 +42,33 @@ impl Buffers {
             descriptors: Vec::new(),
         }
     }
+
+    /// For one batch that is not sent. It takes the place of the last such batch.
+    pub(crate) fn scratch(&mut self) -> Output<'_> {
+        let latest = self.created;
+        self.mapped.retain(|&id, _| id == latest);
+        self.output(&Shard { spare_buffer: Some(latest), ..Shard::default() })
+    }
 }
 
 impl Output<'_> {
+    /// The latest batch and its payload.
+    pub(crate) fn latest(&mut self) -> Option<(&mut Made, &[u8])> {
+        let filled = self.filled.last_mut()?;
+        let made = filled.batches.last_mut()?;
+        let bytes = &self.buffers.mapped[&filled.buffer].bytes()[made.offset as usize..];
+        let size = made.size as usize;
+        Some((made, &bytes[..size]))
+    }
+
+    pub(crate) fn discard_latest(&mut self) {
+        self.filled.last_mut().and_then(|filled| filled.batches.pop());
+        if self.filled.pop_if(|filled| filled.batches.is_empty()).is_some_and(|empty| empty.new) {
+            self.descriptors.pop();
+            self.buffers.mapped.remove(&self.buffers.created);
+        }
+    }
+
     /// Adds a batch. The caller fills in each span of the payload that this returns.
     pub fn add(&mut self, layout: &Layout, samples: usize) -> io::Result<&mut [u8]> {
         let size = layout.size();
@@ -61,6 +85,7 @@ impl Output<'_> {
             size: size as u64,
             layout_offset: layout.tree_offset() as u64,
             samples: samples as u64,
+            ..Made::default()
         });
         let memory = self.buffers.mapped.get_mut(&filled.buffer).expect("it is mapped");
         let payload = &mut memory.bytes_mut()[offset..offset + size];

@@ -4,14 +4,14 @@ use std::{thread, time::Duration};
 
 use shardfeed_proto::{
     DType,
-    channel::{Setup, Task},
+    channel::{Description, Setup, Task},
     layout::Planner,
     mix::mix,
     v1::{Sequence, node::Kind},
 };
 use shardfeed_sys::slot::Activity;
 
-use crate::{Factory, Fault, Output, Progress, Source};
+use crate::{Factory, Fault, Loaded, Output, Progress, Source};
 
 const LENGTH: u64 = 10_000;
 const PICTURE: [u64; 3] = [3, 32, 32];
@@ -28,8 +28,8 @@ impl Factory for Demo {
 }
 
 impl Source for Demo {
-    fn length(&self) -> u64 {
-        LENGTH
+    fn describe(&mut self, _: bool) -> Description {
+        Description { length: Some(LENGTH), ..Description::default() }
     }
 
     fn set_epoch(&mut self, _: u64, _: u64) -> Result<(), Fault> {
@@ -43,7 +43,7 @@ impl Source for Demo {
         _: bool,
         progress: Progress<'_>,
         output: &mut Output<'_>,
-    ) -> Result<(), Fault> {
+    ) -> Result<Loaded, Fault> {
         let count = task.samples.len() as u64;
         let mut planner = Planner::default();
         let (pictures, pixels) = planner.tensor(DType::UINT8, [&[count], &PICTURE[..]].concat());
@@ -61,6 +61,6 @@ impl Source for Demo {
             }
             payload[numbers.range()][offset * 8..][..8].copy_from_slice(&sample.to_le_bytes());
         }
-        Ok(())
+        Ok(Loaded::Batch)
     }
 }

@@ -25,12 +25,11 @@ pub(crate) fn separate_offsets() -> io::Result<()> {
     let numbers: Vec<RawFd> = names.filter_map(|name| name.to_str()?.parse().ok()).collect();
     for number in numbers {
         let link = format!("/proc/self/fd/{number}");
-        if fs::metadata(&link).is_ok_and(|file| file.is_file()) {
-            reopen(number, &link).map_err(|error| {
-                let path = fs::read_link(&link).unwrap_or_default();
-                let advice = "set start = \"spawn\" to have each worker open it";
-                io::Error::other(format!("cannot reopen {}: {error}; {advice}", path.display()))
-            })?;
+        let is_file = fs::metadata(&link).is_ok_and(|file| file.is_file());
+        if is_file && let Err(error) = reopen(number, &link) {
+            // It need not be the dataset's: a trainer's descriptors are inherited too.
+            let path = fs::read_link(&link).unwrap_or_default();
+            eprintln!("shardfeed: workers share their offset in {}: {error}", path.display());
         }
     }
     Ok(())

@@ -37,7 +37,8 @@ use shardfeed_sys::{
 };
 
 /// Keeps the command that the owner names on `lifeline`, and returns when all of it is gone.
-pub fn run(lifeline: OwnedFd) -> io::Result<()> {
+/// With `adopted`, that child of this process is the command, and is running already.
+pub fn run(lifeline: OwnedFd, adopted: Option<u32>) -> io::Result<()> {
     let signals = catch_signals()?;
     prctl::set_child_subreaper(true)?;
     prctl::set_name(c"shardfeed-keep")?;
@@ -52,9 +53,12 @@ pub fn run(lifeline: OwnedFd) -> io::Result<()> {
     let Some(owner) = owner.filter(|_| getppid().as_raw() as u32 == keep.owner_pid) else {
         return Ok(());
     };
-    let mut keeper = Keeper { lifeline, signals, command: None };
+    let mut keeper = Keeper { lifeline, signals, command: adopted };
 
-    keeper.start(&keep);
+    match adopted {
+        Some(pid) => keeper.tell(Kind::Started(pid)),
+        None => keeper.start(&keep),
+    }
     let watched = keeper.watch(&owner);
     keeper.sweep(Duration::from_millis(keep.grace_ms));
     remove_socket_files(&keep, &owner);
@@ -114,6 +118,7 @@ impl Keeper {
     /// Returns when the command has ended or the owner has let go.
     fn watch(&mut self, owner: &PidFd) -> io::Result<()> {
         self.lifeline.set_nonblocking()?;
+        self.reap_children(false);
         while let Some(command) = self.command {
             match self.lifeline.try_receive::<KeeperRequest>() {
                 Ok(Some(KeeperRequest { kind: Some(keeper_request::Kind::Signal(number)) })) => {

@@ -6,12 +6,14 @@
 
 mod buffers;
 pub mod demo;
+pub mod embedded;
 mod inherited;
 pub mod keeper;
+mod lane;
 mod signals;
 mod source;
 pub mod template;
 mod work;
 
 pub use buffers::Output;
-pub use source::{Factory, Fault, Progress, Source};
+pub use source::{Factory, Fault, Loaded, Progress, Snapshot, Source};

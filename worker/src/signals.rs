@@ -13,7 +13,7 @@ use std::{
     process, ptr,
     sync::{
         OnceLock,
-        atomic::{AtomicI32, AtomicU32, Ordering::Relaxed},
+        atomic::{AtomicI32, AtomicPtr, AtomicU32, Ordering::Relaxed},
     },
 };
 
@@ -25,8 +25,8 @@ type Handler = extern "C" fn(c_int, *mut siginfo_t, *mut c_void);
 static INSTALLER: AtomicU32 = AtomicU32::new(0);
 /// The pids of the owner, the keeper and, for a worker, the template.
 static SUPERVISORS: [AtomicU32; 3] = [const { AtomicU32::new(0) }; 3];
-/// Set in workers only.
-static SLOT: OnceLock<Slot> = OnceLock::new();
+/// Null in a template, also in one that was forked from another pool's worker.
+static SLOT: AtomicPtr<Slot> = AtomicPtr::new(ptr::null_mut());
 /// What handled SIGSEGV and SIGBUS before us: Python's faulthandler, if there is one.
 static FAULT_ACTIONS: OnceLock<[libc::sigaction; 2]> = OnceLock::new();
 static CHILD_ALARM: AtomicI32 = AtomicI32::new(-1);
@@ -56,6 +56,24 @@ fn die_by(signal: c_int) {
     unsafe { libc::raise(signal) };
 }
 
+fn slot() -> Option<&'static Slot> {
+    // SAFETY: a slot that was stored is never freed.
+    unsafe { SLOT.load(Relaxed).as_ref() }
+}
+
+/// Takes away the handlers of the process that we were forked from, which are not meant for us.
+/// Those for faults stay, since faulthandler would not install them a second time.
+pub(crate) fn drop_inherited_handlers() {
+    let faults = [SIGSEGV, SIGBUS, libc::SIGFPE, libc::SIGABRT, libc::SIGILL];
+    for signal in (1..=libc::SIGRTMAX()).filter(|signal| !faults.contains(signal)) {
+        let previous = install(signal, None);
+        if previous.sa_sigaction == libc::SIG_IGN && signal != SIGCHLD {
+            // SAFETY: the action is one that the kernel gave us.
+            unsafe { libc::sigaction(signal, &previous, ptr::null_mut()) };
+        }
+    }
+}
+
 fn in_installer() -> bool {
     process::id() == INSTALLER.load(Relaxed)
 }
@@ -63,6 +81,7 @@ fn in_installer() -> bool {
 /// A template exits on SIGTERM from a supervisor, and disregards it from anyone else: a job
 /// scheduler sends it to every process, and the trainer may still need batches to save its state.
 pub(crate) fn become_template(owner: u32, keeper: u32) {
+    SLOT.store(ptr::null_mut(), Relaxed);
     SUPERVISORS[0].store(owner, Relaxed);
     SUPERVISORS[1].store(keeper, Relaxed);
     // Before the handler that writes the stack, which then calls this one.
@@ -94,7 +113,8 @@ pub(crate) fn become_worker(template: u32, slot: Slot) -> &'static Slot {
     // SAFETY: with the handler gone, nothing else knows this descriptor.
     unsafe { libc::close(CHILD_ALARM.swap(-1, Relaxed)) };
     SUPERVISORS[2].store(template, Relaxed);
-    let slot = SLOT.get_or_init(|| slot);
+    let slot = Box::leak(Box::new(slot));
+    SLOT.store(slot, Relaxed);
     take_over();
     slot
 }
@@ -112,7 +132,7 @@ extern "C" fn on_terminate(signal: c_int, info: *mut siginfo_t, _: *mut c_void) 
     // SAFETY: the kernel passes a valid `info`, and for SIGTERM it holds the sender.
     let sender = unsafe { (*info).si_pid() } as u32;
     let dismissed = sender != 0 && SUPERVISORS.iter().any(|pid| pid.load(Relaxed) == sender);
-    match (SLOT.get(), dismissed) {
+    match (slot(), dismissed) {
         (None, false) => {}
         (None, true) => exit(0),
         (Some(slot), true) => {
@@ -153,7 +173,7 @@ extern "C" fn on_fault(signal: c_int, info: *mut siginfo_t, _: *mut c_void) {
 }
 
 extern "C" fn on_stack_written(_: c_int, _: *mut siginfo_t, _: *mut c_void) {
-    if in_installer() && SLOT.get().is_some_and(Slot::finish_stack) {
+    if in_installer() && slot().is_some_and(Slot::finish_stack) {
         // SAFETY: always allowed.
         unsafe { libc::raise(libc::SIGSTOP) };
     }

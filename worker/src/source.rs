@@ -4,7 +4,7 @@ use std::{io, os::fd::BorrowedFd};
 
 use nix::unistd::ForkResult;
 use shardfeed_proto::{
-    channel::{Setup, Task},
+    channel::{Description, Lane, Setup, Task},
     v1::SampleError,
 };
 use shardfeed_sys::slot::{Activity, Position, Slot};
@@ -13,19 +13,47 @@ use crate::Output;
 
 /// A dataset, built and ready to make batches.
 pub trait Source {
-    fn length(&self) -> u64;
+    /// With `try_splitting`, an iterable source may use itself up to fill in `splits`.
+    fn describe(&mut self, try_splitting: bool) -> Description;
 
     /// Called before the first batch, and whenever a batch has another epoch or seed than the last.
     fn set_epoch(&mut self, epoch: u64, seed: u64) -> Result<(), Fault>;
 
-    /// Writes one batch to `output`. Its bytes may depend on the epoch and the task alone.
+    /// Writes one batch to `output`. Its bytes may depend on the epoch and the task alone or, in a
+    /// lane, on the batches before it.
     fn load(
         &mut self,
         task: &Task,
         collate: bool,
         progress: Progress<'_>,
         output: &mut Output<'_>,
-    ) -> Result<(), Fault>;
+    ) -> Result<Loaded, Fault>;
+
+    /// Goes to the start of a lane, or to where one of its snapshots was taken.
+    fn enter_lane(&mut self, _lane: &Lane, _state: Option<&[u8]>) -> Result<(), Fault> {
+        Ok(())
+    }
+
+    /// Called after each batch of a lane.
+    fn snapshot(&mut self) -> Result<Option<Snapshot>, Fault> {
+        Ok(None)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Loaded {
+    Batch,
+    /// A batch, after which the lane has no more.
+    Last,
+    /// The lane had no more.
+    Nothing,
+}
+
+pub enum Snapshot {
+    /// The state after the latest batch.
+    Now(Vec<u8>),
+    /// The state in which the lane started, from a source that can only be replayed.
+    Start(Vec<u8>),
 }
 
 /// Builds a [`Source`], and knows what its runtime needs around a fork.
@@ -42,12 +70,16 @@ pub trait Factory {
         None
     }
 
-    #[allow(unsafe_code)]
-    fn fork(&mut self) -> nix::Result<ForkResult> {
-        // SAFETY: a template has one thread unless its source starts more, and such a source
-        // overrides this.
-        unsafe { nix::unistd::fork() }
+    /// Calls `fork`, with whatever has to be done before and after.
+    fn around_fork(
+        &mut self,
+        fork: &mut dyn FnMut() -> nix::Result<ForkResult>,
+    ) -> nix::Result<ForkResult> {
+        fork()
     }
+
+    /// Called in each new worker, once the dataset is built.
+    fn start_worker(&mut self, _index: u32) {}
 }
 
 /// Why a batch could not be made.
@@ -74,11 +106,18 @@ impl From<io::Error> for Fault {
 pub struct Progress<'a> {
     pub(crate) slot: &'a Slot,
     pub(crate) task: u32,
+    /// While a lane is replayed: the number of the batch's first item.
+    pub(crate) replaying: Option<u32>,
 }
 
 impl Progress<'_> {
     #[inline]
     pub fn about_to(self, activity: Activity) {
+        let activity = match (self.replaying, activity) {
+            (None, _) => activity,
+            (Some(first), Activity::Sample(offset)) => Activity::Replay(first.wrapping_add(offset)),
+            (Some(first), _) => Activity::Replay(first),
+        };
         self.slot.set_position(Some(Position { task: self.task, activity }));
     }
 }

@@ -23,8 +23,7 @@ use nix::{
 use shardfeed_proto::{
     VERSION,
     channel::{
-        Exited, Fork, ForkFailed, Forked, Ready, Setup, Start, TemplateEvent, template_event::Kind,
-        worker_event,
+        Exited, Fork, Ready, Setup, Start, TemplateEvent, template_event::Kind, worker_event,
     },
     text::clip,
 };
@@ -55,6 +54,7 @@ fn live(mut control: Channel, factory: &mut dyn Factory) -> io::Result<()> {
     prctl::set_pdeathsig(Signal::SIGKILL)?;
     // What a dead worker leaves behind stays below us, where a sweep finds it without the keeper.
     prctl::set_child_subreaper(true)?;
+    inherited::separate_offsets()?;
     let setup: Setup = control.receive()?;
     let stack_file = control.descriptor()?;
     signals::become_template(setup.owner_pid, getppid().as_raw() as u32);
@@ -102,6 +102,13 @@ fn build(setup: &Setup, factory: &mut dyn Factory) -> Result<Box<dyn Source>, St
     })
 }
 
+#[allow(unsafe_code)]
+pub(crate) fn fork() -> nix::Result<ForkResult> {
+    // SAFETY: the child uses none of the runtimes, loggers or locks of any other thread, and glibc
+    // keeps its allocator usable. What the user's code relies on is the user's to know.
+    unsafe { nix::unistd::fork() }
+}
+
 fn tell(control: &mut Channel, kind: Kind, descriptors: Vec<OwnedFd>) -> io::Result<()> {
     control.send(&TemplateEvent { kind: Some(kind) }, descriptors)
 }
@@ -128,14 +135,12 @@ impl Template {
             self.sweeps.retain_mut(|sweep| sweep.pass() == Progress::Pending);
 
             while asked {
-                let Fork { worker } = self.control.receive()?;
                 let newborn = Newborn::receive(self.pid, &mut self.control)?;
-                match factory.fork() {
+                match factory.around_fork(&mut fork) {
                     Ok(ForkResult::Child) => return Ok(newborn),
-                    Ok(ForkResult::Parent { child }) => self.announce(worker, child)?,
+                    Ok(ForkResult::Parent { child }) => self.announce(child)?,
                     Err(errno) => {
-                        let failed = ForkFailed { worker, errno: errno as i32 };
-                        tell(&mut self.control, Kind::ForkFailed(failed), Vec::new())?;
+                        tell(&mut self.control, Kind::ForkFailed(errno as i32), Vec::new())?;
                     }
                 }
                 asked = self.control.has_unread();
@@ -143,12 +148,12 @@ impl Template {
         }
     }
 
-    fn announce(&mut self, worker: u32, child: Pid) -> io::Result<()> {
+    fn announce(&mut self, child: Pid) -> io::Result<()> {
         let pid = child.as_raw() as u32;
         self.workers.insert(pid);
         // Opened before we reap the child, so it cannot be another process.
         let handle = PidFd::open(pid)?;
-        tell(&mut self.control, Kind::Forked(Forked { worker, pid }), vec![handle.into()])
+        tell(&mut self.control, Kind::Forked(pid), vec![handle.into()])
     }
 
     fn bury_children(&mut self) -> io::Result<()> {
@@ -168,6 +173,7 @@ impl Template {
 /// What a worker starts with.
 struct Newborn {
     template: u32,
+    request: Fork,
     socket: OwnedFd,
     slot: OwnedFd,
     stack_file: OwnedFd,
@@ -179,6 +185,7 @@ impl Newborn {
     fn receive(template: u32, control: &mut Channel) -> io::Result<Self> {
         Ok(Self {
             template,
+            request: control.receive()?,
             socket: control.descriptor()?,
             slot: control.descriptor()?,
             stack_file: control.descriptor()?,
@@ -206,15 +213,16 @@ impl Newborn {
         factory.write_stacks_to(self.stack_file.as_fd());
 
         let mut channel = Channel::new(self.socket);
-        let source = inherited::separate_offsets()
-            .map_err(|error| error.to_string())
-            .and_then(|()| source.map_or_else(|| build(setup, factory), Ok));
-        match source {
-            Ok(source) => {
+        inherited::separate_offsets()?;
+        match source.map_or_else(|| build(setup, factory), Ok) {
+            Ok(mut source) => {
                 // Building may have replaced the handlers.
                 signals::take_over();
                 factory.write_stacks_to(self.stack_file.as_fd());
                 signals::explain_faults();
+                factory.start_worker(self.request.worker);
+                let description = source.describe(self.request.try_splitting);
+                channel.send(&work::event(worker_event::Kind::Ready(description)), Vec::new())?;
                 work::serve(source, &mut channel, slot)
             }
             Err(reason) => {

@@ -6,7 +6,7 @@ use std::{
 };
 
 use shardfeed_proto::{
-    channel::{Done, Shard, WorkerEvent, worker_event::Kind},
+    channel::{Done, Shard, Task, WorkerEvent, worker_event::Kind},
     layout::Layout,
     text::clip,
 };
@@ -15,7 +15,7 @@ use shardfeed_sys::{
     slot::{Activity, Slot},
 };
 
-use crate::{Fault, Output, Progress, Source, buffers::Buffers, signals};
+use crate::{Fault, Loaded, Output, Progress, Source, buffers::Buffers, lane::Place, signals};
 
 /// The most bytes of an exception's message, and of its traceback.
 pub(crate) const TEXT_LIMIT: usize = 64 << 10;
@@ -26,6 +26,7 @@ struct Worker<'a> {
     pid: u32,
     /// The epoch and its seed, as the source was last told them.
     epoch: Option<(u64, u64)>,
+    lane: Option<Place>,
 }
 
 pub(crate) fn event(kind: Kind) -> WorkerEvent {
@@ -34,14 +35,13 @@ pub(crate) fn event(kind: Kind) -> WorkerEvent {
 
 /// Works until the coordinator closes the channel.
 pub(crate) fn serve(source: Box<dyn Source>, channel: &mut Channel, slot: &Slot) -> io::Result<()> {
-    channel.send(&event(Kind::Ready(source.length())), Vec::new())?;
-    let mut worker = Worker { source, slot, pid: process::id(), epoch: None };
+    let mut worker = Worker { source, slot, pid: process::id(), epoch: None, lane: None };
     let mut buffers = Buffers::default();
     loop {
         let shard: Shard = channel.receive()?;
         let mut output = buffers.output(&shard);
         let mut done = Done::default();
-        match worker.make(&shard, &mut output) {
+        match worker.make(&shard, &mut output, &mut done) {
             Ok(()) => {}
             Err(Fault::Worker(error)) => return Err(io::Error::other(error)),
             Err(Fault::Sample { mut error, skippable }) => {
@@ -58,31 +58,59 @@ pub(crate) fn serve(source: Box<dyn Source>, channel: &mut Channel, slot: &Slot)
 }
 
 impl Worker<'_> {
-    fn make(&mut self, shard: &Shard, output: &mut Output<'_>) -> Result<(), Fault> {
+    fn make(
+        &mut self,
+        shard: &Shard,
+        output: &mut Output<'_>,
+        done: &mut Done,
+    ) -> Result<(), Fault> {
+        let mut progress = Progress { slot: self.slot, task: 0, replaying: None };
+        // Taken out, so that after a fault the worker counts as being nowhere.
+        let (epoch, lane) = (self.epoch.take(), self.lane.take());
+        progress.about_to(Activity::SetEpoch);
+        if epoch != Some((shard.epoch, shard.epoch_seed)) {
+            self.source.set_epoch(shard.epoch, shard.epoch_seed)?;
+        }
+        self.epoch = Some((shard.epoch, shard.epoch_seed));
+        let mut place = None;
+        if let Some(wanted) = &shard.lane {
+            place = Place::reach(lane, wanted, !shard.uncollated, &mut *self.source, progress)?;
+            done.diverged = place.is_none();
+        }
+
         let deadline = Instant::now() + Duration::from_micros(shard.time_limit_us);
-        let epoch = Some((shard.epoch, shard.epoch_seed));
-        for (task, index) in shard.tasks.iter().zip(0..) {
-            let progress = Progress { slot: self.slot, task: index };
-            if self.epoch != epoch {
-                self.epoch = None;
-                progress.about_to(Activity::SetEpoch);
-                self.source.set_epoch(shard.epoch, shard.epoch_seed)?;
-                self.epoch = epoch;
+        for task in shard.tasks.iter().filter(|_| !done.diverged) {
+            let loaded = self.load(task, !shard.uncollated, progress, output)?;
+            if let Some(place) = place.as_mut().filter(|_| loaded != Loaded::Nothing) {
+                place.note_batch(&mut *self.source, output)?;
             }
-            if task.samples.is_empty() {
-                output.add(&Layout::default(), 0)?;
-                continue;
-            }
-            let loaded = self.source.load(task, !shard.uncollated, progress, output);
-            // A sample may fork and let its child return, which would then speak on our channel.
-            if process::id() != self.pid {
-                signals::exit(0);
-            }
-            loaded?;
-            if output.is_full() || Instant::now() >= deadline {
+            done.ended = loaded != Loaded::Batch;
+            if done.ended || output.is_full() || Instant::now() >= deadline {
                 break;
             }
+            progress.task += 1;
         }
+        self.lane = place;
         Ok(())
+    }
+
+    fn load(
+        &mut self,
+        task: &Task,
+        collate: bool,
+        progress: Progress<'_>,
+        output: &mut Output<'_>,
+    ) -> Result<Loaded, Fault> {
+        // Every sample has been left out.
+        if task.samples.is_empty() && task.keys.is_empty() {
+            output.add(&Layout::default(), 0)?;
+            return Ok(Loaded::Batch);
+        }
+        let loaded = self.source.load(task, collate, progress, output);
+        // A sample may fork and let its child return, which would then speak on our channel.
+        if process::id() != self.pid {
+            signals::exit(0);
+        }
+        loaded
     }
 }

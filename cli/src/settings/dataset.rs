@@ -2,11 +2,11 @@
 
 use std::{ffi::OsStr, num::NonZero, path::Path};
 
-use anyhow::{bail, ensure};
+use anyhow::{Context, bail, ensure};
 use clap::{Args, ValueEnum};
 use serde::Deserialize;
 use serde_json::{Map, Value};
-use shardfeed_server::{DatasetConfig, DatasetOptions};
+use shardfeed_server::{DatasetConfig, DatasetOptions, Template};
 
 use super::{
     source::PythonName,
@@ -68,6 +68,11 @@ pub struct DatasetSettings {
     /// A Python callable to apply to each sample, named like a source
     #[arg(long, env = "SHARDFEED_TRANSFORM", value_name = "CALLABLE")]
     transform: Option<String>,
+
+    /// Processes among which an iterable dataset is split [default: 8 if it splits itself by
+    /// get_worker_info, else 1]
+    #[arg(long, env = "SHARDFEED_LANES", value_name = "N")]
+    lanes: Option<NonZero<u32>>,
 }
 
 fn keywords(text: &str) -> Result<Map<String, Value>, String> {
@@ -75,6 +80,15 @@ fn keywords(text: &str) -> Result<Map<String, Value>, String> {
 }
 
 impl DatasetSettings {
+    /// From an object with the file's keys. An error names the key.
+    pub fn from_json(text: &str) -> anyhow::Result<Self> {
+        let all: Map<String, Value> = serde_json::from_str(text)?;
+        all.into_iter().try_fold(Self::default(), |settings, (key, value)| {
+            let one = Value::Object([(key.clone(), value)].into_iter().collect());
+            Ok(settings.or(serde_json::from_value(one).context(key)?))
+        })
+    }
+
     /// Takes what is not set here from `other`.
     pub fn or(self, other: Self) -> Self {
         Self {
@@ -88,6 +102,7 @@ impl DatasetSettings {
             args: self.args.or(other.args),
             collate: self.collate.or(other.collate),
             transform: self.transform.or(other.transform),
+            lanes: self.lanes.or(other.lanes),
         }
     }
 
@@ -106,7 +121,13 @@ impl DatasetSettings {
         for name in [&self.source, &self.collate, &self.transform].into_iter().flatten() {
             PythonName::parse(name)?.check_file()?;
         }
-        let Some(source) = self.source else { bail!("it has no source") };
+        let Some(source) = self.source.take() else { bail!("it has no source") };
+        let template =
+            Template::Command(vec![python.into(), "-m".into(), "shardfeed._template".into()]);
+        Ok(DatasetConfig { name, source, template, options: self.into_options()?, pinned: false })
+    }
+
+    pub fn into_options(self) -> anyhow::Result<DatasetOptions> {
         let defaults = DatasetOptions::default();
         let options = DatasetOptions {
             workers: self.workers.unwrap_or(defaults.workers),
@@ -124,13 +145,15 @@ impl DatasetSettings {
             args: self.args.unwrap_or_default(),
             collate: self.collate,
             transform: self.transform,
+            lanes: self.lanes,
         };
         ensure!(
             options.workers.get() <= MAX_WORKERS,
             "workers is above the limit of {MAX_WORKERS}"
         );
-        let template = vec![python.into(), "-m".into(), "shardfeed._template".into()];
-        Ok(DatasetConfig { name, source, template, options })
+        let lanes = options.lanes.map_or(1, NonZero::get) as usize;
+        ensure!(lanes <= MAX_WORKERS, "lanes is above the limit of {MAX_WORKERS}");
+        Ok(options)
     }
 }
 

@@ -15,12 +15,12 @@ use shardfeed_proto::v1::{
 use tonic::{Response, Status, transport::Channel};
 use tonic_health::pb::{HealthCheckRequest, health_check_response, health_client::HealthClient};
 
-pub(crate) use self::read::{Arrival, Wanted};
 use self::retry::Retry;
 use crate::{
     Connection, Error, Warning, Watch,
     background::{Background, ProcessLocal, Reporter, Task, closed},
     dial::Failed,
+    intake::{Arrival, Wanted},
     memory::Recycler,
 };
 

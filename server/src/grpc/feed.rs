@@ -13,7 +13,7 @@ use tokio_stream::Stream;
 use tonic::{Request, Response, Status};
 
 use super::listener::Peer;
-use crate::{Coordinator, Reading, Refusal};
+use crate::{Coordinator, Read, Refusal};
 
 /// Large enough that framing costs little, and small enough to stay in the processor's cache on its
 /// way through the encoder and the decoder.
@@ -27,6 +27,8 @@ impl From<Refusal> for Status {
             Refusal::NoSuchDataset(message) => Self::not_found(message),
             Refusal::BadRequest(error) => Self::invalid_argument(error.to_string()),
             Refusal::Failed(failure) => (*failure).into(),
+            Refusal::QueueGone => Self::out_of_range(refusal.to_string()),
+            Refusal::TooManyQueues => Self::resource_exhausted(refusal.to_string()),
             Refusal::Stopping(error) => Self::unavailable(error.to_string()),
         }
     }
@@ -59,7 +61,7 @@ impl FeedService for Feed {
 
 /// A failure goes out twice: whole as a message, and then shortened as the status.
 pub enum Responses {
-    Open(Reading),
+    Open(Box<dyn Read>),
     Report(Box<Failure>),
     Status(Status),
     Done,

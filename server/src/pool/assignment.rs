@@ -1,24 +1,34 @@
 //! A shard as a worker is told it, and the way back from a worker's slot to a sample.
 
-use shardfeed_proto::channel;
+use std::{io, sync::Arc};
+
+use shardfeed_proto::{
+    channel::{self, Done},
+    v1::{SampleError, failure},
+};
 use shardfeed_sys::slot::{Activity, Position};
 
 use super::report::Doing;
 use crate::{
+    buffers::Batches,
     plan::Plan,
-    scheduler::{SHARD_TIME, Shard},
+    scheduler::{Outcome, Parcel, SHARD_TIME, Shard},
 };
 
 pub struct Assignment {
     pub shard: Shard,
+    pub plan: Arc<Plan>,
     pub message: channel::Shard,
 }
 
 impl Assignment {
-    pub fn new(shard: Shard, plan: &Plan) -> Self {
+    pub fn new(shard: Shard, plan: Arc<Plan>) -> Self {
         let task = |batch| {
             let mut task = plan.task(batch);
             task.samples.retain(|sample| !shard.care.leave_out.contains(sample));
+            if task.samples.is_empty() && !shard.care.leave_out.is_empty() {
+                task.keys.clear();
+            }
             task.probe = shard.care.probe;
             task
         };
@@ -30,9 +40,40 @@ impl Assignment {
             // Where the estimates are far off, the rest of the shard is better cut anew.
             time_limit_us: 4 * SHARD_TIME.as_micros() as u64,
             byte_limit: shard.bytes,
+            lane: plan.lane.as_ref().map(|lane| lane.at(shard.batches.start)),
             ..channel::Shard::default()
         };
-        Self { shard, message }
+        Self { shard, plan, message }
+    }
+
+    /// Checks a worker's answer. Returns the first batch that was not made, and what came of the shard.
+    pub fn outcome(
+        &self,
+        parcels: Vec<Parcel<Batches>>,
+        done: Done,
+        dataset: &str,
+    ) -> io::Result<(u64, Outcome<Batches>)> {
+        let made = parcels.iter().map(|parcel| parcel.batches).sum::<u64>();
+        let (answered, asked) =
+            (made + u64::from(done.error.is_some()), self.message.tasks.len() as u64);
+        if answered > asked || !(answered > 0 || done.ended || done.diverged) {
+            return Err(io::Error::other(format!("{answered} batches for a shard of {asked}")));
+        }
+        let mut failure = done.error.map(|error| {
+            let sample = error.sample.filter(|_| done.skippable);
+            (
+                failure::Kind::SampleError(SampleError { dataset: dataset.into(), ..error }).into(),
+                sample,
+            )
+        });
+        if let Some(lane) = &self.plan.lane {
+            parcels
+                .iter()
+                .flat_map(|parcel| &parcel.payload.index)
+                .for_each(|made| lane.note_batch(made));
+            failure = failure.or_else(|| done.diverged.then(|| (lane.divergence(dataset), None)));
+        }
+        Ok((self.shard.batches.start + made, Outcome { parcels, failure }))
     }
 
     /// The batch and the activity that a slot's position stands for.
@@ -42,6 +83,7 @@ impl Assignment {
             let doing = match activity {
                 Activity::SetEpoch => Doing::SetEpoch,
                 Activity::Sample(offset) => Doing::Sample(*samples.get(offset as usize)?),
+                Activity::Replay(_) => Doing::Replaying,
                 Activity::Samples => Doing::Samples(samples.len()),
                 Activity::Collate => Doing::Collating(samples.len()),
             };

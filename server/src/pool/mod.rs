@@ -4,6 +4,7 @@
 //! [`worker`] talks to one. This module starts the tree again.
 
 mod assignment;
+mod launch;
 mod link;
 mod memory;
 mod output;
@@ -18,9 +19,13 @@ use std::{io, sync::Arc, time::Duration};
 
 use shardfeed_proto::v1::WorkerDied;
 use shardfeed_sys::lines::printable;
-use tokio::task::JoinSet;
+use tokio::{
+    sync::{mpsc, watch},
+    task::JoinSet,
+};
 
-use self::{memory::Memory, output::Forwarder, report::Death, tree::End};
+pub use self::seat::LaneSeat;
+use self::{memory::Memory, output::Forwarder, report::Death, seat::Seating, tree::End};
 use crate::{Condition, DatasetConfig, Start, engine::Engine, ids::PoolId};
 
 /// How many failed starts in a row a dataset that has worked before may have, while its readers
@@ -36,6 +41,8 @@ struct Pool {
     engine: Arc<Engine>,
     memory: Arc<Memory>,
     output: Forwarder,
+    /// That of the tree whose template is ready, if there is one.
+    seating: watch::Sender<Option<Seating>>,
 }
 
 pub fn start_all(engine: &Arc<Engine>, tasks: &mut JoinSet<()>) -> io::Result<()> {
@@ -44,7 +51,11 @@ pub fn start_all(engine: &Arc<Engine>, tasks: &mut JoinSet<()>) -> io::Result<()
     let mut pools = JoinSet::new();
     for id in (0..engine.config.datasets.len()).map(PoolId) {
         let (engine, memory, output) = (engine.clone(), memory.clone(), output.clone());
-        pools.spawn(Pool { id, engine, memory, output }.supervise());
+        let (lanes, wanted) = mpsc::unbounded_channel();
+        engine.with(|state, _| state.datasets[id.0].lanes = Some(lanes));
+        let pool = Pool { id, engine, memory, output, seating: watch::Sender::new(None) };
+        pools.spawn(seat::fill_lanes(pool.clone(), wanted));
+        pools.spawn(pool.supervise());
     }
     tasks.spawn(memory.watch(engine.clone()));
     tasks.spawn(async {

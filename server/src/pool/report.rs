@@ -24,6 +24,7 @@ pub enum Doing {
     Starting,
     Nothing,
     SetEpoch,
+    Replaying,
     Sample(u64),
     Samples(usize),
     Collating(usize),
@@ -78,6 +79,7 @@ impl Doing {
             Self::Starting => format!("starting to serve {dataset:?}"),
             Self::Nothing => format!("serving {dataset:?}"),
             Self::SetEpoch => format!("setting the epoch of {dataset:?}"),
+            Self::Replaying => format!("catching up with its lane of {dataset:?}"),
             Self::Sample(sample) => format!("loading sample {sample} of {dataset:?}"),
             Self::Samples(count) => format!("loading {count} samples of {dataset:?} in one call"),
             Self::Collating(count) => format!("collating {count} samples of {dataset:?}"),
@@ -225,7 +227,7 @@ impl Death {
                     .into(),
             );
         }
-        if last_attempt && matches!(self.doing, Doing::Sample(_)) {
+        if last_attempt && matches!(self.doing, Doing::Sample(_)) && !self.is_from_outside() {
             let effect =
                 if matches!(self.cause, Cause::TimedOut { .. }) { "hangs" } else { "crashes" };
             hints.push(format!(

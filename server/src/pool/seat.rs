@@ -1,6 +1,7 @@
 //! One place in a pool. It is filled again whenever its worker is gone.
 
 use std::{
+    num::NonZero,
     sync::{
         Arc, OnceLock,
         atomic::{AtomicBool, Ordering::Relaxed},
@@ -9,19 +10,33 @@ use std::{
 };
 
 use bytesize::ByteSize;
+use shardfeed_proto::{
+    channel::Description,
+    v1::{failure, read_response},
+};
 use shardfeed_sys::lines::printable;
-use tokio::sync::{mpsc, watch};
+use tokio::{
+    sync::{mpsc, watch},
+    task::JoinSet,
+};
 
 use super::{
     FAILED_STARTS, Pool, back_off,
     report::{Death, Doing},
+    stopped,
     tree::Request,
     worker::{Fate, Worker},
 };
-use crate::Condition;
+use crate::{
+    Condition,
+    ids::{PoolId, StreamId},
+};
 
 /// A worker that dies by itself this soon after its start, with no work done, has failed to start.
 const INFANCY: Duration = Duration::from_secs(2);
+
+/// For an iterable dataset that splits itself. It is part of the order, so it is not the CPU count.
+const DEFAULT_LANES: u32 = 8;
 
 /// What the seats of one tree share.
 #[derive(Clone)]
@@ -42,19 +57,94 @@ impl Seating {
         let (worked, length) = Default::default();
         Self { template, forked, end: watch::Sender::new(None), worked, length }
     }
-
-    pub async fn ended(&self) -> Option<Arc<Death>> {
-        self.end.subscribe().wait_for(Option::is_some).await.ok()?.clone()?
-    }
 }
 
 pub struct Seat {
     pub pool: Pool,
     pub seating: Seating,
     pub index: u32,
+    /// The scheduler's pool that its worker joins.
+    pub crew: PoolId,
+    /// For a lane's seat: closes when the lane is no longer read.
+    until: Option<watch::Receiver<()>>,
+}
+
+/// A lane's wish for a worker. Each reading of a lane gets a fresh copy of the dataset that way.
+#[derive(Debug)]
+pub struct LaneSeat {
+    pub stream: StreamId,
+    pub crew: PoolId,
+    pub index: u32,
+    pub until: watch::Receiver<()>,
+}
+
+pub(super) async fn fill_lanes(pool: Pool, mut wanted: mpsc::UnboundedReceiver<LaneSeat>) {
+    let mut lanes = JoinSet::new();
+    loop {
+        tokio::select! {
+            Some(lane) = wanted.recv() => drop(lanes.spawn(fill_lane(pool.clone(), lane))),
+            Some(_) = lanes.join_next() => {}
+            () = stopped(&pool.engine) => return,
+        }
+    }
+}
+
+/// Keeps a worker in the lane, in whichever tree there is.
+async fn fill_lane(pool: Pool, LaneSeat { stream, crew, index, mut until }: LaneSeat) {
+    let mut trees = pool.seating.subscribe();
+    loop {
+        let seating = tokio::select! {
+            biased;
+            _ = until.changed() => break,
+            tree = trees.wait_for(Option::is_some) => tree.ok().and_then(|tree| tree.clone()),
+        };
+        let Some(seating) = seating else { break };
+        let seat = Seat { pool: pool.clone(), seating, index, crew, until: Some(until.clone()) };
+        if let Some(reason) = seat.fill().await {
+            let failure = failure::Kind::DatasetError(pool.engine.dataset_error(pool.id, &reason));
+            let notice = read_response::Kind::Failure(Box::new(failure.into()));
+            pool.engine.with(|state, _| {
+                state.readers.get_mut(&stream).map(|reader| reader.notify(notice))
+            });
+            let _ = until.changed().await;
+        }
+    }
+    pool.engine.with(|state, _| state.scheduler.remove_pool(crew));
 }
 
 impl Seat {
+    pub fn new(pool: Pool, seating: Seating, index: u32) -> Self {
+        let own = pool
+            .engine
+            .with(|state, _| state.datasets[pool.id.0].crews.get(index as usize).copied());
+        Self { crew: own.unwrap_or(pool.id), pool, seating, index, until: None }
+    }
+
+    /// Whether its worker takes the batches of one lane.
+    pub fn has_lane(&self) -> bool {
+        self.crew != self.pool.id
+    }
+
+    /// Whether its worker is to find out if an iterable dataset splits itself.
+    pub fn tries_splitting(&self) -> bool {
+        let lanes = self.pool.config().options.lanes;
+        !self.has_lane() && self.index == 0 && lanes.is_none_or(|lanes| lanes.get() > 1)
+    }
+
+    pub fn is_unwanted(&self) -> bool {
+        self.until.as_ref().is_some_and(|until| until.has_changed().is_err())
+    }
+
+    /// Waits until the seat is no more. Gives the death that ended its tree, if one did.
+    pub async fn ended(&self) -> Option<Arc<Death>> {
+        let unwanted = async { self.until.clone()?.changed().await.err() };
+        let mut end = self.seating.end.subscribe();
+        tokio::select! {
+            Some(_) = unwanted => None,
+            end = end.wait_for(Option::is_some) => end.ok()?.clone()?,
+        }
+    }
+
     /// Runs until the tree ends, or returns why the pool cannot have workers.
     pub async fn fill(self) -> Option<String> {
         let mut failures = 0;
@@ -66,7 +156,7 @@ impl Seat {
                 Err(error) => (Fate::NotStarted(format!("cannot start a worker: {error}")), 0),
             };
             let failure = match fate {
-                Fate::Orphaned => return None,
+                Fate::Orphaned | Fate::Spent => return None,
                 Fate::Dismissed => None,
                 Fate::NotStarted(reason) => {
                     tracing::warn!("worker {} did not start: {}", self.index, printable(&reason));
@@ -88,7 +178,7 @@ impl Seat {
                 return failure;
             }
             if failures > 1 {
-                let wait = tokio::time::timeout(back_off(failures), self.seating.ended());
+                let wait = tokio::time::timeout(back_off(failures), self.ended());
                 if wait.await.is_ok() {
                     return None;
                 }
@@ -118,26 +208,56 @@ impl Seat {
         })
     }
 
-    /// A worker is ready. A new pool counts as ready once it is `complete`, so that the first list
-    /// of workers is whole, or after a while with the workers that it has.
-    pub fn announce(&self, length: u64, complete: bool) {
+    /// Makes known what a worker that is ready says of the dataset, or tells what is wrong with it.
+    ///
+    /// A new pool counts as ready once it is `complete`, so that the first list of workers is whole,
+    /// or after a while with the workers that it has.
+    pub fn announce(&self, dataset: Description, complete: bool) -> Result<(), String> {
+        let Description { length, iterable, splits } = dataset;
+        let options = &self.pool.config().options;
+        let lanes = match options.lanes.map(NonZero::get) {
+            _ if self.until.is_some() => return Ok(()),
+            _ if !iterable => None,
+            _ if self.has_lane() => Some(options.workers.get() as u32),
+            _ if self.index > 0 => return Ok(()),
+            Some(lanes @ 2..) if !splits => {
+                return Err(format!(
+                    "lanes is {lanes}, but the dataset does not ask get_worker_info which worker it \
+                     is in, so each lane would give the same items"
+                ));
+            }
+            Some(lanes) => Some(lanes),
+            None => Some(if splits { DEFAULT_LANES } else { 1 }),
+        };
+        if let (false, Some(length)) = (iterable, length) {
+            let agreed = *self.seating.length.get_or_init(|| length);
+            if agreed != length {
+                return Err(format!(
+                    "it has {agreed} samples in one worker and {length} in another"
+                ));
+            }
+        }
+        let ready =
+            Condition::Ready { length, lanes, fingerprint: options.fingerprint(length, lanes) };
         let (pool, end) = (self.pool.clone(), self.seating.end.subscribe());
         let publish = move || {
-            let config = pool.config();
-            let ready =
-                Condition::Ready { length, fingerprint: config.options.fingerprint(length) };
             if end.borrow().is_none() && pool.engine.set_condition(pool.id, ready) {
-                tracing::info!("{:?} is ready, with {length} samples", config.name);
+                let (count, what) =
+                    lanes.map_or((length.unwrap_or(0), "samples"), |n| (n.into(), "lanes"));
+                tracing::info!("{:?} is ready, with {count} {what}", pool.config().name);
             }
         };
         // Open reads must learn of a changed dataset before they get any of its batches.
         if complete || self.pool.is_ready() {
-            return publish();
-        }
-        tokio::spawn(async move {
-            tokio::time::sleep(INFANCY).await;
             publish();
-        });
+        } else {
+            let mut end = self.seating.end.subscribe();
+            tokio::spawn(async move {
+                let _ = tokio::time::timeout(INFANCY, end.changed()).await;
+                publish();
+            });
+        }
+        Ok(())
     }
 
     pub fn note_work(&self) {

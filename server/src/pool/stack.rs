@@ -51,10 +51,14 @@ fn frames(dump: &str) -> String {
     let frames = thread.lines().filter_map(|line| {
         let (path, rest) = line.strip_prefix("  File \"")?.rsplit_once("\", line ")?;
         let (number, function) = rest.split_once(" in ")?;
-        let ours = path.contains("/shardfeed/_") || path.starts_with("<frozen ");
-        (!ours).then(|| format!("File \"{path}\", line {number}, in {function}"))
+        Some(format!("File \"{path}\", line {number}, in {function}"))
     });
-    let mut stack = printable(&frames.rev().collect::<Vec<_>>().join("\n"));
+    // Beyond our outermost frame is the trainer that the worker was forked from, if anything.
+    let ours = |frame: &String| frame.contains("/shardfeed/_");
+    let mut frames: Vec<_> = frames.rev().collect();
+    frames.drain(..frames.iter().position(ours).unwrap_or(0));
+    frames.retain(|frame| !ours(frame) && !frame.starts_with("File \"<frozen "));
+    let mut stack = printable(&frames.join("\n"));
     clip(&mut stack, MAX_STACK);
     stack
 }

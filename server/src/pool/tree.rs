@@ -1,17 +1,16 @@
 //! One keeper and the template under it, from their start until one of them fails.
 
 use std::{
-    collections::HashMap,
-    env, io,
+    collections::{HashMap, VecDeque},
+    io,
     os::{fd::OwnedFd, unix::process::ExitStatusExt},
-    process::{self, ExitStatus, Stdio},
+    process::ExitStatus,
     sync::{Arc, atomic::Ordering::Relaxed},
     time::{Duration, Instant},
 };
 
 use shardfeed_proto::{
-    VERSION,
-    channel::{self, Fork, KeeperEvent, Setup, TemplateEvent, keeper_event, template_event},
+    channel::{Fork, KeeperEvent, TemplateEvent, keeper_event, template_event},
     v1::WorkerDied,
 };
 use shardfeed_sys::{channel::Channel, process::PidFd, procfs::Stat};
@@ -21,7 +20,7 @@ use tokio::{
 };
 
 use super::{
-    Pool,
+    Pool, launch,
     link::{Link, Process},
     output::Tail,
     report::{Cause, Death, Doing, Role},
@@ -29,10 +28,7 @@ use super::{
     stack::StackFile,
     stopped,
 };
-use crate::{
-    Start,
-    keeper::{Job, Keeper},
-};
+use crate::{Start, keeper::Keeper};
 
 /// A tree that has served for this long has worked, even if nobody asked it for a batch.
 const PROVEN: Duration = Duration::from_secs(10);
@@ -49,7 +45,7 @@ pub enum End {
 /// What a seat asks of the template.
 pub enum Request {
     Fork {
-        worker: u32,
+        fork: Fork,
         descriptors: Vec<OwnedFd>,
         reply: oneshot::Sender<io::Result<Child>>,
     },
@@ -66,8 +62,9 @@ pub struct Child {
 /// Runs a tree, and tells how it ended and whether it had worked. Ending its processes is left
 /// running in `sweeps`.
 pub async fn run(pool: &Pool, start: Start, sweeps: &mut JoinSet<()>) -> (End, bool) {
-    let mut tree = match Tree::launch(pool, start) {
+    let mut tree = match Tree::launch(pool, start).await {
         Ok(tree) => tree,
+        Err(_) if pool.engine.is_stopping() => return (End::Stopped, false),
         Err(error) => return (End::NotBuilt(format!("cannot start its keeper: {error}")), false),
     };
     let (requests, mut asked) = mpsc::unbounded_channel();
@@ -75,6 +72,7 @@ pub async fn run(pool: &Pool, start: Start, sweeps: &mut JoinSet<()>) -> (End, b
     let mut seats = JoinSet::new();
     let (end, death) = tree.watch(&seating, &mut seats, &mut asked).await;
 
+    pool.seating.send_replace(None);
     seating.end.send_replace(Some(death.map(Arc::new)));
     seats.join_all().await;
     let proven = tree.ready.is_some_and(|since| since.elapsed() > PROVEN);
@@ -94,29 +92,18 @@ struct Tree {
     stack: StackFile,
     stderr: Tail,
     ready: Option<Instant>,
-    forking: HashMap<u32, oneshot::Sender<io::Result<Child>>>,
+    forking: VecDeque<oneshot::Sender<io::Result<Child>>>,
     children: HashMap<u32, oneshot::Sender<ExitStatus>>,
 }
 
 impl Tree {
-    fn launch(pool: &Pool, start: Start) -> io::Result<Self> {
-        let (server, config) = (&pool.engine.config, pool.config());
+    async fn launch(pool: &Pool, start: Start) -> io::Result<Self> {
         let (control, theirs) = Channel::pair()?;
-        let ([stdout, stderr], tail) = pool.output.capture(&pool.label("template"))?;
-        // The order of a set of strings, and so of many datasets, depends on the hash seed.
-        let fixed = [("PYTHONHASHSEED", "0"), ("PYTHONUNBUFFERED", "1")];
-        let job = Job {
-            command: config.template.clone(),
-            environment: env::vars_os().chain(fixed.map(|(k, v)| (k.into(), v.into()))).collect(),
-            descriptor: Some(theirs),
-            stdio: [Stdio::null(), stdout.into(), stderr.into()],
-            grace: server.grace,
-            socket_files: server.socket_files.clone(),
-        };
+        let (output, tail) = pool.output.capture(&pool.label("template"))?;
         let (stack, stack_file) = StackFile::create()?;
         let mut control = Link::new(control)?;
-        control.send(&setup(pool, start), vec![stack_file]);
-        let (keeper, lifeline) = Keeper::spawn(&server.keeper, job)?;
+        control.send(&launch::setup(pool, start), vec![stack_file]);
+        let (keeper, lifeline) = launch::keeper(pool, theirs, output).await?;
         Ok(Self {
             pool: pool.clone(),
             keeper_process: Process::new(&keeper.handle)?,
@@ -127,7 +114,7 @@ impl Tree {
             stack,
             stderr: tail,
             ready: None,
-            forking: HashMap::new(),
+            forking: VecDeque::new(),
             children: HashMap::new(),
         })
     }
@@ -159,9 +146,7 @@ impl Tree {
                 event = self.lifeline.receive::<KeeperEvent>() => match event.map(|event| event.kind) {
                     Ok(Some(keeper_event::Kind::Started(pid))) => self.started(pid),
                     Ok(Some(keeper_event::Kind::NotStarted(errno))) => {
-                        let program = self.pool.config().template[0].display();
-                        let error = io::Error::from_raw_os_error(errno);
-                        return (End::NotBuilt(format!("cannot run {program}: {error}")), None);
+                        return (End::NotBuilt(launch::not_started(&self.pool, errno)), None);
                     }
                     Ok(Some(keeper_event::Kind::Exited(status))) => {
                         let status = ExitStatus::from_raw(status);
@@ -190,15 +175,16 @@ impl Tree {
     fn seat_workers(&mut self, seating: &Seating, seats: &mut JoinSet<Option<String>>) {
         self.ready = Some(Instant::now());
         for index in 0..self.pool.config().options.workers.get() as u32 {
-            seats.spawn(Seat { pool: self.pool.clone(), seating: seating.clone(), index }.fill());
+            seats.spawn(Seat::new(self.pool.clone(), seating.clone(), index).fill());
         }
+        self.pool.seating.send_replace(Some(seating.clone()));
     }
 
     fn asked(&mut self, request: Request) {
         match (request, &mut self.control) {
-            (Request::Fork { worker, descriptors, reply }, Some(control)) => {
-                control.send(&Fork { worker }, descriptors);
-                self.forking.insert(worker, reply);
+            (Request::Fork { fork, descriptors, reply }, Some(control)) => {
+                control.send(&fork, descriptors);
+                self.forking.push_back(reply);
             }
             (Request::Fork { .. }, None) => {}
             (Request::Unresponsive, _) => {
@@ -217,17 +203,17 @@ impl Tree {
             Kind::Ready(_) => {}
             Kind::BuildFailed(reason) => return Some(End::NotBuilt(reason)),
             Kind::Unforkable(hazard) => return Some(End::Unforkable(hazard)),
-            Kind::Forked(forked) => {
+            Kind::Forked(pid) => {
                 let handle = self.control.as_mut()?.channel().descriptor();
                 let (exited, status) = oneshot::channel();
-                self.children.insert(forked.pid, exited);
+                self.children.insert(pid, exited);
                 let process = handle.and_then(|handle| Process::new(&handle.into()));
-                let child = process.map(|process| Child { pid: forked.pid, process, status });
-                let _ = self.forking.remove(&forked.worker)?.send(child);
+                let child = process.map(|process| Child { pid, process, status });
+                let _ = self.forking.pop_front()?.send(child);
             }
-            Kind::ForkFailed(failed) => {
-                let error = io::Error::from_raw_os_error(failed.errno);
-                let _ = self.forking.remove(&failed.worker)?.send(Err(error));
+            Kind::ForkFailed(errno) => {
+                let error = io::Error::from_raw_os_error(errno);
+                let _ = self.forking.pop_front()?.send(Err(error));
             }
             Kind::Exited(exited) => {
                 let status = ExitStatus::from_raw(exited.wait_status);
@@ -270,24 +256,5 @@ impl Tree {
                 tracing::warn!("SIGKILL has not ended pid {pid}; leaving it to the system");
             }
         }
-    }
-}
-
-fn setup(pool: &Pool, start: Start) -> Setup {
-    let config = pool.config();
-    let start = match start {
-        Start::Auto => channel::Start::Unspecified,
-        Start::Fork => channel::Start::Fork,
-        Start::Spawn => channel::Start::Spawn,
-    };
-    Setup {
-        version: VERSION.into(),
-        source: config.source.clone(),
-        args: serde_json::Value::from(config.options.args.clone()).to_string(),
-        collate: config.options.collate.clone().unwrap_or_default(),
-        transform: config.options.transform.clone().unwrap_or_default(),
-        start: start.into(),
-        owner_pid: process::id(),
-        grace_ms: pool.engine.config.grace.as_millis() as u64,
     }
 }

@@ -3,8 +3,8 @@
 use std::{io, process::ExitStatus, sync::Arc, time::Duration};
 
 use shardfeed_proto::{
-    channel::{Done, WorkerEvent, worker_event::Kind},
-    v1::{Failure, Stall, WorkerDied, failure, read_response},
+    channel::{Description, Done, Fork, WorkerEvent, worker_event::Kind},
+    v1::{Stall, WorkerDied, failure, read_response},
 };
 use shardfeed_sys::{
     channel::Channel,
@@ -34,7 +34,7 @@ use crate::{
     engine::{self, Order},
     ids::WorkerId,
     meter::Share,
-    scheduler::{Blame, Outcome},
+    scheduler::Blame,
 };
 
 /// How long the template may take to fork a worker, or to report its end.
@@ -49,6 +49,8 @@ pub enum Fate {
     Orphaned,
     /// One of its supervisors sent it SIGTERM.
     Dismissed,
+    /// It has described an iterable dataset, whose lanes get workers of their own.
+    Spent,
     NotStarted(String),
     Outgrown {
         bytes: u64,
@@ -95,8 +97,8 @@ impl<'a> Worker<'a> {
 
         let (reply, forked) = oneshot::channel();
         let descriptors = vec![socket, slot_file, stack_file, stdout, stderr];
-        let _ =
-            seat.seating.template.send(Request::Fork { worker: seat.index, descriptors, reply });
+        let fork = Fork { worker: seat.index, try_splitting: seat.tries_splitting() };
+        let _ = seat.seating.template.send(Request::Fork { fork, descriptors, reply });
         let Ok(child) = from_template(seat, forked).await else { return Ok(None) };
 
         let id = WorkerId(pool.engine.with(|state, _| state.new_id()));
@@ -109,7 +111,7 @@ impl<'a> Worker<'a> {
             slot,
             stack,
             stderr: tail,
-            buffers: Buffers::new(id, pool.engine.spares.clone()),
+            buffers: Buffers::new(id, pool.engine.spares.clone(), pool.engine.config.private),
             watchdog: Watchdog::new(pool.config().options.sample_timeout),
             ready: false,
             assignment: None,
@@ -131,7 +133,7 @@ impl<'a> Worker<'a> {
                 Some(order) = orders.recv() => self.obey(order),
                 event = self.link.receive() => self.hear(event, &sender).await,
                 () = self.child.process.ended() => Err(Exit::Gone),
-                death = self.seat.seating.ended() => Err(Exit::Orphaned(death)),
+                death = self.seat.ended() => Err(Exit::Orphaned(death)),
                 _ = ticks.tick(), if watched => self.check_progress().await,
             };
             if let Err(exit) = step {
@@ -145,7 +147,7 @@ impl<'a> Worker<'a> {
         let Order::Run(shard, plan) = order else {
             return Err(Exit::Kill(Cause::OutOfMemory { limit: self.pool.memory.limit() }));
         };
-        let mut assignment = Assignment::new(shard, &plan);
+        let mut assignment = Assignment::new(shard, plan);
         assignment.message.spare_buffer = self.buffers.offer(assignment.shard.bytes);
         assignment.message.dropped_buffers = self.buffers.take_dropped();
         self.link.send(&assignment.message, Vec::new());
@@ -161,9 +163,9 @@ impl<'a> Worker<'a> {
     ) -> Result<(), Exit> {
         let garbled = |error: io::Error| Exit::Kill(Cause::Garbled(error.to_string()));
         match event.map(|event| event.kind) {
-            Ok(Some(Kind::Ready(length))) if !self.ready => {
+            Ok(Some(Kind::Ready(dataset))) if !self.ready => {
                 self.measure().await?;
-                self.enlist(length, orders.clone())?;
+                self.enlist(dataset, orders.clone())?;
             }
             Ok(Some(Kind::BuildFailed(reason))) => {
                 return Err(Exit::Retire(Fate::NotStarted(reason)));
@@ -176,18 +178,22 @@ impl<'a> Worker<'a> {
             Err(error) if Channel::is_hang_up(&error) => return Err(Exit::Gone),
             Err(error) => return Err(garbled(error)),
         }
-        self.pool.engine.with(|state, now| state.scheduler.offer(self.id, self.pool.id, now));
+        self.pool.engine.with(|state, now| state.scheduler.offer(self.id, self.seat.crew, now));
         Ok(())
     }
 
-    fn enlist(&mut self, length: u64, orders: mpsc::UnboundedSender<Order>) -> Result<(), Exit> {
-        let (pool, config) = (self.pool, self.pool.config());
-        let agreed = *self.seat.seating.length.get_or_init(|| length);
-        if agreed != length {
-            let reason = format!("it has {agreed} samples in one worker and {length} in another");
-            return Err(Exit::Retire(Fate::NotStarted(reason)));
+    fn enlist(
+        &mut self,
+        dataset: Description,
+        orders: mpsc::UnboundedSender<Order>,
+    ) -> Result<(), Exit> {
+        let (pool, seat) = (self.pool, self.seat);
+        let refuse = |reason| Exit::Retire(Fate::NotStarted(reason));
+        if dataset.iterable && !seat.has_lane() {
+            seat.announce(dataset, true).map_err(refuse)?;
+            return Err(Exit::Retire(Fate::Spent));
         }
-        let (index, pid) = (self.seat.index, self.child.pid);
+        let (index, pid) = (seat.index, self.child.pid);
         let workers = pool.engine.with(|state, now| {
             let busy = Share::new(now);
             let worker = engine::Worker { pool: pool.id, index, pid, orders, busy, since: now };
@@ -195,29 +201,25 @@ impl<'a> Worker<'a> {
             state.workers.values().filter(|worker| worker.pool == pool.id).count()
         });
         self.ready = true;
-        self.seat.announce(length, workers == config.options.workers.get());
-        Ok(())
+        seat.announce(dataset, workers == pool.config().options.workers.get()).map_err(refuse)
     }
 
-    fn finish(&mut self, done: Done) -> io::Result<()> {
-        let parcels = self.buffers.collect(done.buffers, self.link.channel())?;
-        let made = parcels.iter().map(|parcel| parcel.batches).sum::<u64>();
-        let answered = made + u64::from(done.error.is_some());
-        let asked = self.assignment.as_ref().map_or(0, |own| own.message.tasks.len() as u64);
-        if !(1..=asked).contains(&answered) {
-            return Err(io::Error::other(format!("{answered} batches for a shard of {asked}")));
-        }
-        let failure = done.error.map(|mut error| {
-            error.dataset = self.pool.config().name.clone();
-            let sample = error.sample.filter(|_| done.skippable);
-            (Failure::from(failure::Kind::SampleError(error)), sample)
-        });
+    fn finish(&mut self, mut done: Done) -> io::Result<()> {
+        let parcels =
+            self.buffers.collect(std::mem::take(&mut done.buffers), self.link.channel())?;
+        let assignment =
+            self.assignment.as_ref().ok_or_else(|| io::Error::other("no shard was given"))?;
+        let (stream, ended) = (assignment.shard.stream, done.ended);
+        let (end, outcome) = assignment.outcome(parcels, done, &self.pool.config().name)?;
         self.assignment = None;
         self.shards += 1;
         self.seat.note_work();
         self.pool.engine.with(|state, now| {
             state.workers.entry(self.id).and_modify(|worker| worker.busy.set(false, now));
-            state.scheduler.finished(self.id, Outcome { parcels, failure }, now);
+            if ended {
+                state.scheduler.truncate(stream, end);
+            }
+            state.scheduler.finished(self.id, outcome, now);
         });
         self.pool.engine.trim_spares();
         Ok(())
@@ -343,6 +345,7 @@ impl<'a> Worker<'a> {
             stderr: self.stderr.last_words().await,
         };
         let report = self.release(Some(&death)).unwrap_or_else(|| self.pool.record(&death));
+        self.note_in_lane(&report);
         Fate::Died(Box::new(death), Box::new(report))
     }
 
@@ -354,7 +357,18 @@ impl<'a> Worker<'a> {
         from_template(self.seat, &mut self.child.status).await.map(Some)
     }
 
+    fn note_in_lane(&self, death: &WorkerDied) {
+        self.pool.engine.with(|state, _| {
+            let mine = state.readers.values().filter(|reader| reader.crew == self.seat.crew);
+            mine.filter_map(|reader| reader.plan.lane.as_ref())
+                .for_each(|lane| lane.note_death(death));
+        });
+    }
+
     fn orphaned(&self, death: Option<Arc<Death>>) -> Fate {
+        if self.seat.is_unwanted() {
+            self.child.process.signal(libc::SIGKILL);
+        }
         self.release(
             death
                 .map(|death| Death { doing: self.whereabouts().1, ..Arc::unwrap_or_clone(death) })
@@ -401,6 +415,6 @@ async fn from_template<T>(
     tokio::select! {
         biased;
         Some(answer) = answered => Ok(answer),
-        death = seat.seating.ended() => Err(death),
+        death = seat.ended() => Err(death),
     }
 }

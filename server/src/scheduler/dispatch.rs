@@ -36,8 +36,18 @@ impl<P> Scheduler<P> {
         }
     }
 
+    /// How many batches an open-ended stream should be given now, to keep its workers supplied
+    /// while its reader is away. It asks seldom and for many.
+    pub fn appetite(&self, id: StreamId) -> u64 {
+        let stream = &self.streams[&id];
+        let workers = self.pools[&stream.pool].size as u64;
+        let enough = 2 * workers * stream.pace.batches_per_shard(stream.demand.batch_size);
+        let waiting = stream.todo().map_or(0, |todo| stream.demand.batches - todo.start);
+        if stream.demand.open_ended && waiting < enough { 2 * enough - waiting } else { 0 }
+    }
+
     fn pick(&mut self, refused: &[StreamId], now: Instant) -> Option<StreamId> {
-        let has_worker = |stream: &Stream<P>| !self.pools[stream.pool.0].idle.is_empty();
+        let has_worker = |stream: &Stream<P>| !self.pools[&stream.pool].idle.is_empty();
         let starved = self.starved.take().filter(|id| {
             self.streams.get(id).is_some_and(|stream| stream.is_urgent() && has_worker(stream))
         });
@@ -46,7 +56,7 @@ impl<P> Scheduler<P> {
                 has_worker(stream) && !refused.contains(id) && self.wants_more(stream)
             });
             let rank = |stream: &Stream<P>| {
-                (stream.is_ahead(now), self.pools[stream.pool.0].turn, stream.served)
+                (stream.is_ahead(now), self.pools[&stream.pool].turn, stream.served)
             };
             streams.min_by_key(|(_, stream)| rank(stream)).map(|(&id, _)| id)
         })
@@ -62,7 +72,7 @@ impl<P> Scheduler<P> {
         if stream.dormant || doomed || too_large || stream.todo().is_none() {
             return false;
         }
-        let least = 2 * self.pools[stream.pool.0].size;
+        let least = 2 * self.pools[&stream.pool].size;
         let mut bytes = 0;
         !stream.ready().zip(1..).any(|((_, parcel), count)| {
             bytes += parcel.bytes;
@@ -73,7 +83,7 @@ impl<P> Scheduler<P> {
     fn next_shard(&self, id: StreamId, stream: &Stream<P>) -> Shard {
         let todo = stream.todo().expect("the stream was picked for having work");
         let batch_size = stream.demand.batch_size;
-        let workers = self.pools[stream.pool.0].size as u64;
+        let workers = self.pools[&stream.pool].size as u64;
         let batch_bytes = stream.pace.bytes(batch_size);
         let mut count = (stream.pace.batches_per_shard(batch_size))
             // Leave work and room for the other workers.
@@ -92,7 +102,7 @@ impl<P> Scheduler<P> {
 
     fn start(&mut self, shard: Shard, now: Instant) {
         let stream = self.streams.get_mut(&shard.stream).expect("the stream was just picked");
-        let pool = &mut self.pools[stream.pool.0];
+        let pool = self.pools.get_mut(&stream.pool).expect("it has a stream");
         let worker = pool.idle.pop().expect("the stream was picked for having a worker");
 
         let samples = (shard.batches.end - shard.batches.start) * stream.demand.batch_size;
@@ -105,6 +115,9 @@ impl<P> Scheduler<P> {
         pool.turn = self.shards;
         let running = Running { pool: stream.pool, shard: shard.clone(), since: now, charged };
         self.running.insert(worker, running);
+        if self.appetite(shard.stream) > 0 {
+            self.actions.push_back(Action::Wake(shard.stream));
+        }
         self.actions.push_back(Action::Run(worker, shard));
     }
 }

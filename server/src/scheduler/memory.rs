@@ -6,10 +6,13 @@
 //! The budget is exceeded only by batches that readers are taking at that moment: one that is
 //! larger than the whole budget, and those that turned out larger than expected. Each reader then
 //! holds one parcel at most. If it stalls it loses that too, unless no other reader holds any.
+//!
+//! A sequential stream keeps to its share as well. But its batches cannot be dropped, so they are
+//! not counted against anyone else's claim, or it could hold up others by stalling.
 
 use std::time::{Duration, Instant};
 
-use super::{Scheduler, StreamId};
+use super::{Scheduler, StreamId, stream::Stream};
 
 /// How long the room for a running shard is kept from a waiting reader. A sample may hang for
 /// minutes, and must not hold up other jobs for that long.
@@ -74,7 +77,7 @@ impl<P> Scheduler<P> {
     /// Drops what readers were taking beyond the budget when they stalled. A parcel that is alone
     /// stays: it would only be made again as large.
     pub(super) fn shed_stalled(&mut self, now: Instant) {
-        if self.streams.values().filter(|stream| stream.stored > 0).nth(1).is_some() {
+        if self.streams.values().filter(|stream| stream.contested() > 0).nth(1).is_some() {
             self.shed(now);
         }
     }
@@ -82,13 +85,13 @@ impl<P> Scheduler<P> {
     /// The parcels to drop to bring the stored bytes down to `limit`, and whether they suffice.
     /// They come from the streams that hold most, and from none that holds `floor` or less.
     fn victims(&self, limit: u64, floor: u64, now: Instant) -> (Vec<(StreamId, u64)>, bool) {
-        let mut stored = self.stored();
+        let mut stored = self.streams.values().map(Stream::contested).sum::<u64>();
         let mut victims = Vec::new();
         if stored <= limit {
             return (victims, true);
         }
         let mut holders: Vec<_> =
-            self.streams.iter().map(|(&id, s)| (s.stored, id, s.evictable(now))).collect();
+            self.streams.iter().map(|(&id, s)| (s.contested(), id, s.evictable(now))).collect();
         while stored > limit {
             let Some(largest) = (0..holders.len()).max_by_key(|&index| holders[index].0) else {
                 break;

@@ -32,18 +32,23 @@ pub use self::{
 pub use crate::ids::{PoolId, StreamId, WorkerId};
 
 /// What a reader asks for.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Demand {
     pub batches: u64,
     pub batch_size: u64,
     pub in_order: bool,
     pub max_skipped: u64,
+    /// More batches will be added with [`Scheduler::extend`].
+    pub open_ended: bool,
+    /// Each batch follows from the one before, so none is dropped to be made again. Such a stream
+    /// must have a pool of one worker.
+    pub sequential: bool,
 }
 
 #[derive(Debug)]
 pub enum Action {
     Run(WorkerId, Shard),
-    /// A stream that was told to wait should ask again.
+    /// A stream that was told to wait should ask again, or look at its [`Scheduler::appetite`].
     Wake(StreamId),
 }
 
@@ -102,7 +107,8 @@ impl Running {
 #[derive(Debug)]
 pub struct Scheduler<P> {
     budget: u64,
-    pools: Vec<Pool>,
+    pools: BTreeMap<PoolId, Pool>,
+    pools_added: usize,
     streams: BTreeMap<StreamId, Stream<P>>,
     running: BTreeMap<WorkerId, Running>,
     /// A stream whose reader waits for a batch that there is no room for. It goes next.
@@ -116,7 +122,8 @@ impl<P> Scheduler<P> {
     pub fn new(budget: u64) -> Self {
         Self {
             budget,
-            pools: Vec::new(),
+            pools: BTreeMap::new(),
+            pools_added: 0,
             streams: BTreeMap::new(),
             running: BTreeMap::new(),
             starved: None,
@@ -127,8 +134,15 @@ impl<P> Scheduler<P> {
 
     pub fn add_pool(&mut self, size: usize, retries: u32) -> PoolId {
         let (idle, clock, turn, pace) = Default::default();
-        self.pools.push(Pool { size, retries, idle, clock, turn, pace });
-        PoolId(self.pools.len() - 1)
+        let id = PoolId(self.pools_added);
+        self.pools_added += 1;
+        self.pools.insert(id, Pool { size, retries, idle, clock, turn, pace });
+        id
+    }
+
+    /// It must have no stream or worker left.
+    pub fn remove_pool(&mut self, id: PoolId) {
+        self.pools.remove(&id);
     }
 
     pub fn action(&mut self) -> Option<Action> {
@@ -142,7 +156,7 @@ impl<P> Scheduler<P> {
     }
 
     pub fn open(&mut self, id: StreamId, pool: PoolId, demand: Demand, now: Instant) {
-        let stream = Stream::new(pool, demand, self.pools[pool.0].pace, now);
+        let stream = Stream::new(pool, demand, self.pools[&pool].pace, now);
         self.streams.insert(id, stream);
         self.dispatch(now);
     }
@@ -150,6 +164,21 @@ impl<P> Scheduler<P> {
     pub fn close(&mut self, id: StreamId, now: Instant) {
         self.streams.remove(&id);
         self.dispatch(now);
+    }
+
+    /// Adds batches to an open-ended stream, which with `last` is so no longer.
+    pub fn extend(&mut self, id: StreamId, batches: u64, last: bool, now: Instant) {
+        self.stream(id).extend(batches, last);
+        self.wake(id, now);
+        self.dispatch(now);
+    }
+
+    /// A stream has turned out to have only this many batches. Call before the `finished` of the
+    /// shard that found that out.
+    pub fn truncate(&mut self, id: StreamId, batches: u64) {
+        if let Some(stream) = self.streams.get_mut(&id) {
+            (stream.demand.batches, stream.demand.open_ended) = (batches, false);
+        }
     }
 
     /// What a stream's reader can have now. A batch stays until [`advance`](Self::advance), unless
@@ -175,13 +204,13 @@ impl<P> Scheduler<P> {
 
     /// A worker is new, or has had its outcome taken, and can take a shard.
     pub fn offer(&mut self, worker: WorkerId, pool: PoolId, now: Instant) {
-        self.pools[pool.0].idle.push(worker);
+        self.pools.entry(pool).and_modify(|pool| pool.idle.push(worker));
         self.dispatch(now);
     }
 
     /// A worker is to get no further shard.
     pub fn withdraw(&mut self, worker: WorkerId) {
-        self.pools.iter_mut().for_each(|pool| pool.idle.retain(|&idle| idle != worker));
+        self.pools.values_mut().for_each(|pool| pool.idle.retain(|&idle| idle != worker));
     }
 
     pub fn finished(&mut self, worker: WorkerId, outcome: Outcome<P>, now: Instant) {
@@ -190,7 +219,7 @@ impl<P> Scheduler<P> {
         if let Some(stream) = self.streams.get_mut(&id) {
             let took = running.bill(stream, now);
             stream.pace.observe(&outcome.parcels, stream.demand.batch_size, took);
-            self.pools[running.pool.0].pace = stream.pace;
+            self.pools.entry(running.pool).and_modify(|pool| pool.pace = stream.pace);
 
             let failed = stream.store(running.shard.batches, outcome.parcels);
             if let Some((failure, sample)) = outcome.failure {
@@ -217,7 +246,7 @@ impl<P> Scheduler<P> {
         {
             running.bill(stream, now);
             stream.store(running.shard.batches, Vec::new());
-            let retries = self.pools[running.pool.0].retries;
+            let retries = self.pools[&running.pool].retries;
             if let Some(blame) = blame
                 && let Some(attempt) = stream.troubles.charge(blame, retries)
             {

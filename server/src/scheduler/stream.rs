@@ -127,6 +127,18 @@ impl<P> Stream<P> {
         now.saturating_duration_since(self.last_woken) >= HUNGER && self.ready().nth(1).is_some()
     }
 
+    pub fn extend(&mut self, batches: u64, last: bool) {
+        if self.demand.open_ended {
+            self.todo.insert(self.demand.batches..self.demand.batches + batches);
+            (self.demand.batches, self.demand.open_ended) = (self.demand.batches + batches, !last);
+        }
+    }
+
+    /// The bytes that it could be made to give up.
+    pub fn contested(&self) -> u64 {
+        if self.demand.sequential { 0 } else { self.stored }
+    }
+
     pub fn start(&mut self, batches: Range<u64>) {
         self.todo.remove_first(batches.end - batches.start);
         self.running.insert(batches.start);
@@ -194,7 +206,7 @@ impl<P> Stream<P> {
             self.fail(place.batch(), failure);
             self.take_back(place.first);
         }
-        self.gap() == self.end()
+        self.gap() == self.end() && (self.failure.is_some() || !self.demand.open_ended)
     }
 
     fn past_limit(&self, batch: u64) -> Option<Failure> {

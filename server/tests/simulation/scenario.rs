@@ -83,7 +83,13 @@ impl Job {
     pub fn steady(batches: u64, batch_time: Duration, batch_bytes: u64) -> Self {
         Self {
             pool: 0,
-            demand: Demand { batches, batch_size: 1, in_order: true, max_skipped: 0 },
+            demand: Demand {
+                batches,
+                batch_size: 1,
+                in_order: true,
+                max_skipped: 0,
+                ..Demand::default()
+            },
             batch_time,
             batch_bytes,
             outliers: 0,
@@ -106,6 +112,7 @@ impl Job {
             batch_size: random.scale(16),
             in_order: random.percent(50),
             max_skipped: random.pick(&[0, 1, 2, 4, 8, u64::MAX, u64::MAX]),
+            ..Demand::default()
         };
         let (in_samples, in_batches) = (random.pick(&[0, 0, 1, 4, 16]), random.pick(&[0, 0, 0, 1]));
         // A link may be so slow that its trainer looks stalled after every chunk.

@@ -21,7 +21,8 @@ fn raised(sample: u64) -> Outcome<()> {
 fn out_of_order_one_skip_too_many_waits_for_the_earlier_batches() {
     let (mut scheduler, stream, now) = (Scheduler::new(1000), StreamId(0), Instant::now());
     let pool = scheduler.add_pool(3, 0);
-    let demand = Demand { batches: 3, batch_size: 1, in_order: false, max_skipped: 1 };
+    let demand =
+        Demand { batches: 3, batch_size: 1, in_order: false, max_skipped: 1, ..Demand::default() };
     scheduler.open(stream, pool, demand, now);
     // Worker `n` has batch `n` throughout.
     (0..3).for_each(|worker| scheduler.offer(WorkerId(worker), pool, now));

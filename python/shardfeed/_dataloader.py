@@ -1,0 +1,137 @@
+"""`DataLoader`: torch's, with supervised workers."""
+
+import copy
+import weakref
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Literal, TypeVar
+
+import torch.utils.data
+
+from shardfeed._arguments import choice, integer
+from shardfeed._errors import SampleError, WorkerDied
+from shardfeed._iterators import InProcess
+from shardfeed._loader import Worker
+from shardfeed._progress import Progress
+from shardfeed._recipe import is_iterable
+from shardfeed._relay import has_threads
+from shardfeed._worker_iterator import WithWorkers
+
+_T_co = TypeVar("_T_co", covariant=True)
+
+
+class DataLoader(torch.utils.data.DataLoader[_T_co]):
+    """`torch.utils.data.DataLoader`, whose workers' deaths are survived or explained.
+
+    It takes torch's arguments, and draws from torch's generator as torch's does. Without a
+    `prefetch_factor`, what is made ahead is bounded in bytes.
+
+    Args:
+        retries: Further tries of a sample whose worker died.
+        sample_timeout: Seconds, or a time such as "30s", after which a stuck worker is replaced.
+        on_error: "skip" leaves out a sample that raises or keeps killing workers.
+        max_skipped: How many samples one pass may leave out.
+    """
+
+    __module__ = "shardfeed"
+
+    def __init__(
+        self,
+        dataset: Any,
+        batch_size: int | None = 1,
+        shuffle: bool | None = None,
+        sampler: Iterable[Any] | None = None,
+        batch_sampler: Iterable[Any] | None = None,
+        num_workers: int = 0,
+        collate_fn: Callable[[Any], Any] | None = None,
+        pin_memory: bool = False,
+        drop_last: bool = False,
+        timeout: float = 0,
+        worker_init_fn: Callable[[int], None] | None = None,
+        multiprocessing_context: Any = None,
+        generator: torch.Generator | None = None,
+        *,
+        prefetch_factor: int | None = None,
+        persistent_workers: bool = False,
+        pin_memory_device: str = "",
+        in_order: bool = True,
+        retries: int = 2,
+        sample_timeout: float | str | None = None,
+        on_error: Literal["raise", "skip"] = "raise",
+        max_skipped: int = 100,
+    ) -> None:
+        plain = is_iterable(dataset) and not isinstance(dataset, torch.utils.data.IterableDataset)
+        super().__init__(
+            _Iterable() if plain else dataset,
+            batch_size,
+            shuffle,
+            sampler,
+            batch_sampler,
+            num_workers,
+            collate_fn,
+            pin_memory,
+            drop_last,
+            timeout,
+            worker_init_fn,
+            multiprocessing_context,
+            generator,
+            prefetch_factor=prefetch_factor,
+            persistent_workers=persistent_workers,
+            pin_memory_device=pin_memory_device,
+        )
+        if plain:
+            vars(self)["dataset"] = dataset
+        self.prefetch_factor = prefetch_factor
+        self.in_order = in_order
+        self.retries = integer("retries", retries, 0, 2**31)
+        self.sample_timeout = sample_timeout
+        self.on_error = choice("on_error", on_error, "raise", "skip")
+        self.max_skipped = integer("max_skipped", max_skipped)
+        self._failures: list[WorkerDied] = []
+        self._skipped: list[SampleError | WorkerDied] = []
+        self._progress: Progress | None = None
+        self._loaded: dict[str, Any] | None = None
+        self._latest: weakref.ref[WithWorkers] | None = None
+
+    def _get_iterator(self) -> InProcess | WithWorkers:
+        if self.num_workers == 0 or (is_iterable(self.dataset) and has_threads(self.dataset)):
+            return InProcess(self)
+        iterator = WithWorkers(self)
+        self._latest = weakref.ref(iterator)
+        return iterator
+
+    @property
+    def workers(self) -> list[Worker]:
+        """The worker processes of the latest iterator, each with `index`, `pid` and `host`."""
+        iterator = self._latest and self._latest()
+        return [] if iterator is None else iterator.workers
+
+    @property
+    def failures(self) -> list[WorkerDied]:
+        """The deaths that its iterators have survived, oldest first."""
+        _ = self.workers
+        return list(self._failures)
+
+    @property
+    def skipped(self) -> list[SampleError | WorkerDied]:
+        """The error of each sample that `on_error="skip"` has left out."""
+        return list(self._skipped)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Where the latest iterator is. `torch.save` can store it."""
+        if self._loaded is not None:
+            return copy.deepcopy(self._loaded)
+        return (self._progress or Progress(self, None)).save()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Has the next iterator carry on from a saved state, or start the epoch after it."""
+        self._loaded = Progress(self, None).check(state)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_iterator": None, "_latest": None, "_progress": None}
+
+
+class _Iterable(torch.utils.data.IterableDataset[Any]):
+    """Has torch check its arguments as for an iterable dataset."""
+
+    def __iter__(self) -> Any:
+        return iter(())

@@ -1,0 +1,146 @@
+"""What a `DataLoader`'s iterators share, and the one that has no workers."""
+
+import collections
+import itertools
+import traceback
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+from torch.utils.data import IterDataPipe, MapDataPipe, graph_settings
+from torch.utils.data._utils.pin_memory import pin_memory
+from torch.utils.data.dataloader import _BaseDataLoaderIter, _DatasetKind
+
+from shardfeed._errors import SampleError, WorkerDied
+from shardfeed._progress import Progress
+from shardfeed._recipe import is_iterable
+
+# The most failures, and skipped samples, that a loader lists.
+REMEMBERED = 10_000
+
+
+class Base(_BaseDataLoaderIter):
+    """torch's base class makes the draws that a seeded script relies on."""
+
+    def __init__(self, loader: Any) -> None:
+        # Not the loader itself: it holds a persistent iterator, whose workers must end with it.
+        self._loader_state = vars(loader)
+        self._skipped = loader._skipped
+        self._iterable = is_iterable(loader.dataset)
+        self._allowance = loader.max_skipped if loader.on_error == "skip" else 0
+        self._progress = Progress(loader, loader._loaded)
+        with self._progress.mark("iter" if loader.num_workers == 0 else "seed"):
+            super().__init__(loader)
+
+    def _pass_over_consumed_keys(self) -> bool:
+        """Returns whether the epoch has any key left."""
+        with self._progress.mark("draw"):
+            collections.deque(itertools.islice(self._sampler_iter, self._progress.batches), 0)
+            following = list(itertools.islice(self._sampler_iter, 1))
+        self._sampler_iter = itertools.chain(following, self._sampler_iter)
+        return bool(following)
+
+    def _hand_over(self, batch: Any) -> Any:
+        self._num_yielded += 1
+        claimed = self._IterableDataset_len_called
+        if self._iterable and claimed is not None and self._num_yielded == claimed + 1:
+            text = f"Length of IterableDataset {self._dataset} was reported to be {claimed}"
+            warnings.warn(f"{text}, but it has given more", stacklevel=3)
+        return pin_memory(batch) if self._pin_memory else batch  # type: ignore[no-untyped-call]
+
+    def _note_skipped(self, error: SampleError | WorkerDied) -> None:
+        if all(repr(known.sample) != repr(error.sample) for known in self._skipped):
+            self._skipped[:] = [*self._skipped[1 - REMEMBERED :], error]
+            warnings.warn(f"skipped: {str(error).splitlines()[0]}", RuntimeWarning, stacklevel=4)
+
+
+class InProcess(Base):
+    def __init__(self, loader: Any) -> None:
+        super().__init__(loader)
+        if self._timeout != 0 and loader.num_workers == 0:
+            raise AssertionError("a DataLoader without workers requires timeout == 0")
+        self._begin()
+        if self._progress.resumes and not self._resume():
+            loader._loaded = None
+            super().__init__(loader)
+            self._begin()
+        loader._progress = self._progress
+
+    @property
+    def workers(self) -> list[Any]:
+        return []
+
+    def _reset(self, loader: Any, first_iter: bool = False) -> None:
+        InProcess.__init__(self, loader)
+
+    def _begin(self) -> None:
+        if (
+            self._iterable
+            and self._progress.dataset_state is not None
+            and not self._progress.finished
+        ):
+            self._dataset.load_state_dict(self._progress.dataset_state)  # type: ignore[attr-defined]
+        if isinstance(self._dataset, IterDataPipe | MapDataPipe):
+            graph_settings.apply_sharding(self._dataset, self._world_size, self._rank)
+        self._started, self._left = self._progress.resumes, self._allowance
+        self._fetcher = _DatasetKind.create_fetcher(  # type: ignore[no-untyped-call]
+            self._dataset_kind,
+            self._dataset,
+            self._auto_collation,
+            self._collate_fn,
+            self._drop_last,
+        )
+
+    def _resume(self) -> bool:
+        if not self._iterable:
+            return self._pass_over_consumed_keys()
+        if self._progress.dataset_state is None and not self._progress.finished:
+            with self._progress.mark("draw"):
+                for keys in itertools.islice(self._sampler_iter, self._progress.batches):
+                    self._fetcher.fetch(keys)
+        return not self._progress.finished
+
+    def __next__(self) -> Any:
+        self._loader_state["_loaded"] = None
+        if not self._started:
+            self._started = True
+            with self._progress.mark("draw"):
+                pass
+        while True:
+            keys = next(self._sampler_iter)
+            self._progress.batches += 1
+            try:
+                return self._hand_over(self._fetcher.fetch(keys))
+            except StopIteration as error:
+                if not self._iterable:
+                    raise RuntimeError("a sample raised StopIteration") from error
+                self._progress.finished = True
+                raise
+            except Exception:
+                if self._iterable or not self._allowance:
+                    raise
+                good = list(self._good(keys if self._auto_collation else [keys]))
+                if len(good) == (len(keys) if self._auto_collation else 1):
+                    raise
+            if good:
+                return self._hand_over(self._fetcher.fetch(good))
+
+    def _good(self, keys: Any) -> Iterator[Any]:
+        for key in keys:
+            try:
+                self._fetcher.fetch([key] if self._auto_collation else key)
+            except Exception as error:
+                if not self._left:
+                    raise
+                self._left -= 1
+                self._note_skipped(_sample_error(key, error))
+            else:
+                yield key
+
+
+def _sample_error(key: Any, cause: Exception) -> SampleError:
+    name = type(cause).__name__
+    error = SampleError(f"sample {key!r} raised {name}: {cause}")
+    text = "".join(traceback.format_exception(cause))
+    vars(error).update(sample=key, file=None, type=name, message=str(cause), traceback=text)
+    return error

@@ -1,0 +1,137 @@
+"""How far a `DataLoader`'s epoch has got, in a form that can be saved.
+
+A sampler's order cannot be computed from a position. So the state holds the generators as they were
+when the sampler started, and a resume draws the consumed keys again, without loading them.
+"""
+
+import copy
+import pickle
+from collections.abc import Iterator, Mapping, Sized
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from shardfeed._errors import Error, StateMismatch
+from shardfeed._generators import Generator, as_generator, global_generators
+from shardfeed._recipe import has_state, is_iterable
+
+_VERSION = 1
+
+
+@dataclass
+class LaneProgress:
+    batches: int = 0
+    ended: bool = False
+    checkpoint: tuple[int, bytes] | None = None
+    """How many batches lie before it, and its state."""
+
+
+class Progress:
+    """`saved` is a state to carry on from."""
+
+    def __init__(self, loader: Any, saved: Mapping[str, Any] | None) -> None:
+        self._dataset = loader.dataset
+        self._scattered = not loader.in_order and loader.num_workers > 0
+        self._samplers = [
+            loader.sampler,
+            loader.batch_sampler,
+            getattr(loader.batch_sampler, "sampler", None),
+        ]
+        owned = [
+            loader.generator,
+            *(v for s in self._samplers for v in getattr(s, "__dict__", {}).values()),
+        ]
+        self._owned = [generator for value in owned if (generator := as_generator(value))]
+        iterable = is_iterable(self._dataset)
+        self._shape = {
+            "samples": len(self._dataset)
+            if isinstance(self._dataset, Sized) and not iterable
+            else None,
+            "batch_size": loader.batch_size,
+            "lanes of an iterable dataset": loader.num_workers if iterable else None,
+        }
+        self._in_process = iterable and loader.num_workers == 0
+
+        state = saved or {}
+        self.resumes = saved is not None
+        self.batches: int = state.get("batches", 0)
+        self.finished: bool = state.get("finished", False)
+        self.seed: int | None = state.get("seed")
+        self.epoch: int = state.get("epoch", 0)
+        self.turn: int = state.get("turn", 0)
+        self.dataset_state: Any = state.get("dataset")
+        self._marks: dict[str, Any] = dict(state.get("marks", {}))
+        self.lanes = [
+            LaneProgress(batches, ended, point and (point[0], pickle.dumps(point[1])))
+            for batches, ended, point in state.get("lanes", ())
+        ]
+
+    @contextmanager
+    def mark(self, name: str) -> Iterator[None]:
+        """Notes the generators as they are on entry or, in a resume, sets them so for a while."""
+        shared = global_generators()
+        now = _states(shared)
+        stateful = [sampler for sampler in self._samplers if has_state(sampler)]
+        if name not in self._marks:
+            samplers = [copy.deepcopy(sampler.state_dict()) for sampler in stateful]
+            self._marks[name] = {"global": now, "own": _states(self._owned), "samplers": samplers}
+        elif self.resumes:
+            mark = self._marks[name]
+            _restore([*shared, *self._owned], [*mark["global"], *mark["own"]])
+            for sampler, state in zip(stateful, mark["samplers"], strict=False):
+                sampler.load_state_dict(copy.deepcopy(state))
+        yield
+        # The trainer restores the global generators from its own checkpoint.
+        if self.resumes:
+            _restore(shared, now)
+
+    def save(self) -> dict[str, Any]:
+        if self._scattered and self.batches and not self.finished:
+            raise Error("with in_order=False, there is a state only between epochs")
+        stateful = self._in_process and self.batches and has_state(self._dataset)
+        state = {
+            "version": _VERSION,
+            "shape": self._shape,
+            "batches": self.batches,
+            "finished": self.finished,
+            "seed": self.seed,
+            "epoch": self.epoch,
+            "turn": self.turn,
+            "marks": self._marks,
+            "dataset": self._dataset.state_dict() if stateful else None,
+            "lanes": [
+                [
+                    lane.batches,
+                    lane.ended,
+                    (point := lane.checkpoint) and [point[0], pickle.loads(point[1])],
+                ]
+                for lane in self.lanes
+            ],
+        }
+        return copy.deepcopy(state)
+
+    def check(self, state: Mapping[str, Any]) -> dict[str, Any] | None:
+        """The state to carry on from, or None if it is from before any epoch."""
+        if not isinstance(state, Mapping) or not {"version", "shape", "marks"} <= state.keys():
+            raise StateMismatch("this is not the state of a shardfeed.DataLoader")
+        if state["version"] > _VERSION:
+            raise StateMismatch(
+                f"the state has format version {state['version']}, and this shardfeed reads up to "
+                f"{_VERSION}; upgrade it"
+            )
+        for name, own in self._shape.items():
+            if (saved := state["shape"].get(name)) != own:
+                raise StateMismatch(
+                    f"the state was saved with {name}: {saved}, but this loader has {own}; restore "
+                    "that, or go on without the state"
+                )
+        return copy.deepcopy(dict(state)) if state["marks"] else None
+
+
+def _states(generators: list[Generator]) -> list[Any]:
+    return [generator.get_state() for generator in generators]
+
+
+def _restore(generators: list[Generator], states: list[Any]) -> None:
+    for generator, state in zip(generators, states, strict=False):
+        generator.set_state(state)

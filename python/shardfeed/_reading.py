@@ -1,0 +1,42 @@
+"""The keywords that `connect` and `load` share, checked."""
+
+from shardfeed import _output
+from shardfeed._arguments import U64, choice, integer
+from shardfeed._ranks import Ranks
+
+
+class Reading:
+    def __init__(
+        self,
+        *,
+        batch_size: int | None = 1,
+        shuffle: bool = False,
+        seed: int = 0,
+        rank: int | None = None,
+        world_size: int | None = None,
+        tail: str | None = None,
+        drop_last: bool = False,
+        in_order: bool = True,
+        queue: str | None = None,
+        on_error: str = "raise",
+        max_skipped: int = 100,
+        output: str | None = None,
+        pin_memory: bool = False,
+        progress: bool = False,
+    ) -> None:
+        if drop_last and tail not in (None, "drop"):
+            raise ValueError(f'drop_last=True means tail="drop", but tail is {tail!r}')
+        skip = choice("on_error", on_error, "raise", "skip") == "skip"
+        self.options = {
+            "batch_size": None if batch_size is None else integer("batch_size", batch_size, 1),
+            "shuffle": bool(shuffle),
+            "seed": integer("seed", seed, -(2**63)) & U64,
+            "tail": "drop" if drop_last else tail or "spread",
+            "in_order": bool(in_order),
+            "max_skipped": integer("max_skipped", max_skipped) if skip else 0,
+            "queue": queue,
+        }
+        self.ranks = Ranks(rank, world_size) if queue is None else Ranks(0, 1)
+        self.output = _output.choose(output)
+        self.pin = _output.pinner(self.output) if pin_memory else None
+        self.progress = progress

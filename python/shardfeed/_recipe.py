@@ -1,0 +1,49 @@
+"""What kind of thing a dataset is, and what a template is told to build."""
+
+import sys
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass
+class Recipe:
+    """Each part is an object, or the name of one."""
+
+    source: Any
+    args: dict[str, Any] = field(default_factory=dict)
+    collate: Any = None
+    transform: Any = None
+
+
+@dataclass
+class TorchRecipe:
+    """A `DataLoader`'s arguments."""
+
+    dataset: Any
+    collate_fn: Any
+    worker_init_fn: Any
+    num_workers: int
+    base_seed: int
+    shared_seed: int | None
+    rank: int
+    world_size: int
+    in_lanes: bool
+    skip: bool
+
+
+def is_iterable(dataset: Any) -> bool:
+    data = sys.modules.get("torch.utils.data")
+    if data is not None and isinstance(dataset, data.IterableDataset):
+        return True
+    return hasattr(type(dataset), "__iter__") and not hasattr(type(dataset), "__getitem__")
+
+
+def is_factory(source: Any) -> bool:
+    return callable(source) and not (hasattr(type(source), "__getitem__") or is_iterable(source))
+
+
+def has_state(dataset: Any) -> bool:
+    """Whether it can be put back exactly where it was."""
+    # A Hugging Face dataset has both methods, but its state leaves out the shuffle buffer.
+    inexact = type(dataset).__module__.startswith("datasets.")
+    return hasattr(dataset, "state_dict") and hasattr(dataset, "load_state_dict") and not inexact

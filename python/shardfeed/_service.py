@@ -1,0 +1,85 @@
+"""Starts a private service: a coordinator in this process, with workers of its own."""
+
+import json
+import os
+import sys
+import warnings
+from contextlib import suppress
+from typing import Any
+
+from shardfeed import _native
+from shardfeed._command import relaunch
+
+# With our own module path, so that the template can import what we can.
+_BOOTSTRAP = (
+    "import json, sys; sys.path[:] = json.loads(sys.argv.pop(1)); "
+    "from shardfeed._template import main; main()"
+)
+
+
+class Service:
+    """`what` is the name of a source, or a recipe. With `spawn`, a recipe is pickled for a new
+    interpreter, where otherwise a fork of this process would inherit it."""
+
+    def __init__(
+        self,
+        name: str,
+        what: Any,
+        settings: dict[str, Any],
+        *,
+        spawn: bool = False,
+        pinned: bool = False,
+    ) -> None:
+        self._arguments = name, what, settings, spawn, pinned
+        self._pickle = _pickled(what) if spawn and not isinstance(what, str) else None
+        source = what if isinstance(what, str) else ""
+        if self._pickle is not None:
+            source = f"pickle:/proc/{os.getpid()}/fd/{self._pickle.fileno()}"
+        # A fork would inherit what is still to be written.
+        for stream in (sys.stdout, sys.stderr):
+            with suppress(AttributeError, ValueError, OSError):
+                stream.flush()
+        self.native = _native.Service(
+            {
+                "name": name,
+                "settings": json.dumps({k: v for k, v in settings.items() if v is not None}),
+                "source": source,
+                "command": [sys.executable, "-c", _BOOTSTRAP, json.dumps([*map(str, sys.path)])],
+                "recipe": None if source else what,
+                "pinned": pinned,
+                "relaunch": relaunch(),
+            }
+        )
+
+    def __del__(self) -> None:
+        if getattr(self, "_pickle", None) is not None:
+            self._pickle.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        import cloudpickle
+
+        return _unpickle, (cloudpickle.dumps(self._arguments),)
+
+
+def _unpickle(data: bytes) -> Service:
+    import cloudpickle
+
+    name, what, settings, spawn, pinned = cloudpickle.loads(data)
+    return Service(name, what, settings, spawn=spawn, pinned=pinned)
+
+
+def _pickled(recipe: Any) -> Any:
+    """A file in memory, or None if only a fork can get the recipe to the workers."""
+    import cloudpickle
+
+    file = open(os.memfd_create("shardfeed-dataset"), "wb")  # noqa: SIM115
+    try:
+        cloudpickle.dump(recipe, file)
+        file.flush()
+    except Exception as error:
+        file.close()
+        warnings.warn(
+            f"forking the workers, since the dataset cannot be pickled: {error}", stacklevel=2
+        )
+        return None
+    return file

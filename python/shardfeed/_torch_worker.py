@@ -1,0 +1,84 @@
+"""A worker of a `DataLoader`: it sets itself up as torch's workers do."""
+
+import random
+import traceback
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import IterDataPipe, MapDataPipe, default_collate, graph_settings
+from torch.utils.data._utils import collate, worker
+
+from shardfeed._built import Built
+from shardfeed._raised import Raised
+from shardfeed._recipe import TorchRecipe
+from shardfeed._seeding import Seeder
+
+
+class TorchBuilt(Built):
+    like_torch = True
+
+    def __init__(self, recipe: TorchRecipe, seeder: Seeder) -> None:
+        handlers = collate.default_collate_fn_map.values()
+        untaught = all(handler.__module__ in (collate.__name__, __name__) for handler in handlers)
+        native = recipe.collate_fn is default_collate and untaught
+        if collate.default_collate_fn_map[torch.Tensor] is collate.collate_tensor_fn:
+            collate.default_collate_fn_map[torch.Tensor] = _stack
+        super().__init__(recipe.dataset, None if native else recipe.collate_fn, None, seeder)
+        self._recipe = recipe
+        self._index = 0
+        self._initialized = False
+        if recipe.in_lanes:
+            self.seed = None
+
+    def _measure(self) -> None:
+        """The sampler decides the keys, so the dataset needs no length."""
+
+    def start_worker(self, index: int) -> None:
+        self._index = index
+        self._info.publish(index, self._recipe.num_workers, self._recipe.base_seed + index)
+
+    def set_epoch(self, epoch: int, seed: int) -> None:
+        if isinstance(self.dataset, IterDataPipe) and self._recipe.shared_seed is not None:
+            shared = torch.Generator().manual_seed(self._recipe.shared_seed + epoch)
+            graph_settings.apply_random_seed(self.dataset, shared)
+
+    def enter_lane(self, index: int, count: int, state: bytes | None) -> Iterator[Any] | None:
+        if not self._initialized:
+            self._initialize(self._recipe, index)
+            self._initialized = True
+        return self._lane.enter(state)
+
+    def _initialize(self, recipe: TorchRecipe, index: int) -> None:
+        random.seed(recipe.base_seed + index)
+        torch.manual_seed(recipe.base_seed + index)
+        np.random.seed(worker._generate_state(recipe.base_seed, index))  # type: ignore[no-untyped-call]
+        if isinstance(self.dataset, IterDataPipe | MapDataPipe):
+            shards, own = (
+                recipe.num_workers * recipe.world_size,
+                index * recipe.world_size + recipe.rank,
+            )
+            graph_settings.apply_sharding(self.dataset, shards, own)
+            self._info.was_asked = True
+        if recipe.worker_init_fn is not None:
+            recipe.worker_init_fn(index)
+
+    def default_collate(self, samples: Any) -> Any:
+        return default_collate(samples)
+
+    def raised(self, error: Exception, culprit: tuple[int, bool] | None) -> Raised | None:
+        """What to send in place of the batch, or None if the sample is to be skipped instead."""
+        sample, skippable = culprit or (None, False)
+        if skippable and self._recipe.skip:
+            return None
+        text = "".join(traceback.format_exception(error))
+        return Raised.of(type(error), text, self._index, sample)
+
+
+def _stack(batch: Any, *, collate_fn_map: Any = None) -> Any:
+    """In a worker, torch stacks into /dev/shm. Our batches need no such help."""
+    first = batch[0]
+    if first.is_nested or first.layout != torch.strided:
+        return collate.collate_tensor_fn(batch, collate_fn_map=collate_fn_map)
+    return torch.stack(batch, 0, out=first.new_empty((len(batch), *first.shape)))

@@ -1,0 +1,82 @@
+//! Starts a pool's keeper and template, as new programs or as forks of the trainer.
+
+use std::{
+    env, io,
+    os::fd::OwnedFd,
+    process::{self, Stdio},
+};
+
+use shardfeed_proto::{
+    VERSION,
+    channel::{self, Setup},
+};
+use shardfeed_sys::channel::Channel;
+use tokio::sync::oneshot;
+
+use super::{Pool, stopped};
+use crate::{
+    Inheritance, Start, Template,
+    keeper::{Job, Keeper},
+};
+
+/// `control` and `output` are the template's. Returns the keeper and its lifeline.
+pub async fn keeper(
+    pool: &Pool,
+    control: OwnedFd,
+    output: [OwnedFd; 2],
+) -> io::Result<(Keeper, Channel)> {
+    let server = &pool.engine.config;
+    let job =
+        Job { grace: server.grace, socket_files: server.socket_files.clone(), ..Job::default() };
+    match &pool.config().template {
+        Template::Command(command) => {
+            // The order of a set of strings, and so of many datasets, depends on the hash seed.
+            let fixed = [("PYTHONHASHSEED", "0"), ("PYTHONUNBUFFERED", "1")];
+            let environment =
+                env::vars_os().chain(fixed.map(|(k, v)| (k.into(), v.into()))).collect();
+            let job =
+                Job { command: command.clone(), environment, descriptor: Some(control), ..job };
+            let [stdout, stderr] = output;
+            Keeper::spawn(&server.keeper, job, [Stdio::null(), stdout.into(), stderr.into()])
+        }
+        Template::Fork(host) => {
+            let (ours, lifeline) = Channel::pair()?;
+            let (reply, mut forked) = oneshot::channel();
+            let _ = host.send(Inheritance { lifeline, control, output, reply });
+            let pid = tokio::select! {
+                biased;
+                pid = &mut forked => pid.map_err(io::Error::other)??,
+                () = stopped(&pool.engine) => return Err(io::ErrorKind::Interrupted.into()),
+            };
+            Keeper::instruct(pid, ours, job)
+        }
+    }
+}
+
+pub fn not_started(pool: &Pool, errno: i32) -> String {
+    let error = io::Error::from_raw_os_error(errno);
+    match &pool.config().template {
+        Template::Command(command) => format!("cannot run {}: {error}", command[0].display()),
+        Template::Fork(_) => error.to_string(),
+    }
+}
+
+pub fn setup(pool: &Pool, start: Start) -> Setup {
+    let config = pool.config();
+    let start = match start {
+        Start::Auto => channel::Start::Unspecified,
+        Start::Fork => channel::Start::Fork,
+        Start::Spawn => channel::Start::Spawn,
+    };
+    Setup {
+        version: VERSION.into(),
+        source: config.source.clone(),
+        args: serde_json::Value::from(config.options.args.clone()).to_string(),
+        collate: config.options.collate.clone().unwrap_or_default(),
+        transform: config.options.transform.clone().unwrap_or_default(),
+        start: start.into(),
+        owner_pid: process::id(),
+        grace_ms: pool.engine.config.grace.as_millis() as u64,
+        private: pool.engine.config.private,
+    }
+}
