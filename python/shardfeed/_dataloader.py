@@ -102,7 +102,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
     @property
     def workers(self) -> list[Worker]:
         """The worker processes of the latest iterator, each with `index`, `pid` and `host`."""
-        iterator = self._latest and self._latest()
+        iterator = None if self._latest is None else self._latest()
         return [] if iterator is None else iterator.workers
 
     @property
@@ -124,7 +124,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Has the next iterator carry on from a saved state, or start the epoch after it."""
-        self._loaded = Progress(self, None).check(state)
+        self._loaded, self._progress = Progress(self, None).check(state), None
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_iterator": None, "_latest": None, "_progress": None}

@@ -7,6 +7,7 @@ one, and travels as a pickle.
 import operator
 import pickle
 import re
+from collections.abc import Iterator
 from typing import Any
 
 _FIRST_STAND_IN = 9 * 10**18
@@ -20,11 +21,20 @@ class Keys:
         self._named: dict[int, dict[int, Any]] = {}
 
     def pack(self, place: int, keys: Any) -> tuple[int, list[int], bytes | None]:
-        if type(keys) is list and keys and {*map(type, keys)} == {int} and min(keys) >= 0:
-            return place, keys, None
-        keys = keys if hasattr(keys, "__len__") else list(keys)
-        numbers = [self._number(key) for key in keys]
-        self._named[place] = dict(zip(numbers, keys, strict=True))
+        plain = type(keys) is list and {*map(type, keys)} == {int}
+        if plain and min(keys) >= 0 and max(keys) < _FIRST_STAND_IN:
+            # A sampler may fill the same list again.
+            return place, keys.copy(), None
+        try:
+            each = list(keys)
+        except TypeError:
+            # Such as a slice, which only `__getitems__` can make sense of.
+            each = [keys]
+        keys = each if isinstance(keys, Iterator) else keys
+        # A batch without keys is still collated, so it needs a number too.
+        each = each or [keys]
+        numbers = [self._number(key) for key in each]
+        self._named[place] = dict(zip(numbers, each, strict=True))
         return place, numbers, pickle.dumps((numbers, keys))
 
     def _number(self, key: Any) -> int:

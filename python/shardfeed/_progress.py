@@ -6,10 +6,13 @@ when the sampler started, and a resume draws the consumed keys again, without lo
 
 import copy
 import pickle
-from collections.abc import Iterator, Mapping, Sized
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Any
+
+from torch.utils.data import DistributedSampler
 
 from shardfeed._errors import Error, StateMismatch
 from shardfeed._generators import Generator, as_generator, global_generators
@@ -32,7 +35,7 @@ class Progress:
     def __init__(self, loader: Any, saved: Mapping[str, Any] | None) -> None:
         self._dataset = loader.dataset
         self._scattered = not loader.in_order and loader.num_workers > 0
-        self._samplers = [
+        self._samplers: list[Any] = [
             loader.sampler,
             loader.batch_sampler,
             getattr(loader.batch_sampler, "sampler", None),
@@ -43,16 +46,20 @@ class Progress:
         ]
         self._owned = [generator for value in owned if (generator := as_generator(value))]
         iterable = is_iterable(self._dataset)
+        source = getattr(loader._index_sampler, "sampler", loader._index_sampler)
+        self._split = next((s for s in self._samplers if isinstance(s, DistributedSampler)), None)
         self._shape = {
-            "samples": len(self._dataset)
-            if isinstance(self._dataset, Sized) and not iterable
-            else None,
-            "batch_size": loader.batch_size,
+            "samples": None if iterable else _length(self._dataset),
+            "batch_size": _number(loader.batch_sampler, "batch_size"),
+            "sampler": None if iterable else type(source).__name__,
+            "sampler's seed": _number(self._split, "seed"),
+            "ranks": _number(self._split, "num_replicas"),
             "lanes of an iterable dataset": loader.num_workers if iterable else None,
         }
         self._in_process = iterable and loader.num_workers == 0
 
         state = saved or {}
+        self.saved = saved
         self.resumes = saved is not None
         self.batches: int = state.get("batches", 0)
         self.finished: bool = state.get("finished", False)
@@ -70,20 +77,48 @@ class Progress:
     def mark(self, name: str) -> Iterator[None]:
         """Notes the generators as they are on entry or, in a resume, sets them so for a while."""
         shared = global_generators()
-        now = _states(shared)
+        now, epoch = _states(shared), _number(self._split, "epoch")
+        # Only the first epoch of persistent workers draws a seed, and a resume must not add a draw.
+        undo = self.resumes and (name in self._marks or name == "seed")
         stateful = [sampler for sampler in self._samplers if has_state(sampler)]
         if name not in self._marks:
             samplers = [copy.deepcopy(sampler.state_dict()) for sampler in stateful]
-            self._marks[name] = {"global": now, "own": _states(self._owned), "samplers": samplers}
+            self._marks[name] = {
+                "global": now,
+                "own": _states(self._owned),
+                "samplers": samplers,
+                "epoch": epoch,
+            }
         elif self.resumes:
             mark = self._marks[name]
-            _restore([*shared, *self._owned], [*mark["global"], *mark["own"]])
+            _restore(shared, mark["global"])
+            _restore(self._owned, mark["own"])
+            self._set_sampler_epoch(mark["epoch"])
             for sampler, state in zip(stateful, mark["samplers"], strict=False):
                 sampler.load_state_dict(copy.deepcopy(state))
-        yield
-        # The trainer restores the global generators from its own checkpoint.
-        if self.resumes:
-            _restore(shared, now)
+        try:
+            yield
+        finally:
+            # The trainer restores these from its own checkpoint.
+            if undo:
+                _restore(shared, now)
+                self._set_sampler_epoch(epoch)
+
+    def _set_sampler_epoch(self, epoch: int | None) -> None:
+        if self._split is not None and epoch is not None:
+            self._split.set_epoch(epoch)
+
+    @property
+    def started(self) -> bool:
+        """Whether the sampler has been drawn from."""
+        return "draw" in self._marks
+
+    @property
+    def asked_for_again(self) -> bool:
+        """Whether a loop that was saved from the inside has set its sampler to the same epoch."""
+        if self._split is None or self.finished or not self.started:
+            return False
+        return bool(self._marks["draw"]["epoch"] == self._split.epoch)
 
     def save(self) -> dict[str, Any]:
         if self._scattered and self.batches and not self.finished:
@@ -112,7 +147,10 @@ class Progress:
 
     def check(self, state: Mapping[str, Any]) -> dict[str, Any] | None:
         """The state to carry on from, or None if it is from before any epoch."""
-        if not isinstance(state, Mapping) or not {"version", "shape", "marks"} <= state.keys():
+        kinds = {"version": int, "shape": Mapping, "marks": Mapping}
+        if not isinstance(state, Mapping) or not all(
+            isinstance(state.get(name), kind) for name, kind in kinds.items()
+        ):
             raise StateMismatch("this is not the state of a shardfeed.DataLoader")
         if state["version"] > _VERSION:
             raise StateMismatch(
@@ -126,6 +164,18 @@ class Progress:
                     "that, or go on without the state"
                 )
         return copy.deepcopy(dict(state)) if state["marks"] else None
+
+
+def _length(dataset: Any) -> int | None:
+    """A dataset whose keys come from a sampler need not know it."""
+    with suppress(Exception):
+        return len(dataset)
+    return None
+
+
+def _number(owner: object, name: str) -> int | None:
+    value = getattr(owner, name, None)
+    return int(value) if isinstance(value, Integral) else None
 
 
 def _states(generators: list[Generator]) -> list[Any]:

@@ -1,12 +1,12 @@
 """A worker's exception on its way to being raised in the trainer, with its own type."""
 
 import builtins
-import pickle
 import sys
 from dataclasses import dataclass
 from typing import Any
 
 from shardfeed._errors import SampleError
+from shardfeed._pickling import pack
 
 
 @dataclass
@@ -21,8 +21,8 @@ class Raised:
     @classmethod
     def of(cls, kind: type[Exception], traceback: str, worker: int, sample: int | None) -> "Raised":
         try:
-            pickle.dumps(kind)
-        except (AttributeError, pickle.PicklingError):
+            pack(kind)
+        except Exception:
             return cls(None, kind.__name__, traceback, worker, sample)
         return cls(kind, kind.__name__, traceback, worker, sample)
 
@@ -44,6 +44,8 @@ class Raised:
         if self.kind is None or issubclass(self.kind, StopIteration):
             return RuntimeError(text)
         try:
+            if getattr(self.kind, "message", None):
+                return self.kind(message=text)  # type: ignore[call-arg]
             return self.kind(_Unquoted(text) if self.kind is KeyError else text)
         except Exception:
             return RuntimeError(text)

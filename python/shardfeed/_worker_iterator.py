@@ -46,27 +46,42 @@ class WithWorkers(Base):
     def _reset(self, loader: Any, first_iter: bool = False) -> None:
         self._feed: Any = None
         if not first_iter:
-            self._progress = Progress(loader, loader._loaded)
+            self._progress = self._following(loader)
+            if self._progress.resumes:
+                # These workers have the seeds and the datasets of another run.
+                self._shutdown_workers()
         if not self._begin(loader, first_iter):
             # The saved epoch was over. This is the one after it, begun as it would have been.
-            loader._loaded, self._progress = None, Progress(loader, None)
+            loader._loaded = None
+            self._progress = self._following(loader)
             if not loader.persistent_workers:
                 super().__init__(loader)
                 self._epoch = -1
             self._begin(loader, first_iter)
         loader._progress = self._progress
-        self._service = self._service or self._start_service(loader)
+        if self._service is None:
+            self._service, self._deaths_seen = self._start_service(loader), 0
         self._open(loader, self._service)
+        self._watch_for_end(loader)
+
+    def _following(self, loader: Any) -> Progress:
+        progress = Progress(loader, loader._loaded)
+        if not (progress.resumes or self._iterable):
+            # A persistent worker's generators run on from the epoch before.
+            progress.lanes = [
+                LaneProgress(checkpoint=lane.checkpoint) for lane in self._progress.lanes
+            ]
+        return progress
 
     def _begin(self, loader: Any, first_iter: bool) -> bool:
         """Starts the sampler. Returns whether the epoch has anything left."""
         progress = self._progress
-        if progress.seed is not None and self._service is None:
+        if progress.seed is not None:
             self._base_seed = progress.seed
         self._epoch = progress.epoch if progress.resumes else self._epoch + 1
         progress.seed, progress.epoch = int(self._base_seed), self._epoch
         with progress.mark("iter"):
-            Base._reset(self, loader, first_iter)  # type: ignore[no-untyped-call]
+            Base._reset(self, loader, first_iter)
         if self._iterable:
             return not progress.finished
         return self._pass_over_consumed_keys() or not progress.resumes
@@ -127,6 +142,7 @@ class WithWorkers(Base):
         self._turns = collections.deque(t for t in turns if not (count and progress.lanes[t].ended))
         self._first = self._drawn = progress.batches
         self._drawing = not self._iterable
+        self._sampler_error: Exception | None = None
         self._ahead = getattr(loader, "_ahead", factor and factor * self._num_workers)
         self._appetite = 2 * self._num_workers
         if self._drawing:
@@ -150,6 +166,9 @@ class WithWorkers(Base):
                     )
                 )
             self._drawing = len(packed) == wanted
+        except Exception as error:
+            # It waits for its turn, however far ahead the sampler is.
+            self._drawing, self._sampler_error = False, error
         finally:
             for offset in range(min(lanes, len(packed))):
                 own = packed[offset::lanes]
@@ -157,7 +176,7 @@ class WithWorkers(Base):
             self._drawn += len(packed)
 
     def __next__(self) -> Any:
-        self._loader_state["_loaded"] = None
+        self._use_up_loaded_state()
         progress, deadline = self._progress, time.monotonic() + self._timeout
         while (feed := self._feed) is not None and self._turns:
             if self._drawing and (self._appetite or self._ahead is not None):
@@ -174,14 +193,30 @@ class WithWorkers(Base):
                 self._handle(kind, lane, index, value)
             elif self._timeout and time.monotonic() > deadline:
                 raise RuntimeError(f"DataLoader timed out after {self._timeout} seconds")
-        progress.finished = progress.finished or self._feed is not None
+        return self._end()
+
+    def _end(self) -> Any:
+        error, self._sampler_error = self._sampler_error, None
+        if error is not None:
+            raise error
+        loader, self._unsure = self._unsure, None
+        if self._feed is None:
+            raise StopIteration
+        self._progress.finished = True
         if not self._persistent_workers:
             self._shutdown_workers()
-        raise StopIteration
+        if loader is None:
+            raise StopIteration
+        if self._persistent_workers:
+            self._reset(loader)
+        else:
+            WithWorkers.__init__(self, loader)
+        return next(self)
 
     def _count(self, lane: int, index: int) -> None:
         progress, lanes = self._progress, len(self._turns)
         progress.batches += 1
+        self._unsure = None
         if not self._iterable:
             self._keys.forget(self._first + (lane - self._first) % lanes + index * lanes)
         if not self._in_lanes:
