@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from typing import Any
 
 import transformers
-from accelerate.data_loader import DataLoaderStateMixin
-from accelerate.state import GradientState
+from accelerate.data_loader import DataLoaderStateMixin  # type: ignore[import-untyped]
+from accelerate.state import GradientState  # type: ignore[import-untyped]
 
 from shardfeed._loader import Loader
 
