@@ -27,12 +27,13 @@ def consume(batches: Iterable[Batch]) -> tuple[int, int]:
     return samples, size
 
 
-def census_of_dataset(dataset: Any) -> Census:
-    return Counter(_checksums(dataset[index]) for index in range(len(dataset)))
+def census_of_dataset(dataset: Any, fields: slice) -> Census:
+    return Counter(_checksums(dataset[index][fields]) for index in range(len(dataset)))
 
 
-def census_of_batches(batches: Iterable[Batch]) -> Census:
-    return Counter(_checksums(sample) for batch in batches for sample in zip(*batch, strict=True))
+def census_of_batches(batches: Iterable[Batch], fields: slice) -> Census:
+    samples = (sample for batch in batches for sample in zip(*batch[fields], strict=True))
+    return Counter(map(_checksums, samples))
 
 
 def _checksums(sample: Iterable[Tensor | int]) -> tuple[int, ...]:

@@ -25,6 +25,18 @@ def remote(workload: Workload) -> Iterator[Opener]:
 
 
 @contextmanager
+def local(workload: Workload) -> Iterator[Opener]:
+    dataset = workload.build()
+    yield lambda: shardfeed.DataLoader(
+        dataset,
+        batch_size=workload.batch_size,
+        shuffle=workload.shuffle,
+        num_workers=workload.workers,
+        persistent_workers=True,
+    )
+
+
+@contextmanager
 def torch_workers(workload: Workload) -> Iterator[Opener]:
     dataset = workload.build()
     yield lambda: DataLoader(

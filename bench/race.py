@@ -20,10 +20,9 @@ class Race:
     ours: Feed
     peer: Feed
     need: float
-    target: float
 
     def measure(self, runs: int) -> Result:
-        expected = census_of_dataset(self.workload.build())
+        expected = census_of_dataset(self.workload.build(), self.workload.checked)
         feeds = self.ours, self.peer
         names = f"shardfeed, {self.ours.__name__}", f"peer, {self.peer.__name__}"
         rates = [Series(name, self.workload.unit) for name in names]
@@ -33,7 +32,7 @@ class Race:
                 self._run(feed, expected, rate, wait)
 
         ratio = rates[0].median / rates[1].median
-        conclusion = f"{ratio:.2f}x the peer; needs {self.need}x, aims at {self.target}x"
+        conclusion = f"{ratio:.2f}x the peer; needs {self.need}x"
         return Result([*rates, *waits], conclusion, ratio >= self.need)
 
     def _run(self, feed: Feed, expected: Census, rate: Series, wait: Series) -> None:
@@ -45,7 +44,7 @@ class Race:
             first = next(batches)
             wait.values.append(1000 * (time.perf_counter() - start))
 
-            if census_of_batches(chain([first], batches)) != expected:
+            if census_of_batches(chain([first], batches), self.workload.checked) != expected:
                 raise RuntimeError(f"{rate.label} did not deliver each sample once, unchanged")
             del first
             # The check is slow. This epoch warms up at full speed, and uses up any head start.

@@ -6,16 +6,25 @@ from bench import feeds, tcp
 from bench.latency import FirstBatch, Respawn
 from bench.race import Race
 from bench.result import Result
-from bench.workloads import FASHION, LARGE
+from bench.workloads import FASHION, JPEG, LARGE, STRAGGLER, TINY, Workload
 
 
 class Row(Protocol):
     def measure(self, runs: int) -> Result: ...
 
 
+def _beside_torch(workload: Workload) -> Race:
+    return Race(workload, feeds.local, feeds.torch_workers, need=1)
+
+
 ROWS: dict[str, Row] = {
-    "fashion-remote-torch": Race(FASHION, feeds.remote, feeds.torch_workers, need=1.5, target=2.5),
-    "large-remote-tcp": Race(LARGE, feeds.remote, tcp.bare_stream, need=0.5, target=0.8),
+    "tiny-local-torch": _beside_torch(TINY),
+    "fashion-local-torch": _beside_torch(FASHION),
+    "large-local-torch": _beside_torch(LARGE),
+    "straggler-local-torch": _beside_torch(STRAGGLER),
+    "jpeg-local-torch": _beside_torch(JPEG),
+    "fashion-remote-torch": Race(FASHION, feeds.remote, feeds.torch_workers, need=1.5),
+    "large-remote-tcp": Race(LARGE, feeds.remote, tcp.bare_stream, need=0.5),
     "first-batch": FirstBatch(short=1000, long=10**10, at_most=1.5),
     "respawn": Respawn(at_most_ms=100),
 }

@@ -2,15 +2,18 @@
 
 import gzip
 import os
+import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import Dataset
+from torch.utils.data import Dataset, TensorDataset
+
+from bench.photos import photos
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,8 @@ class Workload:
     shuffle: bool = True
     workers: int = 2
     unit: Literal["samples/s", "GB/s"] = "samples/s"
+    # The fields that are the same each time a sample is loaded.
+    checked: slice = field(default_factory=lambda: slice(None))
 
 
 class Fashion(Dataset[tuple[Tensor, int]]):
@@ -58,5 +63,24 @@ class Large(Dataset[tuple[Tensor, int]]):
         return self.images[index % len(self.images)], index
 
 
+def tiny() -> TensorDataset:
+    values = torch.rand(8000, 2, 3, 5, generator=torch.Generator().manual_seed(0))
+    return TensorDataset(values, torch.arange(8000))
+
+
+class Straggler(Dataset[tuple[Tensor, int]]):
+    """Samples that sleep for 1 ms, and one in a hundred for 150 ms."""
+
+    def __len__(self) -> int:
+        return 3200
+
+    def __getitem__(self, index: int) -> tuple[Tensor, int]:
+        time.sleep(0.15 if index % 100 == 50 else 0.001)
+        return torch.full((8,), index), index
+
+
+TINY = Workload(tiny, batch_size=2)
+STRAGGLER = Workload(Straggler, batch_size=16, shuffle=False, workers=8)
+JPEG = Workload(photos, batch_size=64, checked=slice(1, None))
 FASHION = Workload(Fashion, batch_size=256)
 LARGE = Workload(Large, batch_size=64, unit="GB/s")

@@ -96,7 +96,7 @@ def test_flags_beat_variables_which_beat_the_file(start_server, tmp_path):
         [datasets.words]
         source = "python:data.py:make"
         args = { count = 3, name = "é" }
-        workers = 1
+        workers = "1"
         sample_timeout = "none"
         """
     )

@@ -3,15 +3,13 @@
 import sys
 from collections.abc import Mapping
 
+import kinds
 import numpy as np
 import pytest
 import shardfeed
 import torch
-from harness import SETS, Server, source
+from harness import Server, source
 from torch.utils.data import default_collate
-
-sys.path.insert(0, str(SETS))
-import kinds
 
 pytestmark = pytest.mark.filterwarnings("ignore:ComplexHalf")
 

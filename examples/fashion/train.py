@@ -26,12 +26,13 @@ def fit(model: nn.Module, loader: shardfeed.Loader, epochs: int) -> None:
 
 @torch.no_grad()
 def accuracy(model: nn.Module, loader: shardfeed.Loader) -> float:
-    correct = torch.tensor(0)
+    counts = torch.zeros(2, dtype=torch.int64)
     for images, labels in loader:
-        correct += (model(images / 255).argmax(1) == labels).sum()
+        counts += (model(images / 255).argmax(1) == labels).long().bincount(minlength=2)
     # The ranks' shares neither overlap nor leave a sample out, so the sum is exact.
-    dist.all_reduce(correct)
-    return int(correct) / loader.samples
+    dist.all_reduce(counts)
+    wrong, right = map(int, counts)
+    return right / (wrong + right)
 
 
 def weights_hash(model: nn.Module) -> str:

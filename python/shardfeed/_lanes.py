@@ -56,7 +56,8 @@ class Lane:
     def snapshot(self) -> tuple[bool, bytes] | None:
         """The state now if that can be gone back to, or else, once, the state at the start."""
         now = self._stateful or not self._iterable
-        state, self._start = {"generators": self._seeder.states()} if now else self._start, None
+        state: dict[str, Any] | None = {"generators": self._seeder.states()} if now else self._start
+        self._start = None
         if state is None:
             return None
         if self._stateful:

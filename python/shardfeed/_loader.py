@@ -192,7 +192,7 @@ class Loader:
         self._native.load_state(text)
 
     def close(self) -> None:
-        """Lets go of the server, or ends its own workers. Batches that were handed over stay valid."""
+        """Lets go of the server, or ends its own workers. Batches stay valid."""
         self._native.close()
 
     def __enter__(self) -> "Loader":

@@ -84,7 +84,7 @@ class DataQueue(Generic[_T]):
 
     def get(self, block: bool = True) -> _T:
         """The next item. Raises StopIteration at the end, and `queue.Empty` rather than wait."""
-        kind, data = self._call("get", block) or ("end", None)
+        kind, data = self._call("get", block) or ("end", b"")
         if kind == "end":
             raise StopIteration
         if kind == "empty":

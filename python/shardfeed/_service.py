@@ -52,8 +52,8 @@ class Service:
         )
 
     def __del__(self) -> None:
-        if getattr(self, "_pickle", None) is not None:
-            self._pickle.close()
+        if (file := getattr(self, "_pickle", None)) is not None:
+            file.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
         import cloudpickle
@@ -72,6 +72,9 @@ def _pickled(recipe: Any) -> Any:
     """A file in memory, or None if only a fork can get the recipe to the workers."""
     import cloudpickle
 
+    # In a spawned trainer the script has this name, which no other interpreter can import.
+    if getattr(script := sys.modules.get("__mp_main__"), "__name__", None) == "__mp_main__":
+        cloudpickle.register_pickle_by_value(script)
     file = open(os.memfd_create("shardfeed-dataset"), "wb")  # noqa: SIM115
     try:
         cloudpickle.dump(recipe, file)

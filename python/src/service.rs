@@ -1,8 +1,10 @@
 //! A coordinator inside the trainer's process, on a thread of its own.
 
 use std::{
+    env,
     ffi::OsString,
     fmt, io,
+    num::NonZero,
     os::fd::AsFd,
     sync::{Arc, Mutex, mpsc},
     task::{Context, Poll, Wake, Waker},
@@ -126,6 +128,12 @@ fn print(stream: Stream, lines: &str) {
     }
 }
 
+/// The trainers on this machine, as torchrun tells them. Each has a service of its own.
+fn ranks_here() -> u64 {
+    let count = env::var("LOCAL_WORLD_SIZE").ok().and_then(|count| count.parse().ok());
+    count.map_or(1, NonZero::<u64>::get)
+}
+
 impl Embedded {
     fn start(&self) -> io::Result<Running> {
         let (asking, forks) = mpsc::channel();
@@ -135,7 +143,7 @@ impl Embedded {
         }
         let config = Config {
             datasets: vec![dataset],
-            buffer: default_buffer().map_err(io::Error::other)?,
+            buffer: default_buffer().map_err(io::Error::other)? / ranks_here(),
             grace: DEFAULT_GRACE,
             keeper: self.keeper.clone(),
             socket_files: Vec::new(),

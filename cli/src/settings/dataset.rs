@@ -33,10 +33,12 @@ pub struct DatasetSettings {
 
     /// Worker processes [default: the CPUs allowed to this process]
     #[arg(long, env = "SHARDFEED_WORKERS", value_name = "N")]
+    #[serde(deserialize_with = "parsed")]
     workers: Option<NonZero<usize>>,
 
     /// Further tries of a sample whose worker died [default: 2]
     #[arg(long, env = "SHARDFEED_RETRIES", value_name = "N")]
+    #[serde(deserialize_with = "parsed")]
     retries: Option<u32>,
 
     /// Replace a worker that spends this long on one sample, or "none" [default: 2m]
@@ -72,6 +74,7 @@ pub struct DatasetSettings {
     /// Processes among which an iterable dataset is split [default: 8 if it splits itself by
     /// get_worker_info, else 1]
     #[arg(long, env = "SHARDFEED_LANES", value_name = "N")]
+    #[serde(deserialize_with = "parsed")]
     lanes: Option<NonZero<u32>>,
 }
 

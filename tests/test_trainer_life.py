@@ -1,0 +1,175 @@
+"""What happens to embedded loaders when their trainer is interrupted, killed, or just ends."""
+
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+import time
+
+import pytest
+from harness import (
+    SETS,
+    assert_swept,
+    descendants,
+    family,
+    held_worker,
+    python_command,
+    wait_gone,
+)
+
+MAKERS = {
+    "load": "lambda data, size: shardfeed.load(data, batch_size=size, workers=2, output='numpy')",
+    "DataLoader": "lambda dataset, size: shardfeed.DataLoader(dataset, size, num_workers=2)",
+}
+
+
+@pytest.fixture(params=MAKERS)
+def trainer(request, spawn, tmp_path):
+    """Runs a script in a session of its own. It has `make(dataset, batch_size)` and `folder`."""
+
+    def start(script, *arguments):
+        head = f"""
+            import os, pathlib, signal, sys, warnings
+            import plain, processes, shardfeed, streams
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+            warnings.filterwarnings("ignore", "This DataLoader will")
+            make, folder = {MAKERS[request.param]}, pathlib.Path({str(tmp_path)!r})
+        """
+        command = python_command(textwrap.dedent(head) + textwrap.dedent(script), *arguments)
+        env = {**os.environ, "PYTHONPATH": str(SETS), "PYTHONUNBUFFERED": "1"}
+        return spawn(command, stderr=subprocess.PIPE, start_new_session=True, env=env)
+
+    return start
+
+
+def test_a_killed_trainer_takes_its_whole_tree_along(trainer, tmp_path):
+    process = trainer("list(make(processes.Parent(folder, 0), 4))")
+    worker, _ = held_worker(tmp_path), family(tmp_path)
+    everything, since = descendants(process.pid), time.monotonic()
+    process.kill()
+    assert_swept(tmp_path, [worker], 5, since)
+    wait_gone(everything)
+
+
+def test_ctrl_c_interrupts_once_and_the_loader_still_works(trainer, tmp_path):
+    process = trainer("""
+        loader = make(plain.Gated(folder, 5, length=12), 4)
+        batches = iter(loader)
+        next(batches)
+        try:
+            print("fetching")
+            next(batches)
+        except KeyboardInterrupt:
+            (folder / "open").touch()
+        print([int(batch["index"][0]) for batch in [*batches, *loader]], loader.failures)
+    """)
+    held_worker(tmp_path)
+    assert process.stdout.readline() == "fetching\n"
+    os.killpg(process.pid, signal.SIGINT)
+    assert process.communicate(timeout=60) == ("[4, 8, 0, 4, 8] []\n", "")
+
+
+def test_a_trainer_that_handles_sigterm_to_its_whole_job_gets_its_batches(trainer, tmp_path):
+    process = trainer("""
+        signal.signal(signal.SIGTERM, lambda *_: print("told to stop"))
+        loader = make(plain.Gated(folder, 0, length=12), 4)
+        print([int(batch["index"][0]) for batch in loader], loader.state_dict()["version"])
+    """)
+    held_worker(tmp_path)
+    for pid in [process.pid, *descendants(process.pid)]:
+        os.kill(pid, signal.SIGTERM)
+    held_worker(tmp_path)
+    (tmp_path / "open").touch()
+    stdout, stderr = process.communicate(timeout=60)
+    assert (stdout, process.returncode) == ("told to stop\n[0, 4, 8] 1\n", 0)
+    assert f"SIGTERM from pid {os.getpid()}" in stderr
+
+
+def test_abandoned_loaders_leave_nothing_and_the_exit_is_clean(trainer, serve, tmp_path):
+    server = serve("streams:Stream", length=None)
+    process = trainer(
+        """
+        import psutil, time
+        me = psutil.Process()
+        def held():
+            return len(me.children(recursive=True)), me.num_threads(), me.num_fds()
+        def settle(condition):
+            deadline = time.monotonic() + 60
+            while not condition() and time.monotonic() < deadline:
+                time.sleep(0.01)
+            return condition()
+
+        remote = lambda: shardfeed.connect(sys.argv[1], output="numpy")
+        next(iter(make(plain.Numbers(), 4)))
+        assert settle(lambda: not any("shardfeed" in open(f"/proc/self/task/{t}/comm").read()
+                                      for t in os.listdir("/proc/self/task")))
+        before = held()
+        for _ in range(200):
+            next(iter(make(plain.Numbers(), 4)))
+            next(iter(remote()))
+        assert settle(lambda: held() == before), (held(), before)
+
+        EMBEDDED, REMOTE = iter(make(streams.Stream(length=None), 4)), iter(remote())
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            next(EMBEDDED), next(REMOTE)
+        print(*[child.pid for child in me.children(recursive=True)])
+        while not (folder / "gone").exists():
+            time.sleep(0.01)
+        """,
+        server.address,
+    )
+    pids = process.stdout.readline().split()
+    assert pids, process.stderr.read()
+    server.stop(signal.SIGKILL)
+    (tmp_path / "gone").touch()
+    assert process.communicate(timeout=20) == ("", "")
+    assert process.returncode == 0
+    wait_gone(map(int, pids))
+
+
+def test_kept_labels_need_no_descriptors_and_pin_no_images(trainer):
+    process = trainer("""
+        import numpy, psutil, resource
+        resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+        class Images:
+            image = numpy.zeros(1 << 16, numpy.uint8)
+            def __len__(self): return 50_000
+            def __getitem__(self, index): return self.image, index
+        loader = make(Images(), 1)
+        before = psutil.Process().memory_info().rss
+        labels = [label for _, label in loader]
+        assert [int(label[0]) for label in labels] == list(range(50_000))
+        print((psutil.Process().memory_info().rss - before) >> 20)
+    """)
+    stdout, stderr = process.communicate(timeout=360)
+    # The images come to 3,125 MiB.
+    assert (stderr, int(stdout) < 300) == ("", True)
+
+
+def test_spawned_workers_are_gone_within_a_second_of_their_trainer(spawn, tmp_path):
+    (tmp_path / "train.py").write_text(
+        textwrap.dedent("""
+        import multiprocessing, os, signal, shardfeed, torch
+
+        class Squares(torch.utils.data.Dataset):
+            def __len__(self): return 1000
+            def __getitem__(self, index): return index**2
+
+        def train():
+            batches = iter(shardfeed.DataLoader(Squares(), 2, num_workers=4, pin_memory=True))
+            assert next(batches).tolist() == [0, 1]
+            print(os.getpid(), *[worker.pid for worker in batches.workers], flush=True)
+            os.kill(os.getpid(), signal.SIGKILL)
+
+        if __name__ == "__main__":
+            multiprocessing.set_start_method("spawn")
+            multiprocessing.Process(target=train).start()
+        """)
+    )
+    process = spawn([sys.executable, tmp_path / "train.py"])
+    own, *workers = map(int, process.stdout.readline().split())
+    assert len(workers) == 4
+    wait_gone([own])
+    wait_gone(workers, timeout=1)
