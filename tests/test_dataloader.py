@@ -251,8 +251,10 @@ def test_a_value_that_cannot_be_sent_is_an_error():
 
 
 def test_an_error_of_worker_init_fn_keeps_its_type():
-    with pytest.raises(ZeroDivisionError):
-        list(DataLoader(range(4), num_workers=1, worker_init_fn=lambda worker: 1 / worker))
+    iterator = iter(DataLoader(range(4), num_workers=1, worker_init_fn=lambda worker: 1 / worker))
+    for _ in range(2):
+        with pytest.raises(ZeroDivisionError):
+            next(iterator)
 
 
 @pytest.mark.parametrize("workers", [0, 2])

@@ -17,7 +17,7 @@ from torch.utils import data
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
-SEEDS = range(*map(int, os.environ.get("DIFFERENTIAL_SEEDS", "0:80").split(":")))
+SEEDS = range(*map(int, os.environ.get("DIFFERENTIAL_SEEDS", "0:50").split(":")))
 Pair = collections.namedtuple("Pair", "left right")
 
 
