@@ -17,7 +17,7 @@ from torch.utils import data
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
-SEEDS = range(*map(int, os.environ.get("DIFFERENTIAL_SEEDS", "0:50").split(":")))
+SEEDS = range(*map(int, os.environ.get("DIFFERENTIAL_SEEDS", "0:60").split(":")))
 Pair = collections.namedtuple("Pair", "left right")
 
 
@@ -265,6 +265,9 @@ def events(loader_class, seed):
             seen.append(("the trainer's draw", torch.rand(()).item()))
         own = loader.generator and torch.rand((), generator=loader.generator).item()
         seen.append(("end", described(draws()), own))
+    if loader.num_workers:
+        # Left to the garbage collector, torch's iterator waits five seconds for each worker.
+        iterator._shutdown_workers()
     return seen
 
 
