@@ -86,6 +86,13 @@ def test_a_sample_that_kills_the_template_is_not_tried_for_ever(serve):
         list(server.connect())
 
 
+def test_a_worker_that_always_dies_after_its_batch_is_not_replaced_for_ever(serve):
+    # It takes too long to count as a failed start.
+    server = serve("faulty:Faulty", "--workers", 1, faults={0: "close"}, length=1, delay=2.1)
+    with pytest.raises(shardfeed.WorkerDied, match="3 of 3 attempts"):
+        list(server.connect())
+
+
 def test_after_an_error_the_same_batch_is_asked_for_again(serve):
     loader = serve("faulty:Faulty", "--retries", 0, faults={1: "exit3"}).connect()
     batches = iter(loader)

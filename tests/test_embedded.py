@@ -172,6 +172,19 @@ def test_a_view_stays_right_past_writes_epochs_a_fork_and_the_end(embed):
     assert is_right(kept)
 
 
+def test_persistent_workers_end_with_their_loader_without_the_collector():
+    loader = shardfeed.DataLoader(range(4), num_workers=2, persistent_workers=True)
+    assert len(list(loader)) == 4
+    pids = [worker.pid for worker in loader.workers]
+    gc.disable()
+    try:
+        del loader
+        wait_gone(pids)
+    finally:
+        gc.enable()
+    assert len(pids) == 2
+
+
 def test_load_gives_what_a_server_gives(serve):
     options = {"batch_size": 8, "shuffle": True, "seed": 3, "rank": 1, "world_size": 2}
     served = serve("plain:Numbers", length=50).connect(**options)
@@ -194,6 +207,14 @@ def test_load_takes_callables_and_any_picklable_value():
     assert [max(batch["days"]).day for batch in dated] == [3, 6]
     with pytest.raises(shardfeed.SampleError, match=r"sample 0 .*\['data'\].*lock"):
         next(iter(shardfeed.load(faulty.Faulty({0: "object"}), batch_size=None)))
+
+
+def test_load_takes_arguments_that_json_cannot_hold():
+    args = {"limit": float("inf"), "folder": Path("data")}
+    loader = shardfeed.load(
+        lambda limit, folder: [(limit, folder.name)], args=args, batch_size=None
+    )
+    assert list(loader) == [(float("inf"), "data")]
 
 
 def test_a_private_loader_can_be_pickled_forked_and_closed():

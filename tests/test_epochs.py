@@ -182,6 +182,14 @@ def test_the_dataset_is_told_the_epoch(serve):
     assert len({draw for pairs in seen for _, draw in pairs}) == 3
 
 
+def test_a_set_epoch_that_shuffles_in_place_is_the_same_for_old_and_new_workers(serve):
+    old, new = (serve("plain:Reshuffled").connect(batch_size=4) for _ in range(2))
+    first, second = indices(old), indices(old)
+    new.set_epoch(1)
+    assert indices(new) == second != first
+    assert sorted(flat(second)) == list(range(200))
+
+
 def test_a_pickled_loader_carries_on_by_itself(server, epochs):
     loader = server.connect(**SHUFFLED)
     list(loader)

@@ -76,7 +76,7 @@ def test_ddp_and_tensor_parallelism(run):
     assert [process["with_absent_rank"] for process in processes] == [first] * 4
 
 
-def test_lightning(run, request):
+def test_lightning(run):
     results = run("lightning")
     assert_recipe(results("loader"))
 
@@ -88,9 +88,6 @@ def test_lightning(run, request):
         assert rank["whole"] == rank["torch"]
         assert rank["resumed"]["2"]["batches"] == rank["whole"]["batches"][2:]
     assert_epochs([rank["whole"]["batches"] for rank in ranks], samples=48)
-
-    reason = "a resumed DataLoader draws its keys before Lightning sets the sampler's epoch"
-    request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
     assert_training(ranks, samples=48)
 
 

@@ -3,6 +3,7 @@
 import itertools
 import os
 import signal
+import time
 
 import pytest
 import shardfeed
@@ -57,6 +58,8 @@ def test_an_item_that_always_crashes_is_reported_after_the_earlier_batches(open_
     got, death = read_until(shardfeed.WorkerDied, open_stream("Crashing"))
     assert got == [10, 11, 12, 13]
     assert (death.sample, death.signal_name, death.attempts) == (4, "SIGABRT", 3)
+    assert "item 4 of its lane" in str(death)
+    assert "skip" not in death.hint
 
 
 def test_an_exception_comes_after_the_earlier_batches(open_stream):
@@ -160,6 +163,18 @@ def test_a_killed_template_takes_no_item_with_it(serve, background, tmp_path):
     held_worker(tmp_path)
     (tmp_path / "open").touch()
     assert flat(reading.result(60)) == list(range(23))
+
+
+def test_a_lane_that_cannot_start_fails_while_another_does_well(tmp_path):
+    options = {"args": {"lock": tmp_path / "lock"}, "start": "spawn", "workers": 1, "lanes": 1}
+    with shardfeed.load(streams.Exclusive, output="numpy", **options) as loader:
+        batches = iter(loader)
+        # The other worker counts as doing well once it has lived for 2 s.
+        settled = time.monotonic() + 2.5
+        wait_until(lambda: next(batches) and time.monotonic() > settled)
+        with pytest.raises(shardfeed.DatasetError, match="BlockingIOError"):
+            next(iter(loader))
+        assert next(batches)["index"][0] > 0
 
 
 def test_the_workers_of_an_abandoned_pass_end():

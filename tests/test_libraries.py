@@ -77,15 +77,13 @@ def test_iterable_dataset(name, folder, serve, background):
 
     # Left to choose, it takes more lanes than there are files.
     with shardfeed.load(build(), batch_size=4, workers=2) as loader:
-        if name == "tars":
-            # WebDataset refuses that, as it does with too many workers of torch's.
-            with pytest.raises(shardfeed.SampleError, match="fewer shards than workers"):
-                list(loader)
-        else:
-            assert samples(loader) == samples(torchs)
+        assert samples(loader) == samples(torchs)
 
-    with shardfeed.load(build(), batch_size=4, workers=2, lanes=2) as loader:
+    shared = build()
+    with shardfeed.load(shared, batch_size=4, workers=2, lanes=2) as loader:
         unbroken = list(loader)
+        list(loader)
+    assert getattr(shared, "epoch", 0) == 0
     assert samples(unbroken) == samples(torchs)
     # The loader's seed decides the draws of a shuffle buffer, so only that order is not torch's.
     assert (digests(unbroken) == digests(torchs)) == (name == "tars")

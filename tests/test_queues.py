@@ -60,6 +60,20 @@ def test_a_queue_refuses_other_options_replicas_and_a_restart(serve):
         next(batches)
 
 
+def test_every_waiting_consumer_hears_that_the_dataset_has_changed(serve, background, tmp_path):
+    (tmp_path / "length").write_text("1000")
+    server = serve("plain:sized_by", "--buffer", "16MiB", file=tmp_path / "length")
+    passes = [iter(server.connect(queue="q")) for _ in range(3)]
+    os.kill(template := server.template, signal.SIGSTOP)
+    for pid in descendants(template):
+        os.kill(pid, signal.SIGSTOP)
+    readings = [background(next, own) for own in passes]
+    wait_until(lambda: server.status()["datasets"][0]["trainers"])
+    (tmp_path / "length").write_text("999")
+    os.kill(template, signal.SIGKILL)
+    assert {type(reading.exception(60)) for reading in readings} == {shardfeed.StateMismatch}
+
+
 def frames():
     import pandas
 
@@ -174,6 +188,26 @@ def test_a_worker_is_replaced_and_a_sample_that_always_crashes_reaches_the_consu
         with pytest.raises(shardfeed.WorkerDied, match="sample 30 "):
             got.extend(item["index"] for item in items)
     assert got == list(range(30))
+
+
+def test_a_shortage_of_descriptors_in_the_owner_does_not_end_the_queue(spawn):
+    script = """
+        import os, pickle, resource, shardfeed, sys, time
+        from shardfeed._local_socket import Link
+        with shardfeed.DataQueue(range(50)) as items:
+            limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+            resource.setrlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
+            for _ in range(2):
+                if (child := os.fork()) == 0:
+                    resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+                    Link.to(items._address)
+                    os._exit(0)
+                os.waitpid(child, 0)
+            time.sleep(0.3)  # The length of the shortage.
+            resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+            print(len(list(pickle.loads(pickle.dumps(items)))))
+    """
+    assert spawn(python_command(script)).stdout.read() == "50\n"
 
 
 def test_a_waiting_consumer_learns_that_the_owner_was_killed(spawn):

@@ -173,3 +173,48 @@ def test_spawned_workers_are_gone_within_a_second_of_their_trainer(spawn, tmp_pa
     assert len(workers) == 4
     wait_gone([own])
     wait_gone(workers, timeout=1)
+
+
+def test_an_interrupt_that_comes_with_a_batch_loses_nothing(trainer, serve):
+    server = serve("plain:Numbers", "--workers", 1, length=40, delay=0.02)
+    process = trainer(
+        """
+        import time
+        class Interrupting(streams.Changing):
+            def item(self, index):
+                time.sleep(0.02)
+                if index % 5 == 4:
+                    os.kill(trainer, signal.SIGUSR1)
+                return super().item(index)
+
+        def interrupt(_, frame):
+            # Only while it waits: nothing can shield the user's own loop.
+            if frame.f_code.co_name == "__next__" and ".next(" in line_of(frame):
+                interrupts.append(1)
+                raise KeyboardInterrupt
+
+        def read(loader):
+            got, batches = [], iter(loader)
+            while True:
+                try:
+                    got += next(batches)["index"].tolist()
+                except KeyboardInterrupt:
+                    continue
+                except StopIteration:
+                    return got
+
+        import linecache
+        line_of = lambda frame: linecache.getline(frame.f_code.co_filename, frame.f_lineno)
+        trainer, interrupts = os.getpid(), []
+        signal.signal(signal.SIGUSR1, interrupt)
+        signal.signal(signal.SIGALRM, interrupt)
+        warnings.simplefilter("ignore")
+        print(sorted(set(got := read(make(Interrupting(40), 1)))) == [*range(40)], len(got) % 40)
+        signal.setitimer(signal.ITIMER_REAL, 0.05, 0.05)
+        print(read(shardfeed.connect(sys.argv[1], queue="q", output="numpy")) == [*range(40)])
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        print(bool(interrupts))
+        """,
+        server.address,
+    )
+    assert process.communicate(timeout=120) == ("True 0\nTrue\nTrue\n", "")

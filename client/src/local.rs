@@ -34,7 +34,7 @@ pub trait Service: Debug + Send + Sync {
 }
 
 pub trait Responses: Send {
-    /// Each batch comes whole. `None` if nothing has come in time.
+    /// Each batch comes whole. `None` after a wait of at most `timeout`.
     fn next(&mut self, timeout: Duration) -> Result<Option<Kind>, Error>;
 }
 

@@ -74,14 +74,14 @@ impl Pass {
     }
 
     /// As [`next_batch`](Self::next_batch), for a caller that may yet fail to use the batch. It
-    /// must then [`refuse`](Self::refuse) it, and otherwise [`accept`](Self::accept) it.
+    /// must [`accept`](Self::accept) it before it asks for another.
     pub fn offer(&mut self, watch: Watch<'_>) -> Result<Option<Offer>, Error> {
         let offer = self.wait(watch);
         if let Err(Error::WorkerDied(death)) = &offer {
             self.loader.journal().note_fatal(death);
         }
         if offer.as_ref().is_err_and(|error| !matches!(error, Error::Interrupted)) {
-            self.refuse();
+            (self.fetching, self.arrived) = (None, None);
         }
         offer
     }
@@ -100,11 +100,6 @@ impl Pass {
             Place::Scattered
         };
         self.loader.cursor().reach(self.generation, self.epoch, place);
-    }
-
-    /// Drops all that has been fetched and not accepted. It will be fetched again.
-    pub fn refuse(&mut self) {
-        (self.fetching, self.arrived) = (None, None);
     }
 
     fn wait(&mut self, watch: Watch<'_>) -> Result<Option<Offer>, Error> {

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sized
 from contextlib import suppress
 from typing import Any
 
+from shardfeed._epochs import EpochAttributes
 from shardfeed._lanes import Lane, WorkerInfo
 from shardfeed._native import mix
 from shardfeed._recipe import is_iterable
@@ -23,6 +24,7 @@ class Built:
         self._length = self._measure()
         self._seeder = seeder
         self._epoch_seed = 0
+        self._as_built = EpochAttributes(None if self.like_torch else dataset)
         self._info = WorkerInfo(dataset, seeder)
         self._lane = Lane(dataset, self._iterable, seeder, self._info)
         seeder.adopt(dataset, collate, transform)
@@ -32,6 +34,11 @@ class Built:
 
     def start_worker(self, index: int) -> None:
         """A served dataset cannot tell which worker it is in, since that must not matter."""
+        # Hugging Face keeps the epoch in shared memory, but our workers may be in different ones.
+        epoch = getattr(self.dataset, "__dict__", {}).get("_epoch")
+        if hasattr(epoch, "is_shared") and epoch.is_shared():
+            self.dataset._epoch = epoch.clone()
+            self._as_built = EpochAttributes(self.dataset)
 
     def describe(self, try_splitting: bool) -> tuple[int | None, bool, bool]:
         """Its length, whether it is iterable, and whether it splits itself."""
@@ -51,6 +58,7 @@ class Built:
         self._epoch_seed = seed
         self._seeder.seed(seed)
         if callable(own := getattr(self.dataset, "set_epoch", None)):
+            self._as_built.restore()
             own(epoch)
             self._seeder.adopt(self.dataset, self.collate, self.transform)
 
@@ -59,7 +67,17 @@ class Built:
         seed = mix(self._epoch_seed, index)
         self._seeder.seed_globals(seed)
         self._info.publish(index, count, seed >> 1)
-        return self._lane.enter(state)
+        items = self._lane.enter(state)
+        return _unless_short_of_shards(items) if items and index > 0 else items
 
     def snapshot(self) -> tuple[bool, bytes] | None:
         return self._lane.snapshot()
+
+
+def _unless_short_of_shards(items: Iterator[Any]) -> Iterator[Any]:
+    """WebDataset takes a worker with no shard for a mistake. For a lane it is none."""
+    try:
+        yield from items
+    except ValueError as error:
+        if "fewer shards than workers" not in str(error):
+            raise

@@ -92,6 +92,14 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         self._loaded: dict[str, Any] | None = None
         self._latest: weakref.ref[WithWorkers] | None = None
 
+    def __iter__(self) -> Any:
+        # When Lightning resumes, it asks for the iterator before it sets the sampler's epoch.
+        return super().__iter__() if self._loaded is None else _Deferred(self, super().__iter__)
+
+    def __del__(self) -> None:
+        # A persistent iterator refers to this dict, so its workers would wait for the collector.
+        vars(self).pop("_iterator", None)
+
     def _get_iterator(self) -> InProcess | WithWorkers:
         if self.num_workers == 0 or (is_iterable(self.dataset) and has_threads(self.dataset)):
             return InProcess(self)
@@ -128,6 +136,29 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_iterator": None, "_latest": None, "_progress": None}
+
+
+class _Deferred:
+    """An iterator that is made at its first `next`."""
+
+    def __init__(self, loader: DataLoader[Any], make: Callable[[], Any]) -> None:
+        self._loader, self._make = loader, make
+        self._iterator: Any = None
+
+    @property
+    def workers(self) -> list[Worker]:
+        return [] if self._iterator is None else list(self._iterator.workers)
+
+    def __iter__(self) -> "_Deferred":
+        return self
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __next__(self) -> Any:
+        if self._iterator is None:
+            self._iterator = self._make()
+        return next(self._iterator)
 
 
 class _Iterable(torch.utils.data.IterableDataset[Any]):

@@ -1,7 +1,6 @@
 """Builds the user's dataset in a template or a worker."""
 
 import faulthandler
-import gc
 import importlib
 import importlib.machinery
 import importlib.util
@@ -46,8 +45,6 @@ def build(source: str, args: str, collate: str, transform: str, recipe: Any) -> 
         _built = Built(
             _make(recipe), _callable(recipe.collate), _callable(recipe.transform), seeder
         )
-    # The collector writes to every object that it looks at, which would copy them in each worker.
-    gc.freeze()
     return _built
 
 

@@ -25,7 +25,7 @@ class Base(_BaseDataLoaderIter):
     """torch's base class makes the draws that a seeded script relies on."""
 
     def __init__(self, loader: Any) -> None:
-        # Not the loader itself: it holds a persistent iterator, whose workers must end with it.
+        # Not the loader itself, whose end must end a persistent iterator's workers.
         self._loader_state = vars(loader)
         self._skipped = loader._skipped
         self._iterable = is_iterable(loader.dataset)

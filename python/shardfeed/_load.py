@@ -57,7 +57,7 @@ def load(
         "worker_memory": worker_memory,
         "start": start,
         "version": version,
-        "args": json.loads(json.dumps(dict(args or {}), default=_stand_in)),
+        "args": json.loads(json.dumps(dict(args or {}), default=_stand_in), parse_constant=str),
         "collate": _name(collate),
         "transform": _name(transform),
         "lanes": lanes,

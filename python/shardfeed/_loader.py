@@ -137,9 +137,7 @@ class Loader:
         """The steps that this rank takes in a whole epoch."""
         steps = self._native.steps(*self._reading.ranks.resolve())
         if steps is None:
-            raise TypeError(
-                "the steps of an iterable dataset or a queue are not known in advance"
-            )
+            raise TypeError("the steps of an iterable dataset or a queue are not known in advance")
         return steps
 
     def __bool__(self) -> bool:

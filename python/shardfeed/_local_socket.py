@@ -1,15 +1,17 @@
 """Sockets between the processes of one user on one machine. They have no file to leave behind."""
 
+import errno
 import os
 import secrets
 import socket
 import struct
 import threading
+import time
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
-from multiprocessing.connection import Connection
 
+_LENGTH = struct.Struct("Q")
 _open: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
 
 
@@ -44,19 +46,21 @@ class Link:
             raise
         return cls(client)
 
-    def _framed(self) -> Connection:
-        return Connection(os.dup(self.socket.fileno()))
-
     def send(self, message: bytes) -> None:
-        with self._framed() as connection:
-            connection.send_bytes(message)
+        self.socket.sendall(_LENGTH.pack(len(message)))
+        self.socket.sendall(message)
 
-    def receive(self) -> bytes:
+    def receive(self) -> bytearray:
         """Raises EOFError if the other end has gone."""
-        if not self.socket.recv(1, socket.MSG_PEEK):
-            raise EOFError
-        with self._framed() as connection:
-            return connection.recv_bytes()
+        return self._read(*_LENGTH.unpack(self._read(_LENGTH.size)))
+
+    def _read(self, size: int) -> bytearray:
+        rest = memoryview(message := bytearray(size))
+        while rest:
+            if not (count := self.socket.recv_into(rest)):
+                raise EOFError
+            rest = rest[count:]
+        return message
 
     def __del__(self) -> None:
         if hasattr(self, "socket"):
@@ -87,6 +91,12 @@ def _accept(listening: socket.socket, serve: Callable[[Link], object]) -> None:
         with connected, suppress(EOFError, OSError):
             serve(Link(connected))
 
-    with listening, suppress(OSError):
+    with listening:
         while True:
-            threading.Thread(target=run, args=(listening.accept()[0],), daemon=True).start()
+            try:
+                threading.Thread(target=run, args=(listening.accept()[0],), daemon=True).start()
+            except OSError as error:
+                if error.errno in (errno.EINVAL, errno.EBADF):
+                    return
+                # Descriptors are short. To give up would look like the end of the data.
+                time.sleep(0.1)

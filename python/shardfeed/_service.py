@@ -1,5 +1,6 @@
 """Starts a private service: a coordinator in this process, with workers of its own."""
 
+import importlib
 import json
 import os
 import sys
@@ -18,23 +19,24 @@ _BOOTSTRAP = (
 
 
 class Service:
-    """`what` is the name of a source, or a recipe. With `spawn`, a recipe is pickled for a new
-    interpreter, where otherwise a fork of this process would inherit it."""
+    """With `spawn`, the recipe is pickled for a new interpreter. Otherwise a fork inherits it."""
 
     def __init__(
         self,
         name: str,
-        what: Any,
+        recipe: Any,
         settings: dict[str, Any],
         *,
         spawn: bool = False,
         pinned: bool = False,
     ) -> None:
-        self._arguments = name, what, settings, spawn, pinned
-        self._pickle = _pickled(what) if spawn and not isinstance(what, str) else None
-        source = what if isinstance(what, str) else ""
+        self._arguments = name, recipe, settings, spawn, pinned
+        self._pickle = _pickled(recipe) if spawn else None
+        source = ""
         if self._pickle is not None:
             source = f"pickle:/proc/{os.getpid()}/fd/{self._pickle.fileno()}"
+        # Once here is quicker than in each fork.
+        importlib.import_module("shardfeed._dataset")
         # A fork would inherit what is still to be written.
         for stream in (sys.stdout, sys.stderr):
             with suppress(AttributeError, ValueError, OSError):
@@ -45,7 +47,7 @@ class Service:
                 "settings": json.dumps({k: v for k, v in settings.items() if v is not None}),
                 "source": source,
                 "command": [sys.executable, "-c", _BOOTSTRAP, json.dumps([*map(str, sys.path)])],
-                "recipe": None if source else what,
+                "recipe": None if source else recipe,
                 "pinned": pinned,
                 "relaunch": relaunch(),
             }
@@ -64,8 +66,8 @@ class Service:
 def _unpickle(data: bytes) -> Service:
     import cloudpickle
 
-    name, what, settings, spawn, pinned = cloudpickle.loads(data)
-    return Service(name, what, settings, spawn=spawn, pinned=pinned)
+    name, recipe, settings, spawn, pinned = cloudpickle.loads(data)
+    return Service(name, recipe, settings, spawn=spawn, pinned=pinned)
 
 
 def _pickled(recipe: Any) -> Any:

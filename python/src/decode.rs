@@ -41,6 +41,22 @@ pub struct Decoder {
     buffers: Option<Box<Decoder>>,
 }
 
+/// A batch whose memory is Python's. Decoding can be interrupted, and is then done again.
+pub struct Held {
+    root: Node,
+    start: usize,
+    memory: Py<Memory>,
+}
+
+impl Held {
+    pub fn new(py: Python<'_>, batch: Batch) -> PyResult<Self> {
+        let (root, mut payload) = batch.into_parts();
+        // The bytes stay where they are when the payload moves.
+        let start = payload.as_mut_ptr().expose_provenance();
+        Ok(Self { root, start, memory: Py::new(py, Memory { _payload: payload })? })
+    }
+}
+
 /// The payload of the batch being decoded.
 struct Source<'py> {
     start: *mut u8,
@@ -53,18 +69,17 @@ impl Decoder {
         Self { output, carriers: Vec::new(), buffers }
     }
 
-    pub fn decode<'py>(&mut self, py: Python<'py>, batch: Batch) -> PyResult<Bound<'py, PyAny>> {
-        let (root, mut payload) = batch.into_parts();
-        // The bytes stay where they are when the payload moves.
-        let start = payload.as_mut_ptr();
-        let source = Source { start, memory: Bound::new(py, Memory { _payload: payload })? };
+    /// Hand out only one result for a batch: their large fields would be the same memory.
+    pub fn decode<'py>(&mut self, py: Python<'py>, batch: &Held) -> PyResult<Bound<'py, PyAny>> {
+        let (root, start) = (&batch.root, ptr::with_exposed_provenance_mut(batch.start));
+        let source = Source { start, memory: batch.memory.bind(py).clone() };
         match (&mut self.buffers, &root.kind) {
-            (None, _) => self.node(&root, &source),
+            (None, _) => self.node(root, &source),
             (Some(_), Some(Kind::List(envelope))) if envelope.items.len() == 1 => {
                 self.node(&envelope.items[0], &source)
             }
             (Some(buffers), _) => {
-                let packed = buffers.node(&root, &source)?.cast_into::<PyTuple>()?;
+                let packed = buffers.node(root, &source)?.cast_into::<PyTuple>()?;
                 py.import("shardfeed._pickling")?.call_method1("unpack", packed)
             }
         }

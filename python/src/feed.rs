@@ -5,7 +5,7 @@ use std::{
     task::{Context, Poll},
 };
 
-use pyo3::{IntoPyObjectExt, prelude::*, types::PyBytes};
+use pyo3::{IntoPyObjectExt, exceptions::PyException, prelude::*, types::PyBytes};
 use shardfeed_client::{
     Error,
     local::{self, Assembler, ProcessLocal, SLICE, closed},
@@ -17,7 +17,7 @@ use shardfeed_proto::{
 use shardfeed_server::{Direct, LaneStart, Read, Reading, Stopping};
 
 use crate::{
-    decode::Decoder,
+    decode::{Decoder, Held},
     errors::{blocking, exception},
     service::{Embedded, Local, Service, refused, with_context},
 };
@@ -35,8 +35,11 @@ struct Arguments {
     drop_last: bool,
     unmetered: bool,
     /// For each lane: its batches to pass over, and a checkpoint. None if any worker may take any batch.
-    lanes: Vec<(u64, Option<(u64, Vec<u8>)>)>,
+    lanes: Vec<(u64, Option<SavedCheckpoint>)>,
 }
+
+/// How many batches lie before it, and its state.
+type SavedCheckpoint = (u64, Vec<u8>);
 
 /// A batch's keys: plain indices, or numbers for them and their pickle.
 #[derive(FromPyObject)]
@@ -48,6 +51,29 @@ pub struct Feed {
     /// Python's borrow check gives exclusive access, so this is never locked.
     reads: Mutex<ProcessLocal<Vec<(Reading, Assembler)>>>,
     decoder: Decoder,
+    /// A batch whose decoding was interrupted, with its lane and index.
+    offered: Option<(usize, u64, Held)>,
+}
+
+type Answer<'py> = (&'static str, usize, u64, Bound<'py, PyAny>, u64);
+
+impl Feed {
+    fn hand_over<'py>(&mut self, py: Python<'py>, appetite: u64) -> PyResult<Answer<'py>> {
+        let Some((lane, index, batch)) = &self.offered else {
+            return Ok(("", 0, 0, py.None().into_bound(py), appetite));
+        };
+        let (kind, value) = match self.decoder.decode(py, batch) {
+            Ok(value) => ("batch", value),
+            Err(error) if error.is_instance_of::<PyException>(py) => {
+                ("unreadable", error.into_bound_py_any(py)?)
+            }
+            Err(interrupt) => return Err(interrupt),
+        };
+        py.check_signals()?;
+        let answer = (kind, *lane, *index, value, appetite);
+        self.offered = None;
+        Ok(answer)
+    }
 }
 
 fn own(
@@ -104,6 +130,7 @@ impl Feed {
             service,
             reads: Mutex::new(ProcessLocal::new(reads)),
             decoder: Decoder::new("torch".into(), true),
+            offered: None,
         })
     }
 
@@ -134,31 +161,34 @@ impl Feed {
         py: Python<'py>,
         lanes: Vec<usize>,
         hungry: bool,
-    ) -> PyResult<(&'static str, usize, u64, Bound<'py, PyAny>, u64)> {
+    ) -> PyResult<Answer<'py>> {
         let raise = |error: Error| exception(py, &error);
         let reads = own(&mut self.reads).map_err(raise)?;
-        let mut response = match with_context(|cx| poll(reads, &lanes, cx)) {
+        let ask = |reads: &mut Vec<_>| match with_context(|cx| poll(reads, &lanes, cx)) {
             Poll::Ready(response) => Some(response),
             Poll::Pending => None,
         };
-        if response.is_none() && !(hungry && appetite(reads) > 0) {
-            let waited = py.detach(|| self.service.wait(SLICE, |cx| poll(reads, &lanes, cx)));
-            response = waited.map_err(raise)?;
+        let mut response = None;
+        if self.offered.is_none() {
+            response = ask(reads);
+            if response.is_none() && !(hungry && appetite(reads) > 0) {
+                py.detach(|| self.service.park(SLICE)).map_err(raise)?;
+                py.check_signals()?;
+                response = ask(reads);
+            }
         }
         let appetite = if hungry { appetite(reads) } else { 0 };
         let nothing = py.None().into_bound(py);
-        let Some((lane, response)) = response else { return Ok(("", 0, 0, nothing, appetite)) };
+        let Some((lane, response)) = response else { return self.hand_over(py, appetite) };
         let (kind, index, value) = match response.map_err(|_| raise(closed()))? {
             Kind::Batch(header) => {
                 let index = header.index;
                 let whole = reads[lane].1.begin(header).map_err(raise)?;
-                match whole.and_then(|(_, delivery)| delivery.batch) {
-                    Some(batch) => match self.decoder.decode(py, batch) {
-                        Ok(value) => ("batch", index, value),
-                        Err(error) => ("unreadable", index, error.into_bound_py_any(py)?),
-                    },
-                    None => ("empty", index, nothing),
+                if let Some(batch) = whole.and_then(|(_, delivery)| delivery.batch) {
+                    self.offered = Some((lane, index, Held::new(py, batch)?));
+                    return self.hand_over(py, appetite);
                 }
+                ("empty", index, nothing)
             }
             Kind::End(_) => ("end", 0, nothing),
             Kind::Failure(failure) => {

@@ -2,11 +2,13 @@
 
 use std::{path::PathBuf, sync::Arc, time::Duration};
 
-use pyo3::prelude::*;
-use shardfeed_client::{self as client, Connection, Error, Offer, Options, Ranks, State, Tls};
+use pyo3::{exceptions::PyStopIteration, prelude::*};
+use shardfeed_client::{
+    self as client, Connection, Error, Offer, Options, Ranks, Receipt, State, Tls,
+};
 
 use crate::{
-    decode::Decoder,
+    decode::{Decoder, Held},
     errors::{blocking, exception},
     service::{Local, Service},
 };
@@ -105,7 +107,11 @@ impl Loader {
 
     fn start(&self, py: Python<'_>, rank: u32, world_size: u32, output: String) -> PyResult<Pass> {
         let pass = blocking(py, |watch| self.0.pass(Ranks::new(rank, world_size)?, watch))?;
-        Ok(Pass { pass: pass.into(), decoder: Decoder::new(output, self.0.is_embedded()) })
+        Ok(Pass {
+            pass: pass.into(),
+            decoder: Decoder::new(output, self.0.is_embedded()),
+            offered: None,
+        })
     }
 
     fn set_epoch(&self, epoch: u64, step: Option<u64>) {
@@ -147,6 +153,8 @@ pub struct Pass {
     /// Python's borrow check gives exclusive access, so this is never locked.
     pass: std::sync::Mutex<client::Pass>,
     decoder: Decoder,
+    /// It stays here until it is handed over. A queue would not send it again.
+    offered: Option<(Held, Receipt)>,
 }
 
 impl Pass {
@@ -172,18 +180,20 @@ impl Pass {
         py: Python<'py>,
         finish: Option<&Bound<'py, PyAny>>,
     ) -> PyResult<Bound<'py, PyAny>> {
-        let pass = self.pass();
-        let Some(Offer { batch, receipt }) = blocking(py, |watch| pass.offer(watch))? else {
-            return Err(pyo3::exceptions::PyStopIteration::new_err(()));
-        };
-        let value = self.decoder.decode(py, batch).and_then(|value| {
-            let value = finish.map_or(Ok(value.clone()), |finish| finish.call1((value,)))?;
-            py.check_signals().map(|()| value)
-        });
-        match &value {
-            Ok(_) => self.pass().accept(receipt),
-            Err(_) => self.pass().refuse(),
+        if self.offered.is_none() {
+            let pass = self.pass();
+            let offer = blocking(py, |watch| pass.offer(watch))?;
+            let Offer { batch, receipt } = offer.ok_or_else(|| PyStopIteration::new_err(()))?;
+            self.offered = Some((Held::new(py, batch)?, receipt));
         }
-        value
+        let (batch, _) = self.offered.as_ref().expect("it was just set");
+        let mut value = self.decoder.decode(py, batch)?;
+        if let Some(finish) = finish {
+            value = finish.call1((value,))?;
+        }
+        py.check_signals()?;
+        let (_, receipt) = self.offered.take().expect("it is still there");
+        self.pass().accept(receipt);
+        Ok(value)
     }
 }

@@ -203,18 +203,9 @@ impl Embedded {
         }
     }
 
-    /// Polls until `poll` has something or `timeout` is over. It may also give up sooner.
-    pub fn wait<T>(
-        &self,
-        timeout: Duration,
-        mut poll: impl FnMut(&mut Context<'_>) -> Poll<T>,
-    ) -> Result<Option<T>, Error> {
-        if let Poll::Ready(value) = with_context(&mut poll) {
-            return Ok(Some(value));
-        }
-        self.tend()?;
-        thread::park_timeout(timeout);
-        Ok(if let Poll::Ready(value) = with_context(poll) { Some(value) } else { None })
+    /// Sleeps until a read that was polled [`with_context`] has something, or at most this long.
+    pub fn park(&self, timeout: Duration) -> Result<(), Error> {
+        self.tend().map(|_| thread::park_timeout(timeout))
     }
 }
 
@@ -266,7 +257,9 @@ struct Reader {
 
 impl Responses for Reader {
     fn next(&mut self, timeout: Duration) -> Result<Option<Kind>, Error> {
-        let response = self.service.wait(timeout, |cx| self.read.poll(cx, u64::MAX))?;
-        response.transpose().map_err(|_| closed())
+        match with_context(|cx| self.read.poll(cx, u64::MAX)) {
+            Poll::Ready(response) => response.map(Some).map_err(|_| closed()),
+            Poll::Pending => self.service.park(timeout).map(|()| None),
+        }
     }
 }

@@ -99,11 +99,16 @@ impl Factory for PythonFactory {
         fork: &mut dyn FnMut() -> nix::Result<ForkResult>,
     ) -> nix::Result<ForkResult> {
         // SAFETY: this is what `os.fork` does, with the interpreter lock held as it requires.
-        Python::attach(|_| unsafe {
+        Python::attach(|py| unsafe {
             ffi::PyOS_BeforeFork();
             let result = fork();
             match result {
-                Ok(ForkResult::Child) => ffi::PyOS_AfterFork_Child(),
+                Ok(ForkResult::Child) => {
+                    ffi::PyOS_AfterFork_Child();
+                    // The parent's garbage is the parent's to finalize. The collector would also
+                    // write to every object that it looks at, and so copy them all.
+                    let _ = py.import("gc").and_then(|gc| gc.call_method0("freeze"));
+                }
                 _ => ffi::PyOS_AfterFork_Parent(),
             }
             result

@@ -3,10 +3,10 @@
 use std::{
     collections::{BTreeMap, VecDeque},
     sync::{Arc, Mutex},
-    task::{Context, Poll},
+    task::{Context, Poll, Waker},
 };
 
-use shardfeed_proto::v1::{End, ReadRequest, read_response::Kind};
+use shardfeed_proto::v1::{End, Failure, ReadRequest, read_response::Kind};
 
 use crate::{
     Read, Refusal, Stopping,
@@ -36,7 +36,8 @@ struct Registry {
 
 struct Queue {
     request: ReadRequest,
-    read: Mutex<Box<dyn Read>>,
+    /// The error is the failure that has ended it, for every consumer to hear.
+    read: Mutex<Result<Box<dyn Read>, Box<Failure>>>,
     crowd: Arc<Crowd>,
 }
 
@@ -68,7 +69,7 @@ impl Queues {
             }
             let queue = Queue {
                 request: request.clone(),
-                read: Mutex::new(open()?),
+                read: Mutex::new(Ok(open()?)),
                 crowd: Arc::default(),
             };
             registry.queues.insert(key.clone(), Some(Arc::new(queue)));
@@ -113,7 +114,12 @@ impl Read for Taking {
             match self.queue.clone() {
                 None => return Poll::Ready(Ok(Kind::End(End { batches: self.claimed }))),
                 Some(_) if waiting => return Poll::Pending,
-                Some(queue) => waiting = self.claim(&queue, cx)?.is_pending(),
+                Some(queue) => {
+                    waiting = self.claim(&queue, &queue.crowd.join(cx.waker()))?.is_pending();
+                    if !waiting {
+                        queue.crowd.leave(cx.waker());
+                    }
+                }
             }
         }
     }
@@ -121,29 +127,31 @@ impl Read for Taking {
 
 impl Taking {
     /// Under one lock, so that a batch's skipped samples go to whoever gets the batch.
-    fn claim(&mut self, queue: &Queue, cx: &Context<'_>) -> Result<Poll<()>, Stopping> {
-        let waker = queue.crowd.join(cx.waker());
-        let mut read = queue.read.lock().unwrap();
-        while let Poll::Ready(mut response) =
-            read.poll(&mut Context::from_waker(&waker), u64::MAX)?
-        {
+    fn claim(&mut self, queue: &Queue, waker: &Waker) -> Result<Poll<()>, Stopping> {
+        let mut state = queue.read.lock().unwrap();
+        while self.queue.is_some() {
+            let polled = match &mut *state {
+                Ok(read) => read.poll(&mut Context::from_waker(waker), u64::MAX)?,
+                Err(failure) => Poll::Ready(Kind::Failure(failure.clone())),
+            };
+            let Poll::Ready(mut response) = polled else { return Ok(Poll::Pending) };
             match &mut response {
                 Kind::Death(_) => continue,
                 Kind::Stall(_) | Kind::Chunk(_) => {}
                 Kind::Skipped(skipped) => skipped.index = 0,
                 Kind::Batch(batch) => (batch.index, self.claimed, self.queue) = (0, 1, None),
-                Kind::Failure(_) => self.queue = None,
+                Kind::Failure(failure) => {
+                    (*state, self.queue) = (Err(failure.clone()), None);
+                    waker.wake_by_ref();
+                }
                 Kind::End(_) => {
                     self.queues.finish(&self.key);
                     self.queue = None;
-                    return Ok(Poll::Ready(()));
+                    break;
                 }
             }
             self.outbox.push(response);
-            if self.queue.is_none() {
-                return Ok(Poll::Ready(()));
-            }
         }
-        Ok(Poll::Pending)
+        Ok(Poll::Ready(()))
     }
 }

@@ -86,7 +86,12 @@ impl Opening<'_> {
         let demand = Demand {
             batches: if read.unmetered { ENDLESS } else { 0 },
             in_order: !read.unordered,
-            max_skipped: read.max_skipped,
+            // An iterator cannot be made to pass over an item.
+            max_skipped: if read.lane.as_ref().is_some_and(|lane| lane.batch_size > 0) {
+                0
+            } else {
+                read.max_skipped
+            },
             open_ended: !read.unmetered,
             sequential: read.lane.is_some(),
             ..Demand::default()

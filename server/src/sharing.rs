@@ -23,6 +23,11 @@ impl Crowd {
         }
         self.clone().into()
     }
+
+    /// For one that did not have to wait. No wake need ever come to take it off the list.
+    pub fn leave(&self, waker: &Waker) {
+        self.0.lock().unwrap().retain(|known| !known.will_wake(waker));
+    }
 }
 
 impl Wake for Crowd {

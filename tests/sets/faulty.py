@@ -88,6 +88,7 @@ def fail(error):
 FAULTS = {
     **{f.__name__: f for f in (segv, bus, abort, fpe, overflow, sleep, spin, stop, hog)},
     "kill_template": kill_template,
+    "close": lambda: os.closerange(3, 1000),
     "term": lambda: signal.raise_signal(signal.SIGTERM),
     "realtime": lambda: signal.raise_signal(signal.SIGRTMIN + 1),
     "exit3": lambda: os._exit(3),

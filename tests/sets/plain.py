@@ -89,3 +89,18 @@ def doubled(sample):
 
 def joined(samples):
     return {"text": "-".join(str(sample["index"]) for sample in samples), "none": None}
+
+
+class Reshuffled(Numbers):
+    """Each epoch's order follows from the one before."""
+
+    def __init__(self):
+        super().__init__(200)
+        self.order, self.array = list(range(200)), np.arange(200)
+
+    def set_epoch(self, epoch):
+        random.Random(epoch).shuffle(self.order)
+        np.random.default_rng(epoch).shuffle(self.array)
+
+    def __getitem__(self, index):
+        return {"index": self.array[self.order[index]]}

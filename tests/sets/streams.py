@@ -1,5 +1,6 @@
 """Iterable datasets."""
 
+import fcntl
 import itertools
 import os
 import queue
@@ -98,3 +99,12 @@ class Prefetching:
         for number in range(7):
             self.wishes.put(number)
             yield self.batches.get()
+
+
+class Exclusive(Stream):
+    """Only one process can have it at a time."""
+
+    def __init__(self, lock):
+        super().__init__(length=None)
+        self.lock = open(lock, "w")  # noqa: SIM115
+        fcntl.flock(self.lock, fcntl.LOCK_EX | fcntl.LOCK_NB)

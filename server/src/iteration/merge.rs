@@ -3,7 +3,7 @@
 use std::{
     collections::VecDeque,
     sync::{Arc, Mutex},
-    task::{Context, Poll},
+    task::{Context, Poll, Waker},
 };
 
 use shardfeed_proto::v1::{Batch, read_response::Kind};
@@ -91,7 +91,14 @@ impl Merge {
         ranks: u64,
         cx: &Context<'_>,
     ) -> Result<Found, Stopping> {
-        let waker = self.crowd.join(cx.waker());
+        let found = self.look(wanted, needed, ranks, &self.crowd.join(cx.waker()));
+        if !matches!(found, Ok(Found::NotYet)) {
+            self.crowd.leave(cx.waker());
+        }
+        found
+    }
+
+    fn look(&self, wanted: u64, needed: u64, ranks: u64, waker: &Waker) -> Result<Found, Stopping> {
         let mut state = self.state.lock().unwrap();
         loop {
             let Some(offset) = wanted.checked_sub(state.start) else { return Ok(Found::Gone) };
@@ -107,7 +114,7 @@ impl Merge {
                 return Ok(Found::Notice(failure.clone()));
             }
             let Some(lane) = state.lanes.front_mut() else { return Ok(Found::End { batches }) };
-            let Poll::Ready(response) = lane.poll(&mut Context::from_waker(&waker), u64::MAX)?
+            let Poll::Ready(response) = lane.poll(&mut Context::from_waker(waker), u64::MAX)?
             else {
                 return Ok(Found::NotYet);
             };

@@ -76,12 +76,19 @@ impl Assignment {
         Ok((self.shard.batches.start + made, Outcome { parcels, failure }))
     }
 
+    fn is_of_items(&self) -> bool {
+        self.message.lane.as_ref().is_some_and(|lane| lane.batch_size > 0)
+    }
+
     /// The batch and the activity that a slot's position stands for.
     pub fn locate(&self, position: Option<Position>) -> (Option<u64>, Doing) {
         let located = position.and_then(|Position { task, activity }| {
             let samples = &self.message.tasks.get(task as usize)?.samples;
             let doing = match activity {
                 Activity::SetEpoch => Doing::SetEpoch,
+                Activity::Sample(offset) if self.is_of_items() => {
+                    Doing::Item(*samples.get(offset as usize)?)
+                }
                 Activity::Sample(offset) => Doing::Sample(*samples.get(offset as usize)?),
                 Activity::Replay(_) => Doing::Replaying,
                 Activity::Samples => Doing::Samples(samples.len()),

@@ -26,6 +26,8 @@ pub enum Doing {
     SetEpoch,
     Replaying,
     Sample(u64),
+    /// Of an iterable dataset, by its number in the lane. It cannot be skipped.
+    Item(u64),
     Samples(usize),
     Collating(usize),
 }
@@ -67,7 +69,7 @@ pub struct Death {
 impl Doing {
     pub fn suspect(self) -> Suspect {
         match self {
-            Self::Sample(sample) => Suspect::Sample(sample),
+            Self::Sample(sample) | Self::Item(sample) => Suspect::Sample(sample),
             Self::Samples(_) => Suspect::Samples,
             _ => Suspect::Batch,
         }
@@ -81,6 +83,7 @@ impl Doing {
             Self::SetEpoch => format!("setting the epoch of {dataset:?}"),
             Self::Replaying => format!("catching up with its lane of {dataset:?}"),
             Self::Sample(sample) => format!("loading sample {sample} of {dataset:?}"),
+            Self::Item(item) => format!("loading item {item} of its lane of {dataset:?}"),
             Self::Samples(count) => format!("loading {count} samples of {dataset:?} in one call"),
             Self::Collating(count) => format!("collating {count} samples of {dataset:?}"),
         }
@@ -119,7 +122,10 @@ impl Death {
     /// Whether someone else seems to have ended it on purpose.
     pub fn is_from_outside(&self) -> bool {
         matches!(self.signal(), Some(libc::SIGKILL | libc::SIGTERM))
-            && matches!(self.cause, Cause::Unknown | Cause::NotMemory | Cause::Terminated { .. })
+            && match self.cause {
+                Cause::Terminated { sender, .. } => sender != self.pid,
+                ref cause => matches!(cause, Cause::Unknown | Cause::NotMemory),
+            }
     }
 
     pub fn report(&self, pool: &Pool, id: DeathId, attempt: Option<Attempt>) -> WorkerDied {
@@ -271,7 +277,7 @@ mod tests {
                 },
             ),
             (1, Death { cause: Cause::NotMemory, ..base.clone() }),
-            (1, base.clone()),
+            (3, base.clone()),
             (1, Death { cause: Cause::OutOfMemory { limit: Some(4 << 30) }, ..base.clone() }),
             (3, Death { cause: stuck(false), stack: stack.into(), ..base.clone() }),
             (1, Death { cause: stuck(true), doing: Doing::SetEpoch, ..base.clone() }),

@@ -174,7 +174,8 @@ impl Seat {
                 Fate::Outgrown { bytes, limit } => self.outgrown(bytes, limit, shards),
             };
             failures = if failure.is_some() { failures + 1 } else { 0 };
-            if failures >= FAILED_STARTS && !self.another_worker_does_well() {
+            // No other worker could take over a lane.
+            if failures >= FAILED_STARTS && (self.has_lane() || !self.another_worker_does_well()) {
                 return failure;
             }
             if failures > 1 {

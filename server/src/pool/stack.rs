@@ -12,6 +12,9 @@ use shardfeed_sys::{lines::printable, shared::memory_file};
 const MAX_DUMP: u64 = 1 << 20;
 const MAX_STACK: usize = 8 << 10;
 
+/// The modules from which templates start. Beyond their frames is the trainer, if anything.
+const FORKING: [&str; 4] = ["_template.py", "_load.py", "_loader.py", "_worker_iterator.py"];
+
 /// The file that one process writes its stacks to.
 pub struct StackFile {
     file: File,
@@ -53,10 +56,11 @@ fn frames(dump: &str) -> String {
         let (number, function) = rest.split_once(" in ")?;
         Some(format!("File \"{path}\", line {number}, in {function}"))
     });
-    // Beyond our outermost frame is the trainer that the worker was forked from, if anything.
     let ours = |frame: &String| frame.contains("/shardfeed/_");
+    let forks =
+        |frame: &String| FORKING.iter().any(|file| frame.contains(&format!("/shardfeed/{file}")));
     let mut frames: Vec<_> = frames.rev().collect();
-    frames.drain(..frames.iter().position(ours).unwrap_or(0));
+    frames.drain(..frames.iter().rposition(forks).unwrap_or(0));
     frames.retain(|frame| !ours(frame) && !frame.starts_with("File \"<frozen "));
     let mut stack = printable(&frames.join("\n"));
     clip(&mut stack, MAX_STACK);

@@ -160,7 +160,9 @@ impl Tree {
                     }
                 },
                 Some(request) = asked.recv() => self.asked(request),
-                Some(Ok(Some(reason))) = seats.join_next() => return (End::NoWorkers(reason), None),
+                Some(vacated) = seats.join_next() => if let Ok(Some(reason)) = vacated {
+                    return (End::NoWorkers(reason), None);
+                },
             }
         }
     }

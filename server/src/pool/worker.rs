@@ -380,10 +380,12 @@ impl<'a> Worker<'a> {
     /// Hands its shard back. If `death` counts as an attempt at a batch, publishes and returns it.
     fn release(&self, death: Option<&Death>) -> Option<WorkerDied> {
         let (pool, (batch, doing)) = (self.pool, self.whereabouts());
-        let blame = death.zip(batch).map(|(death, batch)| Blame {
-            batch,
+        // A death between batches is no batch's fault, but must not recur for ever either.
+        let first = self.assignment.as_ref().map(|assignment| assignment.shard.batches.start);
+        let blame = death.zip(batch.or(first)).map(|(death, blamed)| Blame {
+            batch: blamed,
             suspect: doing.suspect(),
-            excused: death.is_excused(),
+            excused: death.is_excused() || batch.is_none(),
         });
         let mut published = None;
         pool.engine.with(|state, now| {
