@@ -4,6 +4,7 @@ import argparse
 import os
 import platform
 import sys
+import warnings
 from importlib.metadata import version
 
 from bench.rows import ROWS
@@ -25,6 +26,8 @@ def main() -> int:
         print("\n".join(chosen))
         return 0
 
+    # The straggler has more workers than there are CPUs, on purpose.
+    warnings.filterwarnings("ignore", "This DataLoader will create")
     print(
         f"shardfeed {version('shardfeed')}, torch {version('torch')},",
         f"Python {platform.python_version()}, {len(os.sched_getaffinity(0))} CPUs.",

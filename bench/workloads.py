@@ -2,6 +2,7 @@
 
 import gzip
 import os
+import random
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -69,13 +70,16 @@ def tiny() -> TensorDataset:
 
 
 class Straggler(Dataset[tuple[Tensor, int]]):
-    """Samples that sleep for 1 ms, and one in a hundred for 150 ms."""
+    """Samples that sleep for 1 ms, and one in a hundred, picked at random, for 150 ms."""
+
+    def __init__(self) -> None:
+        self.slow = set(random.Random(0).sample(range(3200), 32))
 
     def __len__(self) -> int:
         return 3200
 
     def __getitem__(self, index: int) -> tuple[Tensor, int]:
-        time.sleep(0.15 if index % 100 == 50 else 0.001)
+        time.sleep(0.15 if index in self.slow else 0.001)
         return torch.full((8,), index), index
 
 
