@@ -1,17 +1,15 @@
-//! One worker process, from its fork to the report of its death.
+//! One worker process: its fork, and the shards that it is given.
 
-use std::{io, process::ExitStatus, sync::Arc, time::Duration};
+mod ending;
+mod stuck;
+
+use std::{io, sync::Arc, time::Duration};
 
 use shardfeed_proto::{
     channel::{Description, Done, Fork, WorkerEvent, worker_event::Kind},
-    v1::{Stall, WorkerDied, failure, read_response},
+    v1::WorkerDied,
 };
-use shardfeed_sys::{
-    channel::Channel,
-    procfs::Stat,
-    slot::{Slot, Termination, stack_signal},
-    sweep::KILL_PATIENCE,
-};
+use shardfeed_sys::{channel::Channel, slot::Slot};
 use tokio::{
     sync::{mpsc, oneshot},
     time::{self, Instant, MissedTickBehavior, timeout},
@@ -21,25 +19,23 @@ use super::{
     Pool,
     assignment::Assignment,
     link::Link,
-    log, memory,
+    memory,
     output::Tail,
-    report::{Cause, Death, Doing, Role},
+    report::{Cause, Death, Doing},
     seat::Seat,
     stack::StackFile,
     tree::{Child, Request},
-    watchdog::{Alarm, Watchdog},
+    watchdog::Watchdog,
 };
 use crate::{
     buffers::Buffers,
     engine::{self, Order},
     ids::WorkerId,
     meter::Share,
-    scheduler::Blame,
 };
 
 /// How long the template may take to fork a worker, or to report its end.
 const TEMPLATE_PATIENCE: Duration = Duration::from_secs(15);
-const STACK_PATIENCE: Duration = Duration::from_millis(500);
 
 /// Measuring a worker's memory walks its page tables. It may take one part in this many of the time.
 const MEASURING_SHARE: u32 = 20;
@@ -245,161 +241,6 @@ impl<'a> Worker<'a> {
             None if self.seat.seating.forked => (None, Doing::Starting),
             None => (None, Doing::Building),
         }
-    }
-
-    async fn check_progress(&mut self) -> Result<(), Exit> {
-        match self.watchdog.tick(self.slot.position()) {
-            None => {}
-            Some(Alarm::Slow(time)) => self.warn(time).await,
-            Some(Alarm::Stuck(after)) => {
-                let position = self.slot.position();
-                self.ask_for_stack().await;
-                if self.slot.position() == position {
-                    return Err(Exit::Kill(Cause::TimedOut {
-                        after,
-                        forked: self.seat.seating.forked,
-                    }));
-                }
-            }
-        }
-        Ok(())
-    }
-
-    async fn warn(&mut self, time: Duration) {
-        let message = format!(
-            "worker {} (pid {} on {}) has spent {} {}",
-            self.seat.index,
-            self.child.pid,
-            self.pool.engine.host,
-            humantime::format_duration(time),
-            self.whereabouts().1.describe(&self.pool.config().name),
-        );
-        self.ask_for_stack().await;
-        let stall = Stall { message, stack: self.stack.take() };
-        tracing::warn!("{stall}");
-        let Some(assignment) = &self.assignment else { return };
-        self.pool.engine.with(|state, _| {
-            let reader = state.readers.get_mut(&assignment.shard.stream);
-            // A reader that has not taken the last warning needs no further one.
-            if let Some(reader) = reader.filter(|reader| reader.notices.is_empty()) {
-                reader.notify(read_response::Kind::Stall(stall));
-            }
-        });
-    }
-
-    /// The stack is written by a signal handler, so this works while the interpreter lock is held.
-    async fn ask_for_stack(&self) {
-        let (before, deadline) = (self.slot.stacks_written(), Instant::now() + STACK_PATIENCE);
-        let stopped = Stat::of(self.child.pid).is_some_and(|stat| stat.is_stopped());
-        self.child.process.signal(stack_signal());
-        if stopped {
-            self.slot.stop_after_stack();
-            self.child.process.signal(libc::SIGCONT);
-        }
-        while self.slot.stacks_written() == before && Instant::now() < deadline {
-            time::sleep(Duration::from_millis(2)).await;
-        }
-    }
-
-    async fn end(&mut self, exit: Exit) -> Fate {
-        self.pool.engine.with(|state, _| {
-            state.workers.remove(&self.id);
-            state.scheduler.withdraw(self.id);
-        });
-        let cause = match exit {
-            Exit::Orphaned(death) => return self.orphaned(death),
-            Exit::Retire(fate) => {
-                self.child.process.signal(libc::SIGKILL);
-                self.release(None);
-                return fate;
-            }
-            Exit::Kill(cause) => Some(cause),
-            // It closes its channel a moment before it ends, or it has closed it and lives on.
-            Exit::Gone => timeout(TEMPLATE_PATIENCE, self.child.process.ended())
-                .await
-                .err()
-                .map(|_| Cause::Garbled("it closed its socket".into())),
-        };
-        self.child.process.signal(libc::SIGKILL);
-        let status = match self.status().await {
-            Ok(status) => status,
-            Err(death) => return self.orphaned(death),
-        };
-        let sender = match self.slot.termination() {
-            Some(Termination::Dismissed) => {
-                self.release(None);
-                return Fate::Dismissed;
-            }
-            Some(Termination::SentBy(sender)) => Some(sender),
-            None => None,
-        };
-        let death = Death {
-            role: Role::Worker(self.seat.index),
-            pid: self.child.pid,
-            status,
-            cause: cause
-                .unwrap_or_else(|| Cause::of(self.pool, status.unwrap_or_default(), sender)),
-            doing: self.whereabouts().1,
-            shard: self.assignment.as_ref().map(|assignment| assignment.shard.serial),
-            stack: self.stack.take(),
-            stderr: self.stderr.last_words().await,
-        };
-        let report = self.release(Some(&death)).unwrap_or_else(|| self.pool.record(&death));
-        self.note_in_lane(&report);
-        Fate::Died(Box::new(death), Box::new(report))
-    }
-
-    /// How it has ended, or `None` if it will not. The error is as for [`from_template`].
-    async fn status(&mut self) -> Result<Option<ExitStatus>, Option<Arc<Death>>> {
-        if timeout(KILL_PATIENCE, self.child.process.ended()).await.is_err() {
-            return Ok(None);
-        }
-        from_template(self.seat, &mut self.child.status).await.map(Some)
-    }
-
-    fn note_in_lane(&self, death: &WorkerDied) {
-        self.pool.engine.with(|state, _| {
-            let mine = state.readers.values().filter(|reader| reader.crew == self.seat.crew);
-            mine.filter_map(|reader| reader.plan.lane.as_ref())
-                .for_each(|lane| lane.note_death(death));
-        });
-    }
-
-    fn orphaned(&self, death: Option<Arc<Death>>) -> Fate {
-        if self.seat.is_unwanted() {
-            self.child.process.signal(libc::SIGKILL);
-        }
-        self.release(
-            death
-                .map(|death| Death { doing: self.whereabouts().1, ..Arc::unwrap_or_clone(death) })
-                .as_ref(),
-        );
-        Fate::Orphaned
-    }
-
-    /// Hands its shard back. If `death` counts as an attempt at a batch, publishes and returns it.
-    fn release(&self, death: Option<&Death>) -> Option<WorkerDied> {
-        let (pool, (batch, doing)) = (self.pool, self.whereabouts());
-        // A death between batches is no batch's fault, but must not recur for ever either.
-        let first = self.assignment.as_ref().map(|assignment| assignment.shard.batches.start);
-        let blame = death.zip(batch.or(first)).map(|(death, blamed)| Blame {
-            batch: blamed,
-            suspect: doing.suspect(),
-            excused: death.is_excused() || batch.is_none(),
-        });
-        let mut published = None;
-        pool.engine.with(|state, now| {
-            let id = state.datasets[pool.id.0].deaths.next_id();
-            let report = |attempt| {
-                let report = death.expect("only a death is blamed").report(pool, id, Some(attempt));
-                failure::Kind::WorkerDied(published.insert(report).clone()).into()
-            };
-            state.scheduler.lost(self.id, blame, report, now);
-            if let Some(report) = &published {
-                state.record_death(pool.id, report.clone());
-            }
-        });
-        published.inspect(log)
     }
 }
 

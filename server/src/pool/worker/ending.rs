@@ -1,0 +1,119 @@
+//! The end of a worker: finding out how it came, and handing its shard back.
+
+use std::{process::ExitStatus, sync::Arc};
+
+use shardfeed_proto::v1::{WorkerDied, failure};
+use shardfeed_sys::{slot::Termination, sweep::KILL_PATIENCE};
+use tokio::time::timeout;
+
+use super::{Exit, Fate, TEMPLATE_PATIENCE, Worker, from_template};
+use crate::{
+    pool::{
+        log,
+        report::{Cause, Death, Role},
+    },
+    scheduler::Blame,
+};
+
+impl Worker<'_> {
+    pub(super) async fn end(&mut self, exit: Exit) -> Fate {
+        self.pool.engine.with(|state, _| {
+            state.workers.remove(&self.id);
+            state.scheduler.withdraw(self.id);
+        });
+        let cause = match exit {
+            Exit::Orphaned(death) => return self.orphaned(death),
+            Exit::Retire(fate) => {
+                self.child.process.signal(libc::SIGKILL);
+                self.release(None);
+                return fate;
+            }
+            Exit::Kill(cause) => Some(cause),
+            // It closes its channel a moment before it ends, or it has closed it and lives on.
+            Exit::Gone => timeout(TEMPLATE_PATIENCE, self.child.process.ended())
+                .await
+                .err()
+                .map(|_| Cause::Garbled("it closed its socket".into())),
+        };
+        self.child.process.signal(libc::SIGKILL);
+        let status = match self.status().await {
+            Ok(status) => status,
+            Err(death) => return self.orphaned(death),
+        };
+        let sender = match self.slot.termination() {
+            Some(Termination::Dismissed) => {
+                self.release(None);
+                return Fate::Dismissed;
+            }
+            Some(Termination::SentBy(sender)) => Some(sender),
+            None => None,
+        };
+        let death = Death {
+            role: Role::Worker(self.seat.index),
+            pid: self.child.pid,
+            status,
+            cause: cause
+                .unwrap_or_else(|| Cause::of(self.pool, status.unwrap_or_default(), sender)),
+            doing: self.whereabouts().1,
+            shard: self.assignment.as_ref().map(|assignment| assignment.shard.serial),
+            stack: self.stack.take(),
+            stderr: self.stderr.last_words().await,
+        };
+        let report = self.release(Some(&death)).unwrap_or_else(|| self.pool.record(&death));
+        self.note_in_lane(&report);
+        Fate::Died(Box::new(death), Box::new(report))
+    }
+
+    /// How it has ended, or `None` if it will not. The error is as for [`from_template`].
+    async fn status(&mut self) -> Result<Option<ExitStatus>, Option<Arc<Death>>> {
+        if timeout(KILL_PATIENCE, self.child.process.ended()).await.is_err() {
+            return Ok(None);
+        }
+        from_template(self.seat, &mut self.child.status).await.map(Some)
+    }
+
+    fn note_in_lane(&self, death: &WorkerDied) {
+        self.pool.engine.with(|state, _| {
+            let mine = state.readers.values().filter(|reader| reader.crew == self.seat.crew);
+            mine.filter_map(|reader| reader.plan.lane.as_ref())
+                .for_each(|lane| lane.note_death(death));
+        });
+    }
+
+    fn orphaned(&self, death: Option<Arc<Death>>) -> Fate {
+        if self.seat.is_unwanted() {
+            self.child.process.signal(libc::SIGKILL);
+        }
+        self.release(
+            death
+                .map(|death| Death { doing: self.whereabouts().1, ..Arc::unwrap_or_clone(death) })
+                .as_ref(),
+        );
+        Fate::Orphaned
+    }
+
+    /// Hands its shard back. If `death` counts as an attempt at a batch, publishes and returns it.
+    fn release(&self, death: Option<&Death>) -> Option<WorkerDied> {
+        let (pool, (batch, doing)) = (self.pool, self.whereabouts());
+        // A death between batches is no batch's fault, but must not recur for ever either.
+        let first = self.assignment.as_ref().map(|assignment| assignment.shard.batches.start);
+        let blame = death.zip(batch.or(first)).map(|(death, blamed)| Blame {
+            batch: blamed,
+            suspect: doing.suspect(),
+            excused: death.is_excused() || batch.is_none(),
+        });
+        let mut published = None;
+        pool.engine.with(|state, now| {
+            let id = state.datasets[pool.id.0].deaths.next_id();
+            let report = |attempt| {
+                let report = death.expect("only a death is blamed").report(pool, id, Some(attempt));
+                failure::Kind::WorkerDied(published.insert(report).clone()).into()
+            };
+            state.scheduler.lost(self.id, blame, report, now);
+            if let Some(report) = &published {
+                state.record_death(pool.id, report.clone());
+            }
+        });
+        published.inspect(log)
+    }
+}

@@ -1,0 +1,68 @@
+//! A worker that has stopped moving: the warning, and its stack.
+
+use std::time::Duration;
+
+use shardfeed_proto::v1::{Stall, read_response};
+use shardfeed_sys::{procfs::Stat, slot::stack_signal};
+use tokio::time::{self, Instant};
+
+use super::{Exit, Worker};
+use crate::pool::{report::Cause, watchdog::Alarm};
+
+const STACK_PATIENCE: Duration = Duration::from_millis(500);
+
+impl Worker<'_> {
+    pub(super) async fn check_progress(&mut self) -> Result<(), Exit> {
+        match self.watchdog.tick(self.slot.position()) {
+            None => {}
+            Some(Alarm::Slow(time)) => self.warn(time).await,
+            Some(Alarm::Stuck(after)) => {
+                let position = self.slot.position();
+                self.ask_for_stack().await;
+                if self.slot.position() == position {
+                    return Err(Exit::Kill(Cause::TimedOut {
+                        after,
+                        forked: self.seat.seating.forked,
+                    }));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    async fn warn(&mut self, time: Duration) {
+        let message = format!(
+            "worker {} (pid {} on {}) has spent {} {}",
+            self.seat.index,
+            self.child.pid,
+            self.pool.engine.host,
+            humantime::format_duration(time),
+            self.whereabouts().1.describe(&self.pool.config().name),
+        );
+        self.ask_for_stack().await;
+        let stall = Stall { message, stack: self.stack.take() };
+        tracing::warn!("{stall}");
+        let Some(assignment) = &self.assignment else { return };
+        self.pool.engine.with(|state, _| {
+            let reader = state.readers.get_mut(&assignment.shard.stream);
+            // A reader that has not taken the last warning needs no further one.
+            if let Some(reader) = reader.filter(|reader| reader.notices.is_empty()) {
+                reader.notify(read_response::Kind::Stall(stall));
+            }
+        });
+    }
+
+    /// The stack is written by a signal handler, so this works while the interpreter lock is held.
+    async fn ask_for_stack(&self) {
+        let (before, deadline) = (self.slot.stacks_written(), Instant::now() + STACK_PATIENCE);
+        let stopped = Stat::of(self.child.pid).is_some_and(|stat| stat.is_stopped());
+        self.child.process.signal(stack_signal());
+        if stopped {
+            self.slot.stop_after_stack();
+            self.child.process.signal(libc::SIGCONT);
+        }
+        while self.slot.stacks_written() == before && Instant::now() < deadline {
+            time::sleep(Duration::from_millis(2)).await;
+        }
+    }
+}
