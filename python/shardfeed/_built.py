@@ -35,7 +35,7 @@ class Built:
     def start_worker(self, index: int) -> None:
         """A served dataset cannot tell which worker it is in, since that must not matter."""
         # Hugging Face keeps the epoch in shared memory, but our workers may be in different ones.
-        epoch = getattr(self.dataset, "__dict__", {}).get("_epoch")
+        epoch: Any = getattr(self.dataset, "__dict__", {}).get("_epoch")
         if hasattr(epoch, "is_shared") and epoch.is_shared():
             self.dataset._epoch = epoch.clone()
             self._as_built = EpochAttributes(self.dataset)
