@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import TypeVar
 
 import shardfeed
 from torch.utils.data import DataLoader
@@ -10,10 +11,11 @@ from bench.consumer import Batch
 from bench.server import serving
 from bench.workloads import Workload
 
+W = TypeVar("W", bound=Workload)
 # Makes a loader, each pass over which is an epoch. The time to the first batch starts here.
 Opener = Callable[[], Iterable[Batch]]
 # Prepares what exists before a trainer asks for data: the dataset, or a server that has it.
-Feed = Callable[[Workload], AbstractContextManager[Opener]]
+Feed = Callable[[W], AbstractContextManager[Opener]]
 
 
 @contextmanager

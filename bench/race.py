@@ -4,21 +4,21 @@ import time
 from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import chain
+from typing import Generic
 
 from bench.consumer import Batch, Census, census_of_batches, census_of_dataset, consume
-from bench.feeds import Feed
+from bench.feeds import Feed, W
 from bench.result import Result, Series
-from bench.workloads import Workload
 
 # A run is as many whole epochs as it takes to last this long.
 RUN_SECONDS = 2.0
 
 
 @dataclass(frozen=True)
-class Race:
-    workload: Workload
-    ours: Feed
-    peer: Feed
+class Race(Generic[W]):
+    workload: W
+    ours: Feed[W]
+    peer: Feed[W]
     need: float
 
     def measure(self, runs: int) -> Result:
@@ -35,7 +35,7 @@ class Race:
         conclusion = f"{ratio:.2f}x the peer; needs {self.need}x"
         return Result([*rates, *waits], conclusion, ratio >= self.need)
 
-    def _run(self, feed: Feed, expected: Census, rate: Series, wait: Series) -> None:
+    def _run(self, feed: Feed[W], expected: Census, rate: Series, wait: Series) -> None:
         """Each run has processes of its own, so that one side never works during the other's."""
         with feed(self.workload) as open_loader:
             start = time.perf_counter()

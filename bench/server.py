@@ -16,10 +16,17 @@ import shardfeed
 @contextmanager
 def serving(build: Callable[..., Any], workers: int, **args: Any) -> Iterator[str]:
     """Serves `build(**args)` on loopback TCP. Gives the address once every worker is ready."""
+    source = f"python:{build.__module__}:{build.__qualname__}"
+    with serving_source(source, workers, "--args", json.dumps(args)) as (address, _):
+        yield address
+
+
+@contextmanager
+def serving_source(source: str, workers: int, *flags: str) -> Iterator[tuple[str, int]]:
+    """As `serving`, for any source. Gives the address and the server's pid."""
     command = [
-        *(str(Path(sys.executable).with_name("shardfeed")), "serve"),
-        f"python:{build.__module__}:{build.__qualname__}",
-        *("--listen", "127.0.0.1:0", "--workers", str(workers), "--args", json.dumps(args)),
+        *(str(Path(sys.executable).with_name("shardfeed")), "serve", source),
+        *("--listen", "127.0.0.1:0", "--workers", str(workers), *flags),
     ]
     with (
         tempfile.TemporaryFile("w+") as log,
@@ -36,7 +43,7 @@ def serving(build: Callable[..., Any], workers: int, **args: Any) -> Iterator[st
             address = line.split()[-1]
             with shardfeed.connect(address) as loader:
                 wait_until(lambda: len(loader.workers) == workers)
-            yield address
+            yield address, server.pid
         finally:
             server.terminate()
 

@@ -24,7 +24,7 @@ class Workload:
     batch_size: int
     shuffle: bool = True
     workers: int = 2
-    unit: Literal["samples/s", "GB/s"] = "samples/s"
+    unit: Literal["samples/s", "rows/s", "GB/s"] = "samples/s"
     # The fields that are the same each time a sample is loaded.
     checked: slice = field(default_factory=lambda: slice(None))
 
