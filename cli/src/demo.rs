@@ -22,7 +22,7 @@ pub fn run(host: &Host) -> anyhow::Result<()> {
     let dataset = DatasetConfig {
         name: "demo".into(),
         source: String::new(),
-        template: Template::Command(host.command("demo-template")),
+        template: Template::Command(host.template()),
         pinned: false,
         options: DatasetOptions { workers: NonZero::new(3).expect("not 0"), ..Default::default() },
     };

@@ -1,7 +1,9 @@
 //! The `shardfeed` command. It is a library because the Python wheel runs it too.
 
 mod demo;
+mod inspect;
 pub mod job;
+mod progress;
 mod read;
 mod remote;
 mod run;
@@ -36,6 +38,11 @@ impl Host {
         self.relaunch.iter().cloned().chain([subcommand.into()]).collect()
     }
 
+    /// The command that runs a template with no Python.
+    pub fn template(&self) -> Vec<OsString> {
+        self.command("template")
+    }
+
     /// The command that runs a keeper.
     pub fn keeper(&self) -> Vec<OsString> {
         self.command("keep")
@@ -58,6 +65,8 @@ enum Command {
     Serve(Box<settings::Flags>),
     /// Show a server's datasets, workers, trainers and recent failures
     Status(status::Flags),
+    /// Show the length, fields and bad files of a source made of files, without a server
+    Inspect(Box<inspect::Flags>),
     /// Read one epoch, and print its count, rate and checksum
     Read(read::Flags),
     /// Exit with 0 if a server is serving, and otherwise with 1
@@ -67,7 +76,7 @@ enum Command {
     #[command(hide = true)]
     Keep { lifeline: RawFd, adopted: Option<u32> },
     #[command(hide = true)]
-    DemoTemplate { control: RawFd },
+    Template { control: RawFd },
 }
 
 /// Runs the command line of a native executable, and returns the exit code.
@@ -102,6 +111,7 @@ fn execute(command: Command, host: &Host) -> anyhow::Result<u8> {
         Command::Demo => demo::run(host)?,
         Command::Serve(flags) => serve::run(*flags, host)?,
         Command::Status(flags) => status::run(&flags)?,
+        Command::Inspect(flags) => inspect::run(*flags)?,
         Command::Read(flags) => read::run(&flags)?,
         Command::Health(flags) => remote::health(&flags)?,
         Command::Run(flags) => return run::run(flags, host),
@@ -109,9 +119,9 @@ fn execute(command: Command, host: &Host) -> anyhow::Result<u8> {
             shardfeed_worker::keeper::run(take_descriptor(lifeline)?, adopted)
                 .context("the keeper failed")?;
         }
-        Command::DemoTemplate { control } => shardfeed_worker::template::run(
+        Command::Template { control } => shardfeed_worker::template::run(
             take_descriptor(control)?,
-            &mut shardfeed_worker::demo::Demo,
+            &mut shardfeed_worker::Native,
         ),
     }
     Ok(0)

@@ -19,7 +19,7 @@ use tokio::{
 };
 
 use crate::{
-    Host,
+    Host, progress,
     settings::{Flags, Settings},
 };
 
@@ -56,7 +56,7 @@ async fn serve(settings: Settings, host: &Host) -> anyhow::Result<()> {
     let serving = tokio::spawn(grpc::serve(coordinator.clone(), listeners));
 
     let announce = async {
-        coordinator.settled().await;
+        progress::follow_indexing(&coordinator).await;
         for address in addresses {
             // Nobody may be reading it.
             let _ = writeln!(io::stdout(), "listening on {address}");

@@ -88,7 +88,7 @@ impl State {
             (extent(self), extent(own))
         } else if self.fingerprint != own.fingerprint {
             let saved = format!(
-                "another version, args, collate or transform (fingerprint {})",
+                "another version, or other files, args or options (fingerprint {})",
                 self.fingerprint
             );
             (saved, format!("fingerprint {}", own.fingerprint))

@@ -41,7 +41,10 @@ impl Journal {
 
     /// Returns whether it is news. A bad sample is listed once, however many epochs meet it.
     pub fn note_skipped(&mut self, failure: &Failure) -> bool {
-        let news = !self.skipped.iter().any(|known| known.sample() == failure.sample());
+        let news = !self
+            .skipped
+            .iter()
+            .any(|known| known.sample() == failure.sample() && known.file() == failure.file());
         if news {
             push(&mut self.skipped, failure.clone());
         }

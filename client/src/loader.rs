@@ -7,7 +7,7 @@ use shardfeed_proto::{
     MAX_BATCH_SIZE, ORDER_VERSION,
     v1::{
         DescribeRequest, Failure, Queue, ReadRequest, Sequential, Shuffled, Worker, WorkerDied,
-        read_request::Order,
+        failure, read_request::Order,
     },
 };
 
@@ -21,6 +21,8 @@ use crate::{
     transport::Transport,
     watch::tell,
 };
+
+const BAD_FILES_WARNED_OF: usize = 10;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Options {
@@ -130,6 +132,17 @@ impl Loader {
             Facts { dataset: dataset.name, options, origin, length: dataset.length, instance };
         let loader = Self::new(transport, facts, Cursor::default());
         loader.journal().last_death = ready.last_death;
+        let files = dataset.files.unwrap_or_default();
+        for (number, bad) in files.bad_files.into_iter().enumerate() {
+            let failure = failure::Kind::SampleError(bad).into();
+            loader.journal().note_skipped(&failure);
+            if number < BAD_FILES_WARNED_OF {
+                tell(watch, Some(&Warning::Skipped(Box::new(failure))))?;
+            }
+        }
+        if loader.options().shuffle && !files.shuffle_warning.is_empty() {
+            tell(watch, Some(&Warning::Other(files.shuffle_warning)))?;
+        }
         Ok(loader)
     }
 

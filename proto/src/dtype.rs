@@ -1,3 +1,5 @@
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
+
 /// The element type of a tensor, one of those that `batch.proto` lists.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct DType {
@@ -54,5 +56,28 @@ impl DType {
     /// Bytes per element.
     pub fn size(self) -> usize {
         self.size.into()
+    }
+}
+
+impl std::str::FromStr for DType {
+    type Err = String;
+
+    /// Also takes the name as torch prints it.
+    fn from_str(name: &str) -> Result<Self, String> {
+        Self::from_name(name.trim_start_matches("torch.")).ok_or_else(|| {
+            format!("{name:?} is no element type, such as uint16, int64 or bfloat16")
+        })
+    }
+}
+
+impl Serialize for DType {
+    fn serialize<S: Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
+        to.serialize_str(self.name)
+    }
+}
+
+impl<'de> Deserialize<'de> for DType {
+    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+        String::deserialize(from)?.parse().map_err(de::Error::custom)
     }
 }

@@ -28,11 +28,15 @@ impl Display for WorkerDied {
 
 impl Display for SampleError {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        match self.sample {
-            Some(sample) => write!(f, "sample {sample}")?,
-            None => f.write_str("a batch")?,
-        }
-        write!(f, " of {:?} raised {}", self.dataset, self.r#type)?;
+        let (dataset, class) = (&self.dataset, &self.r#type);
+        match (self.sample, &self.file) {
+            (Some(sample), Some(file)) => {
+                write!(f, "sample {sample} of {dataset:?}, in {file:?}, raised {class}")
+            }
+            (Some(sample), None) => write!(f, "sample {sample} of {dataset:?} raised {class}"),
+            (None, Some(file)) => write!(f, "the file {file:?} of {dataset:?} is bad"),
+            (None, None) => write!(f, "a batch of {dataset:?} raised {class}"),
+        }?;
         if !self.message.is_empty() {
             write!(f, ": {}", self.message)?;
         }
@@ -56,7 +60,7 @@ impl Display for FingerprintMismatch {
         )?;
         hint(
             f,
-            "its length, version, args, collate or transform differ; serve the same data as \
+            "its length, version, files or options differ; serve the same data as \
              before, or start a new loader without a saved state",
         )
     }
@@ -93,6 +97,14 @@ impl Failure {
         match &self.kind {
             Some(Kind::WorkerDied(death)) => death.sample,
             Some(Kind::SampleError(error)) => error.sample,
+            _ => None,
+        }
+    }
+
+    pub fn file(&self) -> Option<&str> {
+        match &self.kind {
+            Some(Kind::WorkerDied(death)) => death.file.as_deref(),
+            Some(Kind::SampleError(error)) => error.file.as_deref(),
             _ => None,
         }
     }

@@ -49,6 +49,11 @@ impl Planner {
         (Kind::Tensor(tensor).into(), span)
     }
 
+    /// The bytes of the buffers so far.
+    pub fn size(&self) -> usize {
+        self.end
+    }
+
     pub fn finish(self, root: &Node) -> Layout {
         Layout { buffers: self, tree: root.encode_to_vec() }
     }

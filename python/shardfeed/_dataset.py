@@ -18,7 +18,7 @@ from types import ModuleType
 from typing import Any
 
 # All that a worker may need is imported before the fork.
-from shardfeed import _columns, _pickling  # noqa: F401
+from shardfeed import _columns, _output, _pickling  # noqa: F401
 from shardfeed._built import Built
 from shardfeed._errors import DatasetError
 from shardfeed._recipe import Recipe, TorchRecipe, is_factory, is_iterable
@@ -27,7 +27,21 @@ from shardfeed._seeding import Seeder
 _built: Built | None = None
 
 
-def build(source: str, args: str, collate: str, transform: str, recipe: Any) -> Built:
+class _Rows:
+    """Stands for a source made of files, whose rows the native code reads."""
+
+    def __init__(self, length: int) -> None:
+        self._length = length
+        self.output = _output.choose(None)
+        importlib.import_module(self.output)
+
+    def __len__(self) -> int:
+        return self._length
+
+
+def build(
+    source: str, args: str, collate: str, transform: str, recipe: Any, rows: int | None
+) -> Built:
     """A template that is a fork of the trainer is given a recipe. Others have only the names."""
     global _built
     if recipe is not None:
@@ -42,9 +56,8 @@ def build(source: str, args: str, collate: str, transform: str, recipe: Any) -> 
         _built = TorchBuilt(recipe, seeder)
     else:
         recipe = recipe or Recipe(source, json.loads(args), collate or None, transform or None)
-        _built = Built(
-            _make(recipe), _callable(recipe.collate), _callable(recipe.transform), seeder
-        )
+        dataset = _make(recipe) if rows is None else _Rows(rows)
+        _built = Built(dataset, _callable(recipe.collate), _callable(recipe.transform), seeder)
     return _built
 
 

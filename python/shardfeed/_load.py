@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
 from shardfeed import _native
@@ -26,13 +26,26 @@ def load(
     collate: str | Callable[[list[Any]], Any] | None = None,
     transform: str | Callable[[Any], Any] | None = None,
     lanes: int | None = None,
+    format: str | None = None,
+    columns: str | Sequence[str] | None = None,
+    select: int | str | None = None,
+    rows: Literal["all", "last"] = "all",
+    dtype: Any = None,
+    header_bytes: int = 0,
+    seq_len: int | None = None,
+    stride: int | None = None,
+    cast: Any = None,
+    delimiter: str | None = None,
+    encoding: str | None = None,
+    shuffle_window: int | str | None = None,
+    bad_files: Literal["raise", "skip"] = "raise",
     **options: Any,
 ) -> Loader:
     """Returns a loader whose workers belong to this process, and end with it.
 
     Args:
-        source: A dataset, a callable that returns one, or the name of either, as for
-            `shardfeed serve`.
+        source: A dataset, a callable that returns one, or the name of either. Or a file, folder,
+            glob, brace range or `s3://` URL.
         workers: The pool's size. By default, the CPUs allowed to this process.
         retries: Further tries of a sample whose worker died.
         sample_timeout: Seconds, or a time such as "30s", after which a stuck worker is replaced.
@@ -43,6 +56,19 @@ def load(
         collate: Makes a batch of a list of samples. By default, as torch does it.
         transform: Is applied to each sample.
         lanes: The number of processes among which an iterable dataset is split.
+        format: The files' format. By default it goes by their extension.
+        columns: The fields to read. By default, all.
+        select: An index or key to apply to each element of a tensor file's list, such as a layer.
+        rows: Which rows of each selected tensor are samples.
+        dtype: The stored type of a raw token file, such as "uint16".
+        header_bytes: Bytes to pass over at the start of a token, CSV or JSON Lines file.
+        seq_len: Tokens in each window of a raw token file.
+        stride: Tokens from the start of one window to the next. By default, `seq_len`.
+        cast: The type to deliver, such as "int64".
+        delimiter: What separates a CSV file's cells. By default it is found from the header.
+        encoding: Of a text file. By default UTF-8. A byte-order mark wins.
+        shuffle_window: Decoded bytes among which rows are shuffled. By default "256MiB".
+        bad_files: "skip" leaves out the files that are found bad at indexing.
         options: The keywords of `connect`, but for those of the connection and `queue`.
     """
     if options.get("queue") is not None:
@@ -50,7 +76,10 @@ def load(
             "a queue needs a server that its consumers share; see connect and DataQueue"
         )
     reading = Reading(**options)
+    source, name, is_files = _locate(source)
+    collate, transform = (_locate(part, files=False)[0] for part in (collate, transform))
     settings = {
+        "source": source if is_files else None,
         "workers": workers,
         "retries": retries,
         "sample_timeout": "none" if sample_timeout is None else sample_timeout,
@@ -61,19 +90,34 @@ def load(
         "collate": _name(collate),
         "transform": _name(transform),
         "lanes": lanes,
+        "format": format,
+        "columns": columns if isinstance(columns, str | None) else list(columns),
+        "select": None if select is None else str(select),
+        "rows": None if rows == "all" else rows,
+        "dtype": _type_name(dtype),
+        "header_bytes": header_bytes or None,
+        "seq_len": seq_len,
+        "stride": stride,
+        "cast": _type_name(cast),
+        "delimiter": delimiter,
+        "encoding": encoding,
+        "shuffle_window": shuffle_window,
+        "bad_files": None if bad_files == "raise" else bad_files,
     }
-    recipe = Recipe(_absolute(source), dict(args or {}), _absolute(collate), _absolute(transform))
-    name = _name(source).rpartition(":")[2]
-    parts = (recipe.source, recipe.collate, recipe.transform)
+    recipe = Recipe(source, dict(args or {}), collate, transform)
     # What is only named is imported in a new interpreter, so that it is built as a server would.
-    spawn = start == "spawn" or all(isinstance(part, str | None) for part in parts)
+    named = all(isinstance(part, str | None) for part in (source, collate, transform))
+    spawn = start == "spawn" or named
     if not isinstance(source, str) and not is_factory(source):
         if is_iterable(source) and has_threads(source):
             recipe.source, spawn = Relay(source), False
             settings.update(lanes=lanes or 1, start="fork")
         elif start == "auto":
             settings["start"] = "fork"
-    service = Service(name, recipe, settings, spawn=spawn)
+    native = is_files and collate is None and transform is None
+    service = Service(name, None if native else recipe, settings, spawn=spawn)
+    if is_files:
+        service.wait_for_index(reading.progress)
     return Loader(_native.Loader.embed(service.native, reading.options), reading, service)
 
 
@@ -83,18 +127,21 @@ def _name(thing: Any) -> Any:
     return f"python:object:{getattr(thing, '__name__', type(thing).__name__)}"
 
 
-def _absolute(thing: Any) -> Any:
-    """A name with its file's path made absolute. Any other object stays as it is."""
+def _locate(thing: Any, files: bool = True) -> tuple[Any, str, bool]:
+    """An object as it is, or a text with its path made absolute; its name; whether it is files."""
     if not isinstance(thing, str | os.PathLike):
-        return thing
-    scheme, _, rest = os.fspath(thing).partition(":")
-    place, _, attribute = rest.rpartition(":")
-    if scheme != "python" or not place or not attribute:
+        return thing, str(_name(thing)).rpartition(":")[2], False
+    located = _native.locate(os.fspath(thing))
+    if located[2] and not files:
         raise ValueError(
             f"{thing!r} is neither python:path/to/file.py:name nor python:package.module:name"
         )
-    is_file = place.endswith(".py") or "/" in place
-    return f"python:{os.path.abspath(place) if is_file else place}:{attribute}"
+    return located
+
+
+def _type_name(dtype: Any) -> str | None:
+    """Of a name, or of a NumPy or torch type."""
+    return None if dtype is None else str(getattr(dtype, "__name__", dtype))
 
 
 def _stand_in(value: Any) -> str:

@@ -2,10 +2,12 @@
 
 import importlib
 import json
+import operator
 import os
 import sys
+import time
 import warnings
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any
 
 from shardfeed import _native
@@ -19,7 +21,10 @@ _BOOTSTRAP = (
 
 
 class Service:
-    """With `spawn`, the recipe is pickled for a new interpreter. Otherwise a fork inherits it."""
+    """With `spawn`, the recipe is pickled for a new interpreter. Otherwise a fork inherits it.
+
+    With no recipe, the workers read files and run no Python code.
+    """
 
     def __init__(
         self,
@@ -31,27 +36,47 @@ class Service:
         pinned: bool = False,
     ) -> None:
         self._arguments = name, recipe, settings, spawn, pinned
-        self._pickle = _pickled(recipe) if spawn else None
+        self._pickle = _pickled(recipe) if spawn and recipe else None
         source = ""
         if self._pickle is not None:
             source = f"pickle:/proc/{os.getpid()}/fd/{self._pickle.fileno()}"
-        # Once here is quicker than in each fork.
-        importlib.import_module("shardfeed._dataset")
+        command = [*relaunch(), "template"]
+        if recipe is not None:
+            command = [sys.executable, "-c", _BOOTSTRAP, json.dumps([*map(str, sys.path)])]
+            # Once here is quicker than in each fork.
+            importlib.import_module("shardfeed._dataset")
         # A fork would inherit what is still to be written.
         for stream in (sys.stdout, sys.stderr):
             with suppress(AttributeError, ValueError, OSError):
                 stream.flush()
+        given = {key: value for key, value in settings.items() if value is not None}
         self.native = _native.Service(
             {
                 "name": name,
-                "settings": json.dumps({k: v for k, v in settings.items() if v is not None}),
+                "settings": json.dumps(given, default=operator.index),
                 "source": source,
-                "command": [sys.executable, "-c", _BOOTSTRAP, json.dumps([*map(str, sys.path)])],
+                "command": command,
                 "recipe": None if source else recipe,
                 "pinned": pinned,
                 "relaunch": relaunch(),
             }
         )
+
+    def wait_for_index(self, progress: bool) -> None:
+        """Shows a bar if it is asked for, or on a terminal once indexing has taken a while."""
+        start, bar = time.monotonic(), None
+        with ExitStack() as stack:
+            while (files := self.native.indexing()) is not None:
+                waited = time.monotonic() - start
+                if bar is None and files[1] and (progress or waited > 2):
+                    from tqdm.auto import tqdm
+
+                    shown = tqdm(desc="indexing", unit="file", disable=False if progress else None)
+                    bar = stack.enter_context(shown)
+                if bar is not None:
+                    bar.total = files[1]
+                    bar.update(files[0] - bar.n)
+                time.sleep(min(0.001 + waited / 50, 0.1))
 
     def __del__(self) -> None:
         if (file := getattr(self, "_pickle", None)) is not None:

@@ -1,7 +1,7 @@
 //! A batch as Python objects.
 #![allow(unsafe_code)]
 
-use std::{ffi::c_int, ptr};
+use std::{ffi::c_int, ops::DerefMut, ptr};
 
 use numpy::{
     PY_ARRAY_API, PyArrayDescr, PyArrayDescrMethods, PyUntypedArray,
@@ -12,7 +12,7 @@ use pyo3::{
     prelude::*,
     types::{PyBytes, PyDict, PyList, PyTuple},
 };
-use shardfeed_client::{Batch, Payload};
+use shardfeed_client::Batch;
 use shardfeed_proto::v1::{Node, Tensor, node::Kind};
 
 use crate::arrays::data_of;
@@ -23,7 +23,7 @@ const COPY_BELOW: usize = 64 << 10;
 /// The base of the arrays that are views of a payload. The memory is recycled after the last one.
 #[pyclass(frozen, module = "shardfeed._native")]
 struct Memory {
-    _payload: Payload,
+    _payload: Box<dyn Send + Sync>,
 }
 
 /// How one element type is delivered: in which NumPy type, and what makes a torch tensor of that.
@@ -37,7 +37,7 @@ pub struct Decoder {
     output: String,
     carriers: Vec<Carrier>,
     /// Only for batches from this process's own workers: the decoder of a pickle's buffers. See
-    /// [`Encoder::write`](crate::encode::Encoder::write).
+    /// [`Output::envelop`](shardfeed_worker::Output::envelop).
     buffers: Option<Box<Decoder>>,
 }
 
@@ -50,10 +50,19 @@ pub struct Held {
 
 impl Held {
     pub fn new(py: Python<'_>, batch: Batch) -> PyResult<Self> {
-        let (root, mut payload) = batch.into_parts();
+        let (root, payload) = batch.into_parts();
+        Self::of_parts(py, root, payload)
+    }
+
+    /// The tree's spans must lie within the payload.
+    pub fn of_parts(
+        py: Python<'_>,
+        root: Node,
+        mut payload: impl DerefMut<Target = [u8]> + Send + Sync + 'static,
+    ) -> PyResult<Self> {
         // The bytes stay where they are when the payload moves.
         let start = payload.as_mut_ptr().expose_provenance();
-        Ok(Self { root, start, memory: Py::new(py, Memory { _payload: payload })? })
+        Ok(Self { root, start, memory: Py::new(py, Memory { _payload: Box::new(payload) })? })
     }
 }
 

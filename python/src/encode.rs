@@ -114,8 +114,6 @@ impl<'a, 'py> Encoder<'a, 'py> {
         Self { arrays, planner: Planner::default(), copies: Vec::new(), depth: 0, exact }
     }
 
-    /// On a private channel, `root` is an envelope: a list of the one tree, or else a tuple of a
-    /// pickle and its buffers.
     pub fn write(self, root: &Node, samples: usize, output: &mut Output<'_>) -> io::Result<()> {
         let payload = output.add(&self.planner.finish(root), samples)?;
         for (offset, source) in &self.copies {

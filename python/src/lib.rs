@@ -16,10 +16,10 @@ use pyo3::prelude::*;
 
 #[pymodule(gil_used = true)]
 mod _native {
-    use std::{ffi::OsString, os::fd::RawFd};
+    use std::{ffi::OsString, os::fd::RawFd, path::Path};
 
-    use pyo3::prelude::*;
-    use shardfeed_cli::Host;
+    use pyo3::{exceptions::PyValueError, prelude::*};
+    use shardfeed_cli::{Host, settings::Source};
     use shardfeed_sys::process::take_descriptor;
 
     #[pymodule_export]
@@ -51,6 +51,19 @@ mod _native {
         py.detach(|| {
             shardfeed_worker::template::run(control, &mut crate::source::PythonFactory::default())
         })
+    }
+
+    /// A source with its path made absolute, the name that it goes by, and whether it is of files.
+    #[pyfunction]
+    fn locate(source: &str) -> PyResult<(String, String, bool)> {
+        let located = Source::parse(source).and_then(|source| {
+            Ok((
+                source.anchored(Path::new("."))?,
+                source.name(),
+                matches!(source, Source::Files(_)),
+            ))
+        });
+        located.map_err(|error| PyValueError::new_err(format!("{error:#}")))
     }
 
     #[pyfunction]

@@ -45,6 +45,12 @@ impl<'py> Loading<'_, 'py> {
         self.each(&keys, |key| self.transformed(self.parts.dataset.bind(self.py).get_item(key)?))
     }
 
+    /// The rows of files, which have been read already.
+    pub fn of_rows(&self, rows: &Object<'py>) -> Result<Object<'py>, Unfit> {
+        self.seed()?;
+        self.each(rows, |row| self.transformed(row))
+    }
+
     /// The next items of a lane, fewer than asked for if it ends.
     pub fn next_items(
         &self,

@@ -21,12 +21,14 @@ use shardfeed_client::{
     Error,
     local::{self, ProcessLocal, Recycler, Responses, closed},
 };
-use shardfeed_proto::v1::{DescribeRequest, DescribeResponse, ReadRequest, read_response::Kind};
+use shardfeed_proto::v1::{
+    DatasetState, DescribeRequest, DescribeResponse, ReadRequest, read_response::Kind,
+};
 use shardfeed_server::{Config, Coordinator, DatasetConfig, Inheritance, Read, Refusal, Template};
 use shardfeed_sys::lines::Stream;
 use tokio::{runtime, sync::oneshot};
 
-use crate::source::PythonFactory;
+use crate::{errors::blocking, source::PythonFactory};
 
 #[pyclass(frozen, module = "shardfeed._native")]
 pub struct Service(pub Arc<Embedded>);
@@ -67,6 +69,15 @@ impl Service {
 
     fn describe(&self, py: Python<'_>, seen: u64) -> PyResult<crate::feed::Described> {
         crate::feed::describe(py, &self.0, seen)
+    }
+
+    /// While the dataset is being built: how many files have been indexed, and how many there are.
+    fn indexing(&self, py: Python<'_>) -> PyResult<Option<(u64, u64)>> {
+        let answer = blocking(py, |_| {
+            self.0.tend()?.describe(&DescribeRequest::default()).map_err(refused)
+        })?;
+        let dataset = answer.dataset.filter(|dataset| dataset.state() == DatasetState::Starting);
+        Ok(dataset.and_then(|dataset| dataset.files).map(|files| (files.indexed, files.count)))
     }
 
     /// Ends its processes. With `wait`, returns when they are gone.

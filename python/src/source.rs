@@ -12,15 +12,16 @@ use pyo3::{
     types::{PyBytes, PyIterator},
 };
 use shardfeed_proto::{
-    channel::{Description, Lane, Setup, Task},
-    v1::{SampleError, Sequence, node::Kind},
+    channel::{Description, Lane, Setup, Shard, Task},
+    v1::{Node, SampleError},
 };
 use shardfeed_sys::slot::{Activity, stack_signal};
-use shardfeed_worker::{Factory, Fault, Loaded, Output, Progress, Snapshot, Source};
+use shardfeed_worker::{Factory, Fault, Files, Loaded, Output, Progress, Snapshot, Source};
 
 use crate::{
     arrays::Arrays,
-    encode::{Encoded, Encoder, Object, Unfit},
+    decode::{Decoder, Held},
+    encode::{Encoder, Object, Unfit},
     loading::{Loading, Parts},
 };
 
@@ -42,15 +43,25 @@ pub struct PythonFactory {
 }
 
 impl Factory for PythonFactory {
-    fn build(&mut self, setup: &Setup) -> Result<Box<dyn Source>, String> {
+    fn build(&mut self, setup: &Setup, files: Option<Files>) -> Result<Box<dyn Source>, String> {
         Python::attach(|py| {
             let build = || {
-                let Setup { source, args, collate, transform, private, .. } = setup;
-                let arguments = (source, args, collate, transform, &self.recipe);
+                let Setup { source, args, collate, transform, .. } = setup;
+                let rows = files.as_ref().map(Files::samples);
+                let arguments = (source, args, collate, transform, &self.recipe, rows);
                 let built = dataset_module(py)?.call_method1("build", arguments)?;
+                let decoder = || {
+                    built
+                        .getattr("dataset")?
+                        .getattr("output")?
+                        .extract()
+                        .map(|output| Decoder::new(output, false))
+                };
+                let files =
+                    files.map(|files| decoder().map(|decoder| (files, decoder))).transpose()?;
                 PyResult::Ok(PythonSource {
+                    files,
                     parts: built.extract()?,
-                    private: *private,
                     like_torch: built.getattr("like_torch")?.extract()?,
                     built: built.unbind(),
                     arrays: Arrays::new(py)?,
@@ -121,7 +132,8 @@ struct PythonSource {
     built: Py<PyAny>,
     parts: Parts,
     arrays: Arrays,
-    private: bool,
+    /// If the samples are rows of files, and Python only transforms or collates them.
+    files: Option<(Files, Decoder)>,
     /// It serves a `DataLoader`, so types and exceptions are to arrive as they would from torch's.
     like_torch: bool,
     /// In a lane of an iterable dataset: its items, and whether a short batch is left out.
@@ -149,7 +161,7 @@ impl PythonSource {
     fn make(
         &mut self,
         py: Python<'_>,
-        task: &Task,
+        (task, rows): (&Task, Option<(Node, Vec<u8>)>),
         collate: bool,
         progress: Progress<'_>,
         output: &mut Output<'_>,
@@ -157,7 +169,12 @@ impl PythonSource {
         let loading = Loading { py, parts: &self.parts, task, progress };
         let (mut count, mut loaded) = (task.samples.len(), Loaded::Batch);
         let samples = match &self.lane {
-            None => loading.by_key(collate)?,
+            None => match rows.zip(self.files.as_mut()) {
+                Some(((root, bytes), (_, decoder))) => {
+                    loading.of_rows(&decoder.decode(py, &Held::of_parts(py, root, bytes)?)?)?
+                }
+                None => loading.by_key(collate)?,
+            },
             Some((items, drop_last)) => {
                 let items = loading.next_items(items.bind(py).clone())?;
                 if items.is_empty() || (*drop_last && items.len() < count) {
@@ -187,7 +204,7 @@ impl PythonSource {
                     .listed(&samples)
                     .map_err(Unfit::from)
                     .and_then(|listed| encoder.collate(&listed));
-                match enveloped(root, self.private) {
+                match root.map(|root| output.envelop(root)) {
                     Ok(root) => return Ok(encoder.write(&root, count, output).map(|()| loaded)),
                     Err(unfit) if !self.like_torch => return Err(alone(unfit)),
                     // torch's own has the last word, on types and on errors.
@@ -210,9 +227,9 @@ impl PythonSource {
         output: &mut Output<'_>,
     ) -> Result<std::io::Result<()>, Unfit> {
         let mut encoder = Encoder::new(&mut self.arrays, self.like_torch);
-        let unfit = match enveloped(encoder.value(value), self.private) {
+        let unfit = match encoder.value(value).map(|root| output.envelop(root)) {
             Ok(root) => return Ok(encoder.write(&root, samples, output)),
-            Err(unfit) if !self.private => return Err(unfit),
+            Err(unfit) if !output.is_private() => return Err(unfit),
             Err(unfit) => unfit,
         };
         let packed = value.py().import("shardfeed._pickling")?.call_method1("pack", (value,));
@@ -220,10 +237,6 @@ impl PythonSource {
         let root = encoder.value(&packed.map_err(|error| Unfit { error, ..unfit })?)?;
         Ok(encoder.write(&root, samples, output))
     }
-}
-
-fn enveloped(root: Encoded, private: bool) -> Encoded {
-    root.map(|root| if private { Kind::List(Sequence { items: vec![root] }).into() } else { root })
 }
 
 impl Source for PythonSource {
@@ -234,7 +247,12 @@ impl Source for PythonSource {
         Description { length, iterable, splits }
     }
 
+    fn start_shard(&mut self, shard: &Shard) {
+        self.files.iter_mut().for_each(|(files, _)| files.start_shard(shard));
+    }
+
     fn set_epoch(&mut self, epoch: u64, seed: u64) -> Result<(), Fault> {
+        self.files.iter_mut().try_for_each(|(files, _)| files.set_epoch(epoch, seed))?;
         self.call(|built| built.call_method1("set_epoch", (epoch, seed)).map(drop))
     }
 
@@ -264,8 +282,10 @@ impl Source for PythonSource {
         progress: Progress<'_>,
         output: &mut Output<'_>,
     ) -> Result<Loaded, Fault> {
+        let rows =
+            self.files.as_mut().map(|(files, _)| files.listed(task, progress)).transpose()?;
         Python::attach(|py| {
-            let unfit = match self.make(py, task, collate, progress, output) {
+            let unfit = match self.make(py, (task, rows), collate, progress, output) {
                 Ok(loaded) => return Ok(loaded?),
                 Err(unfit) => unfit,
             };

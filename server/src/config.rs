@@ -90,6 +90,8 @@ pub struct DatasetOptions {
     pub transform: Option<String>,
     /// For an iterable dataset. By default it depends on whether the dataset splits itself.
     pub lanes: Option<NonZero<u32>>,
+    /// For a source made of files: where they are and how to read them. Only the template interprets it.
+    pub files: Option<String>,
 }
 
 impl Default for DatasetOptions {
@@ -105,6 +107,7 @@ impl Default for DatasetOptions {
             collate: None,
             transform: None,
             lanes: None,
+            files: None,
         }
     }
 }
@@ -112,13 +115,19 @@ impl Default for DatasetOptions {
 impl DatasetOptions {
     /// Saved states hold this, so it is a stored format. An option that is not set leaves no trace
     /// in it, which lets later versions add options. An iterable dataset has lanes for a length.
-    pub(crate) fn fingerprint(&self, length: Option<u64>, lanes: Option<u32>) -> String {
+    pub(crate) fn fingerprint(
+        &self,
+        length: Option<u64>,
+        lanes: Option<u32>,
+        files: Option<&str>,
+    ) -> String {
         // Where a callable's file lies differs between machines, so only its name counts.
         let name =
             |callable: &Option<String>| json!(callable.as_ref().map(|c| c.rsplit(':').next()));
         let mut facts = json!({
             "args": Some(&self.args).filter(|args| !args.is_empty()),
             "collate": name(&self.collate),
+            "files": files,
             "lanes": lanes,
             "length": length.filter(|_| lanes.is_none()),
             "transform": name(&self.transform),
@@ -147,10 +156,10 @@ mod tests {
     #[test]
     fn fingerprints_are_unchanged() {
         assert_eq!(
-            DatasetOptions::default().fingerprint(Some(60_000), None),
+            DatasetOptions::default().fingerprint(Some(60_000), None, None),
             "afef87b606cdf362f998da3e"
         );
-        assert_eq!(full().fingerprint(Some(10), None), "633c74c5eb1ae9f7764f37ed");
+        assert_eq!(full().fingerprint(Some(10), None, None), "633c74c5eb1ae9f7764f37ed");
     }
 
     #[test]
@@ -161,6 +170,9 @@ mod tests {
             start: Start::Spawn,
             ..full()
         };
-        assert_eq!(moved.fingerprint(Some(10), None), full().fingerprint(Some(10), None));
+        assert_eq!(
+            moved.fingerprint(Some(10), None, None),
+            full().fingerprint(Some(10), None, None)
+        );
     }
 }

@@ -147,7 +147,8 @@ impl Coordinator {
             Ok::<Box<dyn Read>, Refusal>(match lanes {
                 Some(lanes) => Box::new(self.iterations.read(opening, request, lanes)?),
                 None => {
-                    let plan = Plan::new(request, length.unwrap_or(0))?;
+                    let files = engine.with(|state, _| state.datasets[pool.0].files.clone());
+                    let plan = Plan::new(request, length.unwrap_or(0), files.as_deref())?;
                     Box::new(opening.planned(plan, request.unordered, request.max_skipped))
                 }
             })
@@ -194,5 +195,6 @@ async fn keep_time(engine: Arc<Engine>, iterations: Arc<Iterations>) {
         engine.with(|state, now| state.scheduler.tick(now));
         iterations.expire();
         engine.trim_spares();
+        engine.expire_blocks();
     }
 }

@@ -3,13 +3,17 @@
 use std::{
     collections::VecDeque,
     hash::{BuildHasher, RandomState},
+    sync::Arc,
     time::Instant,
 };
 
-use shardfeed_proto::v1::{DeathId, WorkerDied};
+use shardfeed_proto::{
+    channel::Indexing,
+    v1::{DeathId, WorkerDied},
+};
 use tokio::sync::mpsc::UnboundedSender;
 
-use crate::{ids::PoolId, meter::Rate, pool::LaneSeat};
+use crate::{files::Files, ids::PoolId, meter::Rate, pool::LaneSeat};
 
 const DEATHS_REMEMBERED: usize = 256;
 
@@ -38,6 +42,9 @@ pub struct Dataset {
     pub crews: Vec<PoolId>,
     /// Asks the dataset's pool for a worker for a lane.
     pub lanes: Option<UnboundedSender<LaneSeat>>,
+    /// For a source made of files.
+    pub indexing: Indexing,
+    pub files: Option<Arc<Files>>,
 }
 
 impl Dataset {
@@ -50,6 +57,8 @@ impl Dataset {
             bytes: Rate::new(now),
             crews,
             lanes: None,
+            indexing: Indexing::default(),
+            files: None,
         }
     }
 }

@@ -17,6 +17,7 @@ use crate::{
     Condition, Config,
     buffers::{Batches, Spares},
     dataset::Dataset,
+    files::Demand,
     ids::{PoolId, StreamId, WorkerId},
     meter::{Rate, Share},
     plan::Plan,
@@ -99,6 +100,17 @@ impl State {
         self.readers.values_mut().filter(move |reader| reader.pool == pool)
     }
 
+    /// Where the readers of a dataset of files are.
+    pub fn demand(&self, pool: PoolId) -> Demand {
+        let mut demand = Demand::default();
+        for reader in self.readers.values().filter(|reader| reader.pool == pool) {
+            if let Some(windows) = &reader.plan.windows {
+                demand.add(windows.id, reader.plan.position(reader.sent));
+            }
+        }
+        demand
+    }
+
     /// Tells every reader of the dataset.
     pub fn record_death(&mut self, pool: PoolId, death: WorkerDied) {
         self.datasets[pool.0].deaths.record(death);
@@ -173,6 +185,16 @@ impl Engine {
     pub fn trim_spares(&self) {
         let (stored, now) = self.with(|state, now| (state.scheduler.stored(), now));
         self.spares.trim(self.config.buffer.saturating_sub(stored), now);
+    }
+
+    pub fn expire_blocks(&self) {
+        for pool in (0..self.config.datasets.len()).map(PoolId) {
+            let found = self
+                .with(|state, _| Some((state.datasets[pool.0].files.clone()?, state.demand(pool))));
+            if let Some((files, demand)) = found {
+                files.expire(&demand, Instant::now());
+            }
+        }
     }
 
     pub fn dataset_error(&self, pool: PoolId, message: &str) -> DatasetError {

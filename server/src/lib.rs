@@ -6,6 +6,7 @@ mod config;
 mod coordinator;
 mod dataset;
 mod engine;
+mod files;
 pub mod grpc;
 mod ids;
 mod iteration;

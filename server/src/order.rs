@@ -14,6 +14,7 @@ const MIN_BITS: u32 = 8;
 const SHUFFLE: u64 = 1;
 const SET_EPOCH: u64 = 2;
 const BATCHES: u64 = 3;
+const PARTS: u64 = 4;
 
 /// One epoch of one dataset. It takes constant time and memory, whatever the length.
 #[derive(Clone, Debug)]
@@ -45,6 +46,20 @@ impl Order {
                 return value;
             }
         }
+    }
+
+    /// An order of its own for one of several things that an epoch shuffles.
+    pub fn of_part(&self, part: u64, length: u64) -> Self {
+        Self::new(length, mix(self.key, PARTS), part, self.shuffles())
+    }
+
+    pub fn shuffles(&self) -> bool {
+        self.round_keys.is_some()
+    }
+
+    /// Tells the orders of one dataset apart.
+    pub fn id(&self) -> u64 {
+        mix(self.key, self.shuffles().into())
     }
 
     /// Seeds the random draws of the dataset's `set_epoch`.

@@ -1,6 +1,10 @@
 //! A read as a numbered list of batches.
 
-use std::{collections::BTreeMap, sync::Mutex};
+use std::{
+    collections::BTreeMap,
+    ops::Range,
+    sync::{Arc, Mutex},
+};
 
 use shardfeed_proto::{
     MAX_BATCH_SIZE, MAX_RUNS, ORDER_VERSION,
@@ -9,6 +13,7 @@ use shardfeed_proto::{
 };
 
 use crate::{
+    files::{Files, Lease, Windows},
     lane::{Lane, LaneStart},
     order::Order,
 };
@@ -40,6 +45,8 @@ pub struct Plan {
     /// The size of the largest batch, or 1 if there is no telling.
     pub batch_size: u64,
     pub lane: Option<Lane>,
+    /// For a source made of files. It takes the place of the order's own shuffle.
+    pub windows: Option<Arc<Windows>>,
     order: Order,
     /// Each run with the number of its first batch.
     runs: Vec<(u64, Run)>,
@@ -55,6 +62,7 @@ impl Plan {
             batches: None,
             batch_size: read.lane.as_ref().map_or(1, |lane| lane.batch_size.max(1)),
             lane: read.lane.clone().map(|start| Lane::new(id, start)),
+            windows: None,
             order: Order::new(1, read.seed, read.epoch, false),
             runs: Vec::new(),
             supplied: Mutex::default(),
@@ -74,7 +82,11 @@ impl Plan {
         }
     }
 
-    pub fn new(request: &ReadRequest, length: u64) -> Result<Self, BadRequest> {
+    pub fn new(
+        request: &ReadRequest,
+        length: u64,
+        files: Option<&Files>,
+    ) -> Result<Self, BadRequest> {
         let shuffle = match request.order {
             None | Some(read_request::Order::Sequential(_)) => false,
             Some(read_request::Order::Shuffled(order)) if order.version <= ORDER_VERSION => true,
@@ -85,6 +97,7 @@ impl Plan {
                 )));
             }
         };
+        let order = Order::new(length, request.seed, request.epoch, shuffle);
         let mut plan = Self {
             epoch: request.epoch,
             uncollated: request.uncollated,
@@ -92,7 +105,8 @@ impl Plan {
             lane: None,
             supplied: Mutex::default(),
             batch_size: 1,
-            order: Order::new(length, request.seed, request.epoch, shuffle),
+            windows: files.filter(|_| length > 0).map(|files| files.order(&order)),
+            order,
             runs: Vec::new(),
         };
         for run in runs(request, length)? {
@@ -131,13 +145,31 @@ impl Plan {
         (run.first + (batch - before) * run.stride, run.size)
     }
 
+    /// Where a batch starts or, for the one after the last, where the read ends.
+    pub fn position(&self, batch: u64) -> u64 {
+        match self.batches.and_then(|batches| batches.checked_sub(1)) {
+            Some(last) if batch > last => self.positions(last).0 + self.positions(last).1,
+            Some(_) => self.positions(batch).0,
+            None => 0,
+        }
+    }
+
+    /// For a shard of a source made of files.
+    pub fn lease(&self, batches: &Range<u64>) -> Option<Lease> {
+        let positions = self.position(batches.start)..self.position(batches.end);
+        Some(Lease::new(self.windows.clone()?, positions, self.position(u64::MAX) - 1))
+    }
+
     pub fn task(&self, batch: u64) -> Task {
         if self.batches.is_none() {
             let supplied = self.supplied.lock().unwrap().get(&batch).cloned();
             return supplied.or_else(|| Some(self.lane.as_ref()?.task(batch))).unwrap_or_default();
         }
         let (first, size) = self.positions(batch);
-        let samples = (first..first + size).map(|position| self.order.sample(position)).collect();
+        let samples = match &self.windows {
+            Some(windows) => windows.samples(first, size),
+            None => (first..first + size).map(|position| self.order.sample(position)).collect(),
+        };
         Task { seed: self.order.batch_seed(first), samples, ..Task::default() }
     }
 }
@@ -171,7 +203,7 @@ mod tests {
     use super::*;
 
     fn batches(request: ReadRequest, length: u64) -> Result<Vec<Vec<u64>>, String> {
-        let plan = Plan::new(&request, length).map_err(|error| error.to_string())?;
+        let plan = Plan::new(&request, length, None).map_err(|error| error.to_string())?;
         Ok((0..plan.batches.unwrap()).map(|batch| plan.task(batch).samples).collect())
     }
 

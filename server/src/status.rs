@@ -4,7 +4,9 @@ use std::time::Instant;
 
 use shardfeed_proto::{
     VERSION,
-    v1::{Dataset, DatasetState, DatasetStatus, StatusResponse, Trainer, Worker},
+    v1::{
+        Dataset, DatasetState, DatasetStatus, Files, SampleError, StatusResponse, Trainer, Worker,
+    },
 };
 
 use crate::{
@@ -29,7 +31,17 @@ pub fn dataset(engine: &Engine, state: &State, pool: PoolId, now: Instant) -> Da
         ..Dataset::default()
     };
     dataset.workers.sort_by_key(|worker| worker.index);
-    match &state.datasets[pool.0].condition {
+    let known = &state.datasets[pool.0];
+    if engine.config.datasets[pool.0].options.files.is_some() {
+        let bad = known.files.iter().flat_map(|files| &files.catalog.listed.bad_files);
+        let bad_files = bad.map(|bad| SampleError { dataset: dataset.name.clone(), ..bad.clone() });
+        let shuffle_warning =
+            known.files.iter().map(|files| files.catalog.listed.shuffle_warning.as_str()).collect();
+        let (indexed, count) = (known.indexing.done, known.indexing.files);
+        dataset.files =
+            Some(Files { indexed, count, bad_files: bad_files.collect(), shuffle_warning });
+    }
+    match &known.condition {
         Condition::Starting => dataset.set_state(DatasetState::Starting),
         Condition::Ready { length, lanes, fingerprint } => {
             dataset.set_state(DatasetState::Ready);

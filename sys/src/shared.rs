@@ -4,7 +4,7 @@
 
 use std::{ffi::CStr, fs::File, io, os::fd::OwnedFd};
 
-use memmap2::{MmapRaw, UncheckedAdvice};
+use memmap2::{Mmap, MmapOptions, MmapRaw, RemapOptions, UncheckedAdvice};
 use nix::{
     fcntl::{FcntlArg, SealFlag, fcntl},
     sys::memfd::{MFdFlags, memfd_create},
@@ -60,4 +60,46 @@ impl SharedMemory {
         // If this fails, the pages go when the other process unmaps them.
         let _ = unsafe { self.0.unchecked_advise(UncheckedAdvice::Remove) };
     }
+}
+
+/// A read-only mapping of as much of a growing memory file as has been needed.
+pub struct Prefix {
+    file: File,
+    map: Option<Mmap>,
+}
+
+impl Prefix {
+    pub fn new(file: File) -> Self {
+        Self { file, map: None }
+    }
+
+    pub fn file(&self) -> &File {
+        &self.file
+    }
+
+    /// Maps at least this many bytes.
+    pub fn reach(&mut self, end: usize) -> io::Result<()> {
+        let size = end.next_multiple_of(16 << 20);
+        match &mut self.map {
+            Some(map) if map.len() >= end => {}
+            // SAFETY: the file is sealed against shrinking, callers read only what has been written,
+            // and `&mut self` shows that nothing refers to the old mapping.
+            Some(map) => unsafe { map.remap(size, RemapOptions::new().may_move(true)) }?,
+            // SAFETY: as above.
+            None => self.map = Some(unsafe { MmapOptions::new().len(size).map(&self.file) }?),
+        }
+        Ok(())
+    }
+
+    /// Only the ranges that nobody is writing may be read.
+    pub fn bytes(&self) -> &[u8] {
+        self.map.as_deref().unwrap_or_default()
+    }
+}
+
+/// A memory file for a [`Prefix`].
+pub fn growing_file(label: &CStr) -> io::Result<File> {
+    let file = memory_file(label)?;
+    fcntl(&file, FcntlArg::F_ADD_SEALS(SealFlag::F_SEAL_SHRINK | SealFlag::F_SEAL_SEAL))?;
+    Ok(file)
 }

@@ -8,6 +8,7 @@ use std::{collections::HashMap, io, os::fd::OwnedFd};
 use shardfeed_proto::{
     channel::{Filled, Made, Shard},
     layout::{ALIGNMENT, Layout},
+    v1::{Node, Sequence, node::Kind},
 };
 use shardfeed_sys::shared::SharedMemory;
 
@@ -18,6 +19,7 @@ const MIN_CAPACITY: usize = 1 << 20;
 pub(crate) struct Buffers {
     mapped: HashMap<u64, SharedMemory>,
     created: u64,
+    private: bool,
 }
 
 /// Where the batches of one shard go.
@@ -30,6 +32,10 @@ pub struct Output<'a> {
 }
 
 impl Buffers {
+    pub(crate) fn new(private: bool) -> Self {
+        Self { private, ..Self::default() }
+    }
+
     pub(crate) fn output(&mut self, shard: &Shard) -> Output<'_> {
         for id in &shard.dropped_buffers {
             self.mapped.remove(id);
@@ -52,6 +58,17 @@ impl Buffers {
 }
 
 impl Output<'_> {
+    /// Whether the trainer owns the pool, so that a batch may hold pickles.
+    pub fn is_private(&self) -> bool {
+        self.buffers.private
+    }
+
+    /// On a private channel a batch's root is an envelope: a list of the one tree, or else a tuple of
+    /// a pickle and its buffers.
+    pub fn envelop(&self, root: Node) -> Node {
+        if self.is_private() { Kind::List(Sequence { items: vec![root] }).into() } else { root }
+    }
+
     /// The latest batch and its payload.
     pub(crate) fn latest(&mut self) -> Option<(&mut Made, &[u8])> {
         let filled = self.filled.last_mut()?;

@@ -4,14 +4,14 @@ use std::{thread, time::Duration};
 
 use shardfeed_proto::{
     DType,
-    channel::{Description, Setup, Task},
+    channel::{Description, Task},
     layout::Planner,
     mix::mix,
     v1::{Sequence, node::Kind},
 };
 use shardfeed_sys::slot::Activity;
 
-use crate::{Factory, Fault, Loaded, Output, Progress, Source};
+use crate::{Fault, Loaded, Output, Progress, Source};
 
 const LENGTH: u64 = 10_000;
 const PICTURE: [u64; 3] = [3, 32, 32];
@@ -20,12 +20,6 @@ const PICTURE: [u64; 3] = [3, 32, 32];
 const LOAD_TIME: Duration = Duration::from_micros(200);
 
 pub struct Demo;
-
-impl Factory for Demo {
-    fn build(&mut self, _: &Setup) -> Result<Box<dyn Source>, String> {
-        Ok(Box::new(Demo))
-    }
-}
 
 impl Source for Demo {
     fn describe(&mut self, _: bool) -> Description {

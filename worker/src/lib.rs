@@ -5,15 +5,18 @@
 //! runtime or a logger. They wait with `poll` and write to stderr, which their owner forwards.
 
 mod buffers;
-pub mod demo;
+mod demo;
 pub mod embedded;
+mod files;
 mod inherited;
 pub mod keeper;
 mod lane;
+mod shared_blocks;
 mod signals;
 mod source;
 pub mod template;
 mod work;
 
 pub use buffers::Output;
+pub use files::{Files, Native};
 pub use source::{Factory, Fault, Loaded, Progress, Snapshot, Source};

@@ -1,20 +1,25 @@
 //! What a kind of dataset has to provide.
 
-use std::{io, os::fd::BorrowedFd};
+use std::{cell::RefCell, io, os::fd::BorrowedFd};
 
 use nix::unistd::ForkResult;
 use shardfeed_proto::{
-    channel::{Description, Lane, Setup, Task},
+    channel::{Description, Grant, Lane, Setup, Shard, Task, grant, worker_event},
     v1::SampleError,
 };
-use shardfeed_sys::slot::{Activity, Position, Slot};
+use shardfeed_sys::{
+    channel::Channel,
+    slot::{Activity, Position, Slot},
+};
 
-use crate::Output;
+use crate::{Files, Output, work};
 
 /// A dataset, built and ready to make batches.
 pub trait Source {
     /// With `try_splitting`, an iterable source may use itself up to fill in `splits`.
     fn describe(&mut self, try_splitting: bool) -> Description;
+
+    fn start_shard(&mut self, _shard: &Shard) {}
 
     /// Called before the first batch, and whenever a batch has another epoch or seed than the last.
     fn set_epoch(&mut self, epoch: u64, seed: u64) -> Result<(), Fault>;
@@ -58,8 +63,8 @@ pub enum Snapshot {
 
 /// Builds a [`Source`], and knows what its runtime needs around a fork.
 pub trait Factory {
-    /// The error is for the user, traceback included.
-    fn build(&mut self, setup: &Setup) -> Result<Box<dyn Source>, String>;
+    /// `files` are there if the setup names any. The error is for the user, traceback included.
+    fn build(&mut self, setup: &Setup, files: Option<Files>) -> Result<Box<dyn Source>, String>;
 
     /// From now on, write the stack to `file` on a fatal signal, and on
     /// [`stack_signal`](shardfeed_sys::slot::stack_signal). Then call the handler that was there.
@@ -105,12 +110,20 @@ impl From<io::Error> for Fault {
 #[derive(Clone, Copy)]
 pub struct Progress<'a> {
     pub(crate) slot: &'a Slot,
+    pub(crate) channel: &'a RefCell<Channel>,
     pub(crate) task: u32,
     /// While a lane is replayed: the number of the batch's first item.
     pub(crate) replaying: Option<u32>,
 }
 
 impl Progress<'_> {
+    /// Waits for the coordinator's answer to a request about decoded blocks.
+    pub(crate) fn ask(self, request: worker_event::Kind) -> io::Result<grant::Kind> {
+        let mut channel = self.channel.borrow_mut();
+        channel.send(&work::event(request), Vec::new())?;
+        channel.receive::<Grant>()?.kind.ok_or_else(|| io::Error::other("an empty answer"))
+    }
+
     #[inline]
     pub fn about_to(self, activity: Activity) {
         let activity = match (self.replaying, activity) {

@@ -34,7 +34,7 @@ use shardfeed_sys::{
     sweep::{PASS_INTERVAL, Progress, Sweep, Target},
 };
 
-use crate::{Factory, Source, inherited, signals, work};
+use crate::{Factory, Files, Source, inherited, signals, work};
 
 /// Runs the template, and in forked children the workers. Ends the process.
 pub fn run(control: OwnedFd, factory: &mut dyn Factory) -> ! {
@@ -60,8 +60,8 @@ fn live(mut control: Channel, factory: &mut dyn Factory) -> io::Result<()> {
     signals::become_template(setup.owner_pid, getppid().as_raw() as u32);
     factory.write_stacks_to(stack_file.as_fd());
 
-    let source = match prepare(&setup, factory) {
-        Ok(source) => source,
+    let dataset = match prepare(&setup, &mut control, factory)? {
+        Ok(dataset) => dataset,
         Err(refusal) => return tell(&mut control, refusal, Vec::new()),
     };
     signals::take_over();
@@ -75,28 +75,56 @@ fn live(mut control: Channel, factory: &mut dyn Factory) -> io::Result<()> {
         workers: HashSet::new(),
         sweeps: Vec::new(),
     };
-    template.fork_workers(factory)?.work(source, &setup, factory)
+    template.fork_workers(factory)?.work(dataset, &setup, factory)
 }
 
-fn prepare(setup: &Setup, factory: &mut dyn Factory) -> Result<Option<Box<dyn Source>>, Kind> {
+/// What workers are forked with.
+enum Dataset {
+    Built(Box<dyn Source>),
+    /// Each builds its own. Files are indexed only once all the same.
+    ToBuild(Option<Box<Files>>),
+}
+
+/// The inner error is for the owner.
+fn prepare(
+    setup: &Setup,
+    control: &mut Channel,
+    factory: &mut dyn Factory,
+) -> io::Result<Result<Dataset, Kind>> {
     if setup.version != VERSION {
-        return Err(Kind::BuildFailed(format!(
+        return Ok(Err(Kind::BuildFailed(format!(
             "the server is shardfeed {}, but its workers have {VERSION} installed",
             setup.version
-        )));
+        ))));
+    }
+    let mut files = None;
+    if !setup.files.is_empty() {
+        let memory = control.descriptor()?;
+        // If the owner has gone, the keeper is about to end us.
+        let report = &mut |progress| drop(tell(control, Kind::Indexing(progress), Vec::new()));
+        match Files::index(setup, memory, report) {
+            Ok(indexed) => {
+                tell(control, Kind::Catalog(files.insert(indexed).catalog()), Vec::new())?
+            }
+            Err(error) => return Ok(Err(Kind::BuildFailed(error.to_string()))),
+        }
     }
     if setup.start() == Start::Spawn {
-        return Ok(None);
+        return Ok(Ok(Dataset::ToBuild(files.map(Box::new))));
     }
-    let source = build(setup, factory).map_err(Kind::BuildFailed)?;
-    match factory.fork_hazard() {
-        Some(hazard) if setup.start() != Start::Fork => Err(Kind::Unforkable(hazard)),
-        _ => Ok(Some(source)),
-    }
+    Ok(match (build(setup, files, factory), factory.fork_hazard()) {
+        (Err(reason), _) => Err(Kind::BuildFailed(reason)),
+        (Ok(_), Some(hazard)) if setup.start() != Start::Fork => Err(Kind::Unforkable(hazard)),
+        (Ok(source), _) => Ok(Dataset::Built(source)),
+    })
 }
 
-fn build(setup: &Setup, factory: &mut dyn Factory) -> Result<Box<dyn Source>, String> {
-    factory.build(setup).map_err(|mut reason| {
+fn build(
+    setup: &Setup,
+    files: Option<Files>,
+    factory: &mut dyn Factory,
+) -> Result<Box<dyn Source>, String> {
+    factory.build(setup, files).map_err(|mut reason| {
         clip(&mut reason, work::TEXT_LIMIT);
         reason
     })
@@ -194,12 +222,7 @@ impl Newborn {
         })
     }
 
-    fn work(
-        self,
-        source: Option<Box<dyn Source>>,
-        setup: &Setup,
-        factory: &mut dyn Factory,
-    ) -> io::Result<()> {
+    fn work(self, dataset: Dataset, setup: &Setup, factory: &mut dyn Factory) -> io::Result<()> {
         dup2_stdout(self.stdout)?;
         dup2_stderr(self.stderr)?;
         setpgid(Pid::from_raw(0), Pid::from_raw(0))?;
@@ -214,7 +237,11 @@ impl Newborn {
 
         let mut channel = Channel::new(self.socket);
         inherited::separate_offsets()?;
-        match source.map_or_else(|| build(setup, factory), Ok) {
+        let source = match dataset {
+            Dataset::Built(source) => Ok(source),
+            Dataset::ToBuild(files) => build(setup, files.map(|files| *files), factory),
+        };
+        match source {
             Ok(mut source) => {
                 // Building may have replaced the handlers.
                 signals::take_over();
@@ -223,7 +250,7 @@ impl Newborn {
                 factory.start_worker(self.request.worker);
                 let description = source.describe(self.request.try_splitting);
                 channel.send(&work::event(worker_event::Kind::Ready(description)), Vec::new())?;
-                work::serve(source, &mut channel, slot)
+                work::serve(source, channel, slot, setup.private)
             }
             Err(reason) => {
                 channel.send(&work::event(worker_event::Kind::BuildFailed(reason)), Vec::new())

@@ -1,6 +1,7 @@
 //! A worker's life: take a shard, make its batches, say so.
 
 use std::{
+    cell::RefCell,
     io, process,
     time::{Duration, Instant},
 };
@@ -23,6 +24,7 @@ pub(crate) const TEXT_LIMIT: usize = 64 << 10;
 struct Worker<'a> {
     source: Box<dyn Source>,
     slot: &'a Slot,
+    channel: &'a RefCell<Channel>,
     pid: u32,
     /// The epoch and its seed, as the source was last told them.
     epoch: Option<(u64, u64)>,
@@ -34,15 +36,22 @@ pub(crate) fn event(kind: Kind) -> WorkerEvent {
 }
 
 /// Works until the coordinator closes the channel.
-pub(crate) fn serve(source: Box<dyn Source>, channel: &mut Channel, slot: &Slot) -> io::Result<()> {
-    let mut worker = Worker { source, slot, pid: process::id(), epoch: None, lane: None };
-    let mut buffers = Buffers::default();
+pub(crate) fn serve(
+    source: Box<dyn Source>,
+    channel: Channel,
+    slot: &Slot,
+    private: bool,
+) -> io::Result<()> {
+    let channel = &RefCell::new(channel);
+    let mut worker = Worker { source, slot, channel, pid: process::id(), epoch: None, lane: None };
+    let mut buffers = Buffers::new(private);
     loop {
-        let shard: Shard = channel.receive()?;
+        let shard: Shard = channel.borrow_mut().receive()?;
         let mut output = buffers.output(&shard);
         let mut done = Done::default();
         match worker.make(&shard, &mut output, &mut done) {
             Ok(()) => {}
+            Err(Fault::Worker(error)) if Channel::is_hang_up(&error) => return Err(error),
             Err(Fault::Worker(error)) => return Err(io::Error::other(error)),
             Err(Fault::Sample { mut error, skippable }) => {
                 for text in [&mut error.r#type, &mut error.message, &mut error.traceback] {
@@ -53,7 +62,9 @@ pub(crate) fn serve(source: Box<dyn Source>, channel: &mut Channel, slot: &Slot)
         }
         slot.set_position(None);
         let (filled, descriptors) = output.finish();
-        channel.send(&event(Kind::Done(Done { buffers: filled, ..done })), descriptors)?;
+        channel
+            .borrow_mut()
+            .send(&event(Kind::Done(Done { buffers: filled, ..done })), descriptors)?;
     }
 }
 
@@ -64,7 +75,8 @@ impl Worker<'_> {
         output: &mut Output<'_>,
         done: &mut Done,
     ) -> Result<(), Fault> {
-        let mut progress = Progress { slot: self.slot, task: 0, replaying: None };
+        let mut progress =
+            Progress { slot: self.slot, channel: self.channel, task: 0, replaying: None };
         // Taken out, so that after a fault the worker counts as being nowhere.
         let (epoch, lane) = (self.epoch.take(), self.lane.take());
         progress.about_to(Activity::SetEpoch);
@@ -72,6 +84,7 @@ impl Worker<'_> {
             self.source.set_epoch(shard.epoch, shard.epoch_seed)?;
         }
         self.epoch = Some((shard.epoch, shard.epoch_seed));
+        self.source.start_shard(shard);
         let mut place = None;
         if let Some(wanted) = &shard.lane {
             place = Place::reach(lane, wanted, !shard.uncollated, &mut *self.source, progress)?;

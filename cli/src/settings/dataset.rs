@@ -9,12 +9,14 @@ use serde_json::{Map, Value};
 use shardfeed_server::{DatasetConfig, DatasetOptions, Template};
 
 use super::{
-    source::PythonName,
+    FileSettings,
+    source::{MAX_NAME, PythonName, Source, is_name},
     units::{Size, Timeout, parsed},
 };
 
+use crate::Host;
+
 const MAX_WORKERS: usize = 4096;
-const MAX_NAME: usize = 64;
 
 #[derive(Clone, Copy, Debug, Deserialize, ValueEnum)]
 #[serde(rename_all = "lowercase")]
@@ -76,6 +78,10 @@ pub struct DatasetSettings {
     #[arg(long, env = "SHARDFEED_LANES", value_name = "N")]
     #[serde(deserialize_with = "parsed")]
     lanes: Option<NonZero<u32>>,
+    /// Read apart, since serde's `flatten` would lose the line of an error.
+    #[command(flatten)]
+    #[serde(skip)]
+    pub files: FileSettings,
 }
 
 fn keywords(text: &str) -> Result<Map<String, Value>, String> {
@@ -88,7 +94,9 @@ impl DatasetSettings {
         let all: Map<String, Value> = serde_json::from_str(text)?;
         all.into_iter().try_fold(Self::default(), |settings, (key, value)| {
             let one = Value::Object([(key.clone(), value)].into_iter().collect());
-            Ok(settings.or(serde_json::from_value(one).context(key)?))
+            let both = Self::deserialize(&one)
+                .and_then(|own| Ok(Self { files: FileSettings::deserialize(&one)?, ..own }));
+            Ok(settings.or(both.context(key)?))
         })
     }
 
@@ -106,31 +114,60 @@ impl DatasetSettings {
             collate: self.collate.or(other.collate),
             transform: self.transform.or(other.transform),
             lanes: self.lanes.or(other.lanes),
+            files: self.files.or(other.files),
         }
     }
 
     /// Makes its relative paths start from `folder`.
     pub fn anchor(&mut self, folder: &Path) -> anyhow::Result<()> {
-        for name in [&mut self.source, &mut self.collate, &mut self.transform].into_iter().flatten()
-        {
+        if let Some(source) = &mut self.source {
+            *source = Source::parse(source)?.anchored(folder)?;
+        }
+        for name in [&mut self.collate, &mut self.transform].into_iter().flatten() {
             *name = PythonName::parse(name)?.anchored(folder)?;
         }
         Ok(())
     }
 
-    pub fn into_config(mut self, name: String, python: &OsStr) -> anyhow::Result<DatasetConfig> {
+    pub fn is_of_files(&self) -> bool {
+        matches!(self.source.as_deref().map(Source::parse), Some(Ok(Source::Files(_))))
+    }
+
+    pub fn into_config(
+        mut self,
+        name: String,
+        python: &OsStr,
+        host: &Host,
+    ) -> anyhow::Result<DatasetConfig> {
         ensure!(is_name(&name), "a name has 1 to {MAX_NAME} letters, digits, '_', '-' and '.'");
         self.anchor(Path::new("."))?;
-        for name in [&self.source, &self.collate, &self.transform].into_iter().flatten() {
-            PythonName::parse(name)?.check_file()?;
-        }
-        let Some(source) = self.source.take() else { bail!("it has no source") };
-        let template =
-            Template::Command(vec![python.into(), "-m".into(), "shardfeed._template".into()]);
+        let Some(source) = self.source.clone() else { bail!("it has no source") };
+        let object = (!self.is_of_files()).then_some(&source);
+        let names: Vec<_> =
+            object.into_iter().chain(&self.collate).chain(&self.transform).collect();
+        names.iter().try_for_each(|name| PythonName::parse(name)?.check_file())?;
+        let template = Template::Command(match names[..] {
+            [] => host.template(),
+            _ => vec![python.into(), "-m".into(), "shardfeed._template".into()],
+        });
         Ok(DatasetConfig { name, source, template, options: self.into_options()?, pinned: false })
     }
 
     pub fn into_options(self) -> anyhow::Result<DatasetOptions> {
+        let files = if self.is_of_files() {
+            ensure!(
+                self.args.as_ref().is_none_or(Map::is_empty),
+                "args are for a Python source, not for files"
+            );
+            ensure!(self.lanes.is_none(), "lanes are for an iterable dataset, not for files");
+            Some(serde_json::to_string(&(self.source, self.files.into_options()?))?)
+        } else {
+            ensure!(
+                self.files == FileSettings::default(),
+                "options such as select and columns are for files, not for a Python source"
+            );
+            None
+        };
         let defaults = DatasetOptions::default();
         let options = DatasetOptions {
             workers: self.workers.unwrap_or(defaults.workers),
@@ -149,6 +186,7 @@ impl DatasetSettings {
             collate: self.collate,
             transform: self.transform,
             lanes: self.lanes,
+            files,
         };
         ensure!(
             options.workers.get() <= MAX_WORKERS,
@@ -158,9 +196,4 @@ impl DatasetSettings {
         ensure!(lanes <= MAX_WORKERS, "lanes is above the limit of {MAX_WORKERS}");
         Ok(options)
     }
-}
-
-fn is_name(text: &str) -> bool {
-    let allowed = |c: char| c.is_alphanumeric() || matches!(c, '_' | '-' | '.');
-    (1..=MAX_NAME).contains(&text.chars().count()) && text.chars().all(allowed)
 }

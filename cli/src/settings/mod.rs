@@ -2,6 +2,7 @@
 
 mod dataset;
 mod file;
+mod files;
 mod source;
 pub mod units;
 
@@ -19,10 +20,13 @@ use shardfeed_proto::DEFAULT_ADDRESS;
 use shardfeed_server::{DatasetConfig, grpc::Address};
 use shardfeed_sys::cgroup::memory_allowed;
 
-pub use self::dataset::DatasetSettings;
+pub use self::{
+    dataset::DatasetSettings,
+    files::FileSettings,
+    source::{PythonName, Source},
+};
 use self::{
     file::ConfigFile,
-    source::PythonName,
     units::{Size, Time, parsed, strings},
 };
 use crate::Host;
@@ -31,8 +35,9 @@ pub const DEFAULT_GRACE: Duration = Duration::from_secs(5);
 
 #[derive(Args, Debug)]
 pub struct Flags {
-    /// python:path/to/file.py:name or python:package.module:name: a dataset, or a callable that
-    /// returns one. It is served under that last name, unless NAME gives another
+    /// A file, folder, glob, brace range or s3:// URL. Or python:path/to/file.py:name or
+    /// python:package.module:name: a dataset, or a callable that returns one. It is served under the
+    /// folder's, file's or object's name, unless NAME gives another
     #[arg(value_name = "[NAME=]SOURCE")]
     sources: Vec<String>,
 
@@ -112,23 +117,33 @@ impl Flags {
         let mut named = BTreeSet::new();
         for argument in &self.sources {
             let (name, source) = match argument.split_once('=') {
-                Some((name, source)) if !name.contains([':', '/']) => (name, source),
-                _ => (PythonName::parse(argument)?.attribute, argument.as_str()),
+                // A partition's folder is called like `year=2026`.
+                Some((name, source))
+                    if !name.contains([':', '/']) && !Path::new(argument).exists() =>
+                {
+                    (name.to_owned(), source)
+                }
+                _ => (Source::parse(argument)?.name(), argument.as_str()),
             };
             ensure!(
-                named.insert(name),
-                "two sources are called {name:?}; write them as NAME=SOURCE"
+                named.insert(name.clone()),
+                "two sources are called {name:?}; write them as NAME=SOURCE, or quote a glob to serve its files as one"
             );
-            datasets.entry(name.to_owned()).or_default().source = Some(source.to_owned());
+            datasets.entry(name).or_default().source = Some(source.to_owned());
         }
         ensure!(
             !datasets.is_empty(),
-            "there is nothing to serve; give a source such as python:data.py:train, or --config"
+            "there is nothing to serve; give a source such as data/ or python:data.py:train, or --config"
         );
         let python = self.server.python.or(file.python).map_or(host.python.clone(), Into::into);
+        let any_files = datasets.values().any(DatasetSettings::is_of_files);
         let datasets = datasets.into_iter().map(|(name, own)| {
+            let mut given = self.dataset.clone();
+            if any_files && !own.is_of_files() {
+                given.files = FileSettings::default();
+            }
             let context = format!("dataset {name:?}");
-            self.dataset.clone().or(own).into_config(name, &python).context(context)
+            given.or(own).into_config(name, &python, host).context(context)
         });
 
         let insecure = self.server.insecure.or(file.insecure).unwrap_or(false);

@@ -61,8 +61,12 @@ impl Assignment {
         }
         let mut failure = done.error.map(|error| {
             let sample = error.sample.filter(|_| done.skippable);
+            let file = self.plan.windows.as_ref().zip(error.sample);
+            let file =
+                file.and_then(|(windows, sample)| windows.blocks.file_of_sample(sample)).cloned();
             (
-                failure::Kind::SampleError(SampleError { dataset: dataset.into(), ..error }).into(),
+                failure::Kind::SampleError(SampleError { dataset: dataset.into(), file, ..error })
+                    .into(),
                 sample,
             )
         });

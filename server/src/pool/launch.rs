@@ -78,5 +78,7 @@ pub fn setup(pool: &Pool, start: Start) -> Setup {
         owner_pid: process::id(),
         grace_ms: pool.engine.config.grace.as_millis() as u64,
         private: pool.engine.config.private,
+        files: config.options.files.clone().unwrap_or_default(),
+        workers: config.options.workers.get() as u32,
     }
 }

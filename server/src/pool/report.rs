@@ -25,6 +25,8 @@ pub enum Doing {
     Nothing,
     SetEpoch,
     Replaying,
+    /// Decoding a block that later batches need.
+    ReadingAhead,
     Sample(u64),
     /// Of an iterable dataset, by its number in the lane. It cannot be skipped.
     Item(u64),
@@ -62,6 +64,7 @@ pub struct Death {
     pub cause: Cause,
     pub doing: Doing,
     pub shard: Option<u64>,
+    pub file: Option<String>,
     pub stack: String,
     pub stderr: String,
 }
@@ -82,6 +85,7 @@ impl Doing {
             Self::Nothing => format!("serving {dataset:?}"),
             Self::SetEpoch => format!("setting the epoch of {dataset:?}"),
             Self::Replaying => format!("catching up with its lane of {dataset:?}"),
+            Self::ReadingAhead => format!("reading ahead in {dataset:?}"),
             Self::Sample(sample) => format!("loading sample {sample} of {dataset:?}"),
             Self::Item(item) => format!("loading item {item} of its lane of {dataset:?}"),
             Self::Samples(count) => format!("loading {count} samples of {dataset:?} in one call"),
@@ -140,6 +144,9 @@ impl Death {
         };
         let (pid, how, doing) = (self.pid, self.how(), self.doing.describe(dataset));
         let mut message = format!("{who} (pid {pid} on {host}) {how} while {doing}");
+        if let Some(file) = &self.file {
+            message += &format!(", from {file:?}");
+        }
         if let Some(Attempt { number, allowed }) = attempt {
             message += &format!(" ({number} of {allowed} attempts)");
         }
@@ -156,7 +163,7 @@ impl Death {
             out_of_memory: matches!(self.cause, Cause::OutOfMemory { .. }),
             timed_out: matches!(self.cause, Cause::TimedOut { .. }),
             sample: self.doing.suspect().sample(),
-            file: None,
+            file: self.file.clone(),
             shard: self.shard,
             attempts: attempt.map_or(0, |attempt| attempt.number),
             stack: self.stack.clone(),
@@ -251,6 +258,7 @@ mod tests {
     #[test]
     fn each_kind_of_death_reads_well() {
         let base = Death {
+            file: None,
             role: Role::Worker(3),
             pid: 4182,
             status: Some(ExitStatus::from_raw(libc::SIGKILL)),

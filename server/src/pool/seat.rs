@@ -29,6 +29,7 @@ use super::{
 };
 use crate::{
     Condition,
+    files::Files,
     ids::{PoolId, StreamId},
 };
 
@@ -50,12 +51,14 @@ pub struct Seating {
     pub worked: Arc<AtomicBool>,
     /// The dataset's length, as the first worker to be ready gave it.
     pub length: Arc<OnceLock<u64>>,
+    /// For a source made of files. It is set before any worker is forked.
+    pub files: Arc<OnceLock<Arc<Files>>>,
 }
 
 impl Seating {
     pub fn new(template: mpsc::UnboundedSender<Request>, forked: bool) -> Self {
-        let (worked, length) = Default::default();
-        Self { template, forked, end: watch::Sender::new(None), worked, length }
+        let (worked, length, files) = Default::default();
+        Self { template, forked, end: watch::Sender::new(None), worked, length, files }
     }
 }
 
@@ -238,11 +241,20 @@ impl Seat {
                 ));
             }
         }
-        let ready =
-            Condition::Ready { length, lanes, fingerprint: options.fingerprint(length, lanes) };
+        let files = self.seating.files.get().cloned();
+        let digest = files.as_ref().map(|files| files.catalog.listed.digest.as_str());
+        let ready = Condition::Ready {
+            length,
+            lanes,
+            fingerprint: options.fingerprint(length, lanes, digest),
+        };
         let (pool, end) = (self.pool.clone(), self.seating.end.subscribe());
         let publish = move || {
-            if end.borrow().is_none() && pool.engine.set_condition(pool.id, ready) {
+            if end.borrow().is_some() {
+                return;
+            }
+            pool.engine.with(|state, _| state.datasets[pool.id.0].files = files);
+            if pool.engine.set_condition(pool.id, ready) {
                 let (count, what) =
                     lanes.map_or((length.unwrap_or(0), "samples"), |n| (n.into(), "lanes"));
                 tracing::info!("{:?} is ready, with {count} {what}", pool.config().name);

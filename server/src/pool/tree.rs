@@ -2,6 +2,7 @@
 
 use std::{
     collections::{HashMap, VecDeque},
+    fs::File,
     io,
     os::{fd::OwnedFd, unix::process::ExitStatusExt},
     process::ExitStatus,
@@ -10,10 +11,12 @@ use std::{
 };
 
 use shardfeed_proto::{
-    channel::{Fork, KeeperEvent, TemplateEvent, keeper_event, template_event},
-    v1::WorkerDied,
+    channel::{Catalog, Fork, KeeperEvent, TemplateEvent, keeper_event, template_event},
+    v1::{SampleError, WorkerDied},
 };
-use shardfeed_sys::{channel::Channel, process::PidFd, procfs::Stat};
+use shardfeed_sys::{
+    channel::Channel, lines::printable, process::PidFd, procfs::Stat, shared::growing_file,
+};
 use tokio::{
     sync::{mpsc, oneshot},
     task::JoinSet,
@@ -28,7 +31,7 @@ use super::{
     stack::StackFile,
     stopped,
 };
-use crate::{Start, keeper::Keeper};
+use crate::{Start, files::Files, keeper::Keeper};
 
 /// A tree that has served for this long has worked, even if nobody asked it for a batch.
 const PROVEN: Duration = Duration::from_secs(10);
@@ -89,6 +92,8 @@ struct Tree {
     control: Option<Link>,
     /// Its pid, and a handle unless it was gone at once.
     template: (u32, Option<PidFd>),
+    /// Where its workers share decoded blocks, until the files are indexed.
+    memory: Option<File>,
     stack: StackFile,
     stderr: Tail,
     ready: Option<Instant>,
@@ -102,7 +107,15 @@ impl Tree {
         let (output, tail) = pool.output.capture(&pool.label("template"))?;
         let (stack, stack_file) = StackFile::create()?;
         let mut control = Link::new(control)?;
-        control.send(&launch::setup(pool, start), vec![stack_file]);
+        let memory = pool
+            .config()
+            .options
+            .files
+            .as_ref()
+            .map(|_| growing_file(c"shardfeed-blocks"))
+            .transpose()?;
+        let shared = memory.as_ref().map(File::try_clone).transpose()?.map(OwnedFd::from);
+        control.send(&launch::setup(pool, start), [stack_file].into_iter().chain(shared).collect());
         let (keeper, lifeline) = launch::keeper(pool, theirs, output).await?;
         Ok(Self {
             pool: pool.clone(),
@@ -111,6 +124,7 @@ impl Tree {
             lifeline: Link::new(lifeline)?,
             control: Some(control),
             template: (0, None),
+            memory,
             stack,
             stderr: tail,
             ready: None,
@@ -135,7 +149,7 @@ impl Tree {
                 Some(event) = async { Some(control?.receive::<TemplateEvent>().await) } => {
                     match event.map(|event| event.kind) {
                         Ok(Some(template_event::Kind::Ready(_))) => self.seat_workers(seating, seats),
-                        Ok(Some(event)) => match self.template_said(event) {
+                        Ok(Some(event)) => match self.template_said(event, seating) {
                             Some(end) => return (end, None),
                             None => continue,
                         },
@@ -199,10 +213,16 @@ impl Tree {
         }
     }
 
-    fn template_said(&mut self, event: template_event::Kind) -> Option<End> {
+    fn template_said(&mut self, event: template_event::Kind, seating: &Seating) -> Option<End> {
         use template_event::Kind;
         match event {
             Kind::Ready(_) => {}
+            Kind::Indexing(progress) => {
+                self.pool
+                    .engine
+                    .with(|state, _| state.datasets[self.pool.id.0].indexing = progress);
+            }
+            Kind::Catalog(catalog) => drop(seating.files.set(self.indexed(catalog)?.into())),
             Kind::BuildFailed(reason) => return Some(End::NotBuilt(reason)),
             Kind::Unforkable(hazard) => return Some(End::Unforkable(hazard)),
             Kind::Forked(pid) => {
@@ -227,6 +247,24 @@ impl Tree {
         None
     }
 
+    fn indexed(&mut self, catalog: Catalog) -> Option<Files> {
+        let config = self.pool.config();
+        for bad in &catalog.bad_files {
+            let bad = SampleError { dataset: config.name.clone(), ..bad.clone() };
+            tracing::warn!("skipped: {}", printable(&bad.to_string()));
+        }
+        catalog
+            .remarks
+            .iter()
+            .for_each(|remark| tracing::warn!("{:?}: {}", config.name, printable(remark)));
+        Some(Files::new(
+            catalog,
+            self.memory.take()?,
+            self.pool.engine.config.buffer,
+            config.options.workers.get(),
+        ))
+    }
+
     async fn died(&mut self, role: Role, pid: u32, status: ExitStatus) -> (End, Option<Death>) {
         let building = self.ready.is_none();
         let death = Death {
@@ -236,6 +274,7 @@ impl Tree {
             cause: Cause::of(&self.pool, status, None),
             doing: if building { Doing::Building } else { Doing::Nothing },
             shard: None,
+            file: None,
             stack: self.stack.take(),
             stderr: self.stderr.last_words().await,
         };

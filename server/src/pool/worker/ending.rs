@@ -42,6 +42,7 @@ impl Worker<'_> {
         };
         let sender = match self.slot.termination() {
             Some(Termination::Dismissed) => {
+                self.end_lease(true);
                 self.release(None);
                 return Fate::Dismissed;
             }
@@ -56,10 +57,12 @@ impl Worker<'_> {
                 .unwrap_or_else(|| Cause::of(self.pool, status.unwrap_or_default(), sender)),
             doing: self.whereabouts().1,
             shard: self.assignment.as_ref().map(|assignment| assignment.shard.serial),
+            file: self.file(),
             stack: self.stack.take(),
             stderr: self.stderr.last_words().await,
         };
         let report = self.release(Some(&death)).unwrap_or_else(|| self.pool.record(&death));
+        self.end_lease(status.is_some());
         self.note_in_lane(&report);
         Fate::Died(Box::new(death), Box::new(report))
     }

@@ -1,5 +1,6 @@
 //! One worker process: its fork, and the shards that it is given.
 
+mod blocks;
 mod ending;
 mod stuck;
 
@@ -11,7 +12,7 @@ use shardfeed_proto::{
 };
 use shardfeed_sys::{channel::Channel, slot::Slot};
 use tokio::{
-    sync::{mpsc, oneshot},
+    sync::{mpsc, oneshot, watch},
     time::{self, Instant, MissedTickBehavior, timeout},
 };
 
@@ -30,6 +31,7 @@ use super::{
 use crate::{
     buffers::Buffers,
     engine::{self, Order},
+    files::{Files, Lease},
     ids::WorkerId,
     meter::Share,
 };
@@ -77,6 +79,10 @@ pub struct Worker<'a> {
     watchdog: Watchdog,
     ready: bool,
     assignment: Option<Assignment>,
+    files: Option<Arc<Files>>,
+    lease: Option<Lease>,
+    /// Set while it waits for blocks that other workers are decoding.
+    waiting: Option<watch::Receiver<()>>,
     shards: u64,
     next_measurement: Instant,
 }
@@ -111,6 +117,9 @@ impl<'a> Worker<'a> {
             watchdog: Watchdog::new(pool.config().options.sample_timeout),
             ready: false,
             assignment: None,
+            files: seat.seating.files.get().cloned(),
+            lease: None,
+            waiting: None,
             shards: 0,
             next_measurement: Instant::now(),
         }))
@@ -130,7 +139,11 @@ impl<'a> Worker<'a> {
                 event = self.link.receive() => self.hear(event, &sender).await,
                 () = self.child.process.ended() => Err(Exit::Gone),
                 death = self.seat.ended() => Err(Exit::Orphaned(death)),
-                _ = ticks.tick(), if watched => self.check_progress().await,
+                Some(_) = async { Some(self.waiting.as_mut()?.changed().await) } => {
+                    self.grant();
+                    Ok(())
+                }
+                _ = ticks.tick(), if watched && self.waiting.is_none() => self.check_progress().await,
             };
             if let Err(exit) = step {
                 break exit;
@@ -146,6 +159,11 @@ impl<'a> Worker<'a> {
         let mut assignment = Assignment::new(shard, plan);
         assignment.message.spare_buffer = self.buffers.offer(assignment.shard.bytes);
         assignment.message.dropped_buffers = self.buffers.take_dropped();
+        self.lease = assignment.plan.lease(&assignment.shard.batches);
+        if self.files.as_ref().is_some_and(|files| files.catalog.listed.direct) {
+            assignment.message.upcoming =
+                self.lease.take().map(|lease| lease.upcoming()).unwrap_or_default();
+        }
         self.link.send(&assignment.message, Vec::new());
         self.assignment = Some(assignment);
         self.watchdog.reset();
@@ -169,6 +187,9 @@ impl<'a> Worker<'a> {
             Ok(Some(Kind::Done(done))) => {
                 self.finish(done).map_err(garbled)?;
                 self.measure().await?;
+            }
+            Ok(Some(request @ (Kind::Need(_) | Kind::Decoded(_) | Kind::Stored(_)))) => {
+                return self.hear_of_blocks(request).map_err(garbled);
             }
             Ok(_) => return Err(garbled(io::Error::other("a message out of turn"))),
             Err(error) if Channel::is_hang_up(&error) => return Err(Exit::Gone),
@@ -208,6 +229,7 @@ impl<'a> Worker<'a> {
         let (stream, ended) = (assignment.shard.stream, done.ended);
         let (end, outcome) = assignment.outcome(parcels, done, &self.pool.config().name)?;
         self.assignment = None;
+        self.end_lease(true);
         self.shards += 1;
         self.seat.note_work();
         self.pool.engine.with(|state, now| {
@@ -236,6 +258,9 @@ impl<'a> Worker<'a> {
     /// The batch that it is making, and what it is doing.
     fn whereabouts(&self) -> (Option<u64>, Doing) {
         match &self.assignment {
+            _ if self.lease.as_ref().is_some_and(|lease| lease.reading_ahead().is_some()) => {
+                (None, Doing::ReadingAhead)
+            }
             Some(assignment) => assignment.locate(self.slot.position()),
             None if self.ready => (None, Doing::Nothing),
             None if self.seat.seating.forked => (None, Doing::Starting),

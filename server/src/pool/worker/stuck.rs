@@ -32,12 +32,13 @@ impl Worker<'_> {
 
     async fn warn(&mut self, time: Duration) {
         let message = format!(
-            "worker {} (pid {} on {}) has spent {} {}",
+            "worker {} (pid {} on {}) has spent {} {}{}",
             self.seat.index,
             self.child.pid,
             self.pool.engine.host,
             humantime::format_duration(time),
             self.whereabouts().1.describe(&self.pool.config().name),
+            self.file().map(|file| format!(", from {file:?}")).unwrap_or_default(),
         );
         self.ask_for_stack().await;
         let stall = Stall { message, stack: self.stack.take() };

@@ -1,0 +1,91 @@
+//! `shardfeed inspect`
+
+use std::{
+    io::{self, Write},
+    path::Path,
+    thread,
+};
+
+use anyhow::bail;
+use bytesize::ByteSize;
+use clap::Args;
+use serde_json::json;
+use shardfeed_files::{Index, Summary};
+use shardfeed_sys::lines::printable;
+
+use crate::{
+    progress,
+    settings::{FileSettings, Source},
+};
+
+#[derive(Args, Debug)]
+pub struct Flags {
+    /// A file, folder, glob, brace range or s3:// URL
+    source: String,
+    /// Print one line of JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    files: FileSettings,
+}
+
+pub fn run(Flags { source, json, files }: Flags) -> anyhow::Result<()> {
+    let source = match Source::parse(&source)? {
+        files @ Source::Files(_) => files.anchored(Path::new("."))?,
+        Source::Python(_) => bail!("inspect reads files; serve a Python dataset to see its status"),
+    };
+    let (bar, processes) = (progress::indexing_bar(), thread::available_parallelism()?.get());
+    let index = Index::build(&source, &files.into_options()?, processes, &mut |done, files| {
+        bar.set_length(files as u64);
+        bar.set_position(done as u64);
+    });
+    bar.finish_and_clear();
+    let index = index?;
+    let report = if json { as_json(&index) } else { printable(&as_text(&index)) };
+    writeln!(io::stdout(), "{report}")?;
+    Ok(index.verdict()?)
+}
+
+fn as_json(index: &Index) -> String {
+    let (files, bytes) = index.extent();
+    json!({
+        "format": index.format,
+        "files": files,
+        "bytes": bytes,
+        "samples": index.samples(),
+        "blocks": index.blocks.len(),
+        "windows": index.windows(),
+        "ignored": index.ignored.len(),
+        "fields": index.fields(),
+        "bad_files": index.bad_files,
+    })
+    .to_string()
+}
+
+fn as_text(index: &Index) -> String {
+    let (files, bytes) = index.extent();
+    let mut lines = vec![
+        format!("samples  {}", index.samples()),
+        format!("files    {files} {}, {}", index.format, ByteSize(bytes)),
+        format!("blocks   {}", index.blocks.len()),
+        format!("windows  {} of up to {}", index.windows(), ByteSize(index.window())),
+    ];
+    let fields = index.fields();
+    let width = fields.iter().map(|field| field.name.chars().count()).max().unwrap_or(0).min(40);
+    for (Summary { name, r#type, shape, nullable }, number) in fields.into_iter().zip(0..) {
+        let sizes: Vec<_> =
+            shape.iter().map(|size| size.map_or("ragged".into(), |n| n.to_string())).collect();
+        let shape =
+            if sizes.is_empty() { String::new() } else { format!(" [{}]", sizes.join(", ")) };
+        let (label, nulls) =
+            (if number == 0 { "fields" } else { "" }, if nullable { ", with nulls" } else { "" });
+        let name =
+            if width == 0 { name } else { format!("{:width$}  ", name.replace('\n', "\\n")) };
+        lines.push(format!("{label:9}{name}{type}{shape}{nulls}"));
+    }
+    lines.extend(
+        index.bad_files.iter().map(|bad| format!("bad      {:?}: {}", bad.file, bad.error)),
+    );
+    lines.extend(index.remarks().into_iter().map(|remark| format!("note     {remark}")));
+    lines.join("\n")
+}

@@ -1,0 +1,209 @@
+//! Rows of decoded blocks as a batch. docs/files.md tells what each type becomes.
+
+use shardfeed_proto::{
+    DType,
+    layout::{Layout, Planner},
+    v1::{Mapping, Node, Null, Sequence, node::Kind as Value},
+};
+
+use crate::{
+    block::Row,
+    number::{self, Class},
+    schema::{Kind, Meaning, Number, Style, Type},
+};
+
+/// What to make of a batch's rows.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Form {
+    Collated,
+    /// The only row as it is.
+    Single,
+    /// A list of the rows as they are.
+    Listed,
+}
+
+/// A batch's tree, and where its bytes are to come from.
+pub struct Gathered<'a> {
+    pub root: Node,
+    planner: Planner,
+    rows: &'a [Row<'a>],
+    copies: Vec<(usize, &'a [u8])>,
+    /// Columns of numbers, which have a cell in each row, with the size of a cell.
+    cells: Vec<(usize, &'a Type, usize)>,
+}
+
+pub fn dict(fields: impl Iterator<Item = (String, Node)>) -> Node {
+    let (keys, values) = fields.map(|(name, value)| (Node::from(Value::Text(name)), value)).unzip();
+    Value::Mapping(Mapping { keys, values }).into()
+}
+
+fn list(items: impl Iterator<Item = Node>) -> Node {
+    Value::List(Sequence { items: items.collect() }).into()
+}
+
+impl<'a> Gathered<'a> {
+    pub(crate) fn new(schema: &'a Type, rows: &'a [Row<'a>], form: Form) -> Self {
+        let (root, planner, copies, cells) = Default::default();
+        let mut this = Self { root, planner, rows, copies, cells };
+        this.root = match form {
+            Form::Collated => this.column(schema),
+            Form::Single => this.value(schema, rows[0], true),
+            Form::Listed => this.values(schema),
+        };
+        this
+    }
+
+    /// Of its buffers, without the tree.
+    pub fn size(&self) -> usize {
+        self.planner.size()
+    }
+
+    /// Call it once, when the root is final.
+    pub fn layout(&mut self) -> Layout {
+        std::mem::take(&mut self.planner).finish(&self.root)
+    }
+
+    pub fn write(&self, payload: &mut [u8]) {
+        for &(offset, bytes) in &self.copies {
+            shardfeed_proto::copy::fill(payload, offset, bytes);
+        }
+        for &(offset, column, size) in &self.cells {
+            for (target, row) in payload[offset..].chunks_exact_mut(size).zip(self.rows) {
+                target.copy_from_slice(&row.values(column)[row.index * size..][..size]);
+            }
+        }
+    }
+
+    fn column(&mut self, of: &'a Type) -> Node {
+        let count = self.rows.len() as u64;
+        let no_null = || !of.nullable && !self.rows.iter().any(|row| row.is_null(of));
+        match &of.kind {
+            Kind::Struct(fields, _) => {
+                dict(fields.iter().map(|(name, field)| (name.clone(), self.column(field))))
+            }
+            Kind::Number(number) if number::is_float(number.dtype) || no_null() => {
+                let shape = [&[count], &number.shape[..]].concat();
+                let (node, span) = self.planner.tensor(number.dtype, shape);
+                self.cells.push((span.offset as usize, of, number.bytes()));
+                node
+            }
+            _ => self.stack(of).unwrap_or_else(|| self.values(of)),
+        }
+    }
+
+    /// One tensor for lists, if the schema promises one shape and these rows keep to it.
+    fn stack(&mut self, of: &'a Type) -> Option<Node> {
+        let (mut inner, mut promised) = (of, Vec::new());
+        while let (Kind::List(item, length), false) = (&inner.kind, inner.nullable) {
+            promised.push((*length)?);
+            inner = item;
+        }
+        let Kind::Number(Number { dtype, .. }) = inner.kind else { return None };
+        if inner.nullable && !number::is_float(dtype) {
+            return None;
+        }
+        let mut shape = Vec::new();
+        let alike = |&row| Some(dense(of, row, &mut shape)?.1).filter(|_| shape == promised);
+        let pieces: Vec<_> = self.rows.iter().map(alike).collect::<Option<_>>()?;
+        promised.insert(0, pieces.len() as u64);
+        Some(self.tensor(dtype, promised, pieces))
+    }
+
+    fn tensor(
+        &mut self,
+        dtype: DType,
+        shape: Vec<u64>,
+        pieces: impl IntoIterator<Item = &'a [u8]>,
+    ) -> Node {
+        let (node, span) = self.planner.tensor(dtype, shape);
+        let mut offset = span.offset as usize;
+        for piece in pieces {
+            self.copies.push((offset, piece));
+            offset += piece.len();
+        }
+        node
+    }
+
+    fn values(&mut self, of: &'a Type) -> Node {
+        list(self.rows.iter().map(|&row| self.value(of, row, true)))
+    }
+
+    /// One row's value. Unless it is `outermost`, that is within no list, it holds no tensor.
+    fn value(&mut self, of: &'a Type, row: Row<'a>, outermost: bool) -> Node {
+        let nan = outermost && matches!(&of.kind, Kind::Number(n) if number::is_float(n.dtype));
+        if row.is_null(of) && !nan {
+            return Value::Null(Null {}).into();
+        }
+        match &of.kind {
+            Kind::Null | Kind::Cells(_) => Value::Null(Null {}).into(),
+            Kind::Number(number) => {
+                let bytes = &row.values(of)[row.index * number.bytes()..][..number.bytes()];
+                let alone = scalar(number, bytes).map(Node::from);
+                alone.unwrap_or_else(|| self.tensor(number.dtype, number.shape.clone(), [bytes]))
+            }
+            Kind::Text => {
+                Value::Text(String::from_utf8_lossy(&row.values(of)[row.extent(of)]).into()).into()
+            }
+            Kind::Bytes => {
+                let bytes = &row.values(of)[row.extent(of)];
+                let span = self.planner.span(bytes.len());
+                self.copies.push((span.offset as usize, bytes));
+                Value::Blob(span).into()
+            }
+            Kind::List(item, _) => {
+                let mut shape = Vec::new();
+                match outermost.then(|| dense(of, row, &mut shape)).flatten() {
+                    Some((dtype, bytes)) => self.tensor(dtype, shape, [bytes]),
+                    None => list(row.extent(of).map(|at| self.value(item, row.at(at), false))),
+                }
+            }
+            Kind::Struct(fields, Style::Tuple) => {
+                let items = fields.iter().map(|(_, field)| self.value(field, row, false)).collect();
+                Value::Tuple(Sequence { items }).into()
+            }
+            Kind::Struct(fields, style) => {
+                let there =
+                    fields.iter().filter(|(_, f)| *style != Style::Members || !row.is_null(f));
+                dict(there.map(|(name, field)| (name.clone(), self.value(field, row, outermost))))
+            }
+        }
+    }
+}
+
+/// A table's number as Python's. `None` for a tensor's, and for one that 64 signed bits cannot hold.
+fn scalar(number: &Number, bytes: &[u8]) -> Option<Value> {
+    let wide = |to| {
+        let mut wide = [0; 8];
+        number::convert(number.dtype, bytes, to, &mut wide).ok().map(|()| wide)
+    };
+    match Class::of(number.dtype)? {
+        _ if matches!(number.meaning, Meaning::Row | Meaning::Vector) => None,
+        Class::Bool => Some(Value::Boolean(bytes[0] != 0)),
+        Class::Float => wide(DType::FLOAT64).map(f64::from_le_bytes).map(Value::Real),
+        _ => wide(DType::INT64).map(i64::from_le_bytes).map(Value::Integer),
+    }
+}
+
+/// The bytes of a row's lists, if a tensor can hold them. Their shape is left in `shape`.
+fn dense<'a>(mut of: &Type, row: Row<'a>, shape: &mut Vec<u64>) -> Option<(DType, &'a [u8])> {
+    shape.clear();
+    let mut range = row.index..row.index + 1;
+    loop {
+        let nulls = row.has_null(of, range.clone());
+        match &of.kind {
+            Kind::List(item, _) if !nulls => {
+                let first = range.clone().next().map_or(0..0, |at| row.at(at).extent(of));
+                if range.clone().skip(1).any(|at| row.at(at).extent(of).len() != first.len()) {
+                    return None;
+                }
+                shape.push(first.len() as u64);
+                (range, of) = (first.start..first.start + range.len() * first.len(), item);
+            }
+            Kind::Number(Number { dtype, .. }) if !nulls || number::is_float(*dtype) => {
+                let size = dtype.size();
+                return Some((*dtype, &row.values(of)[range.start * size..range.end * size]));
+            }
+            _ => return None,
+        }
+    }
+}

@@ -1,0 +1,44 @@
+//! Reads tensor files, token files, tables and tar shards as datasets.
+//!
+//! An [`Index`] lists a source's files and cuts them into blocks of rows. A block is decoded by
+//! itself into one flat run of bytes, which any process can gather rows from. A [`Reader`] does both,
+//! or reads rows straight from the files where that is possible.
+//!
+//! Which rows a block has, and what it weighs, decide the shuffle. They are a stored format, and
+//! follow from what the files say, never from how a library holds them in memory.
+
+mod block;
+mod column;
+mod error;
+mod format;
+mod gather;
+mod index;
+mod indexers;
+mod limits;
+mod listing;
+mod number;
+mod options;
+mod pattern;
+mod reader;
+mod schema;
+mod store;
+mod stream;
+mod tables;
+mod tar;
+mod tensors;
+mod text;
+
+pub use block::{Decoded, Row};
+pub use error::Error;
+pub use format::Format;
+pub use gather::{Form, Gathered};
+pub use index::{BadFile, Block, Index};
+pub use options::{BadFiles, Options, Rows};
+pub use reader::{Misread, Reader};
+pub use schema::Summary;
+
+/// Entry points for the fuzz targets.
+#[doc(hidden)]
+pub mod fuzz {
+    pub use crate::{pattern::expand_braces, reader::read_bytes};
+}

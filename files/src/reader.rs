@@ -1,0 +1,266 @@
+//! Reads an indexed dataset in one process: whole blocks, or single rows of tensor files.
+
+use std::{
+    collections::{HashMap, HashSet},
+    ops::Range,
+    rc::Rc,
+};
+
+use shardfeed_proto::{
+    layout::{Layout, Planner},
+    v1::{Node, Span},
+};
+
+use crate::{
+    Block, Decoded, Form, Format, Gathered, Index, Options, Row,
+    column::{Column, Room},
+    error::{Error, Result, unwinding},
+    format::{Contents, Input},
+    gather,
+    limits::Allowance,
+    schema::{Kind, Number},
+    store::Object,
+    tensors,
+};
+
+/// Few enough for a low limit on descriptors.
+const OPEN_FILES: usize = 128;
+const FETCHED_BLOCKS: usize = 1 << 14;
+
+pub struct Reader {
+    index: Rc<Index>,
+    open: HashMap<u32, Object>,
+    /// The blocks that the kernel has been asked to read ahead.
+    fetched: HashSet<usize>,
+}
+
+/// Why a sample cannot be read.
+#[derive(Debug)]
+pub struct Misread {
+    /// Its offset among those that were asked for.
+    pub offset: usize,
+    pub error: Error,
+}
+
+/// Samples that lie side by side both in a block and in the batch.
+struct Run {
+    block: usize,
+    /// In the file.
+    rows: Range<u64>,
+    offset: usize,
+}
+
+impl Index {
+    /// The block that a sample is in, and its row there.
+    pub fn locate(&self, sample: u64) -> (usize, usize) {
+        let block = self.blocks.partition_point(|block| block.first <= sample) - 1;
+        (block, (sample - self.blocks[block].first) as usize)
+    }
+
+    pub fn gather<'a>(&'a self, rows: &'a [Row<'a>], form: Form) -> Gathered<'a> {
+        Gathered::new(&self.schema, rows, form)
+    }
+
+    fn contents(&self, file: u32) -> &Contents {
+        self.files[file as usize].1.as_ref().expect("a bad file has no blocks")
+    }
+
+    fn tensors(&self, file: u32) -> &tensors::Contents {
+        let Contents::Tensors(contents) = self.contents(file) else { panic!("it is not direct") };
+        contents
+    }
+
+    fn decode(&self, Block { file, cut, .. }: &Block, object: &Object) -> Result<Decoded> {
+        // Short values take up to eight times as much here as in a text.
+        let Allowance(most) = Allowance::of_block(object.size.min(cut.weight), self.window());
+        let room = Room::new(Allowance(most.saturating_add(8 * cut.weight)));
+        let (path, options) = (&self.files[*file as usize].0.path, &self.options);
+        let (input, mut column) =
+            (Input { object, path, number: *file, options }, Column::new(&self.schema, &room));
+        unwinding(|| self.contents(*file).decode(&input, cut, &mut column))?;
+        Ok(column.finish())
+    }
+
+    /// The name and type of each field of a [direct](Self::is_direct) dataset.
+    fn direct_fields(&self) -> impl Iterator<Item = (&str, &Number)> {
+        let named = self.schema.fields().iter().map(|(name, field)| (name.as_str(), field));
+        named.chain([("", &self.schema)]).filter_map(|(name, field)| match &field.kind {
+            Kind::Number(number) => Some((name, number)),
+            _ => None,
+        })
+    }
+
+    /// A collated batch of a direct dataset, and the span of each field.
+    pub fn plan(&self, samples: usize) -> (Node, Planner, Vec<Span>) {
+        let (mut planner, mut spans) = (Planner::default(), Vec::new());
+        let mut fields = self.direct_fields().map(|(name, number)| {
+            let shape = [&[samples as u64], &number.shape[..]].concat();
+            let (node, span) = planner.tensor(number.dtype, shape);
+            spans.push(span);
+            (name.to_owned(), node)
+        });
+        let root = match self.schema.kind {
+            Kind::Struct(..) => gather::dict(fields),
+            _ => fields.next().map(|(_, node)| node).unwrap_or_default(),
+        };
+        (root, planner, spans)
+    }
+}
+
+impl Reader {
+    pub fn new(index: Rc<Index>) -> Self {
+        Self { index, open: HashMap::new(), fetched: HashSet::new() }
+    }
+
+    /// Closes its files, and forgets what it has had read ahead.
+    pub fn start_over(&mut self) {
+        (self.open, self.fetched) = Default::default();
+    }
+
+    /// What `read` makes of a file, if that is still as it was indexed.
+    fn with_file<T>(
+        &mut self,
+        file: u32,
+        read: impl FnOnce(&Object, &mut HashSet<usize>) -> Result<T>,
+    ) -> Result<T> {
+        let (store, listed) = (&self.index.store, &self.index.files[file as usize].0);
+        if self.open.len() >= OPEN_FILES && !self.open.contains_key(&file) {
+            let any = *self.open.keys().next().expect("it is full");
+            self.open.remove(&any);
+        }
+        let object = self.open.remove(&file).map_or_else(|| store.open(listed), Ok);
+        let result = object.and_then(|object| Ok((read(&object, &mut self.fetched)?, object)));
+        let (value, object) = store.check_unchanged(listed).and(result)?;
+        self.open.insert(file, object);
+        Ok(value)
+    }
+
+    pub fn decode(&mut self, block: usize) -> Result<Decoded> {
+        let index = self.index.clone();
+        let block = &index.blocks[block];
+        self.with_file(block.file, |object, _| index.decode(block, object))
+    }
+
+    /// Has the kernel read a block of a direct dataset in the background. Rows are then taken from
+    /// the page cache, which all processes share, and the disk sees long reads.
+    pub fn fetch(&mut self, block: usize) {
+        let index = self.index.clone();
+        if !self.fetched.contains(&block) {
+            // A fault is reported when a row is read.
+            let _ = self.with_file(index.blocks[block].file, |object, fetched| {
+                fetch(&index, block, object, fetched);
+                Ok(())
+            });
+        }
+    }
+
+    /// Reads samples of a direct dataset into the payload of its [plan](Index::plan). `about_to` is
+    /// told a sample's offset before each file.
+    pub fn fill(
+        &mut self,
+        samples: &[u64],
+        (payload, spans): (&mut [u8], &[Span]),
+        about_to: &dyn Fn(usize),
+    ) -> Result<(), Misread> {
+        let index = self.index.clone();
+        let fields: Vec<_> = index.direct_fields().zip(spans).collect();
+        self.each_run(samples, about_to, |contents, object, Run { rows, offset, .. }| {
+            fields.iter().enumerate().try_for_each(|(guess, &((name, number), span))| {
+                let (size, count) = (number.bytes(), (rows.end - rows.start) as usize);
+                let target = &mut payload[span.offset as usize + offset * size..][..count * size];
+                contents.read(object, (name, guess), rows.clone(), number.dtype, target)
+            })
+        })
+    }
+
+    /// Samples of a direct dataset as a block of their own, and the row of each in it.
+    pub fn collect(
+        &mut self,
+        samples: &[u64],
+        about_to: &dyn Fn(usize),
+    ) -> Result<(Vec<u8>, Vec<usize>), Misread> {
+        let (index, room) = (self.index.clone(), Room::new(Allowance(u64::MAX)));
+        let (mut column, mut places) = (Column::new(&index.schema, &room), vec![0; samples.len()]);
+        self.each_run(samples, about_to, |contents, object, Run { rows, offset, .. }| {
+            let own = places[*offset..].iter_mut().take((rows.end - rows.start) as usize);
+            own.zip(column.rows() as usize..).for_each(|(place, row)| *place = row);
+            contents.decode(object, rows.clone(), &mut column)
+        })?;
+        Ok((column.finish().pieces().concat(), places))
+    }
+
+    /// Goes through the samples in the order of the files.
+    fn each_run(
+        &mut self,
+        samples: &[u64],
+        about_to: &dyn Fn(usize),
+        mut read: impl FnMut(&tensors::Contents, &Object, &Run) -> Result<()>,
+    ) -> Result<(), Misread> {
+        let index = self.index.clone();
+        let mut sorted: Vec<_> = samples.iter().copied().zip(0..).collect();
+        sorted.sort_unstable();
+        let mut runs = Vec::<Run>::with_capacity(sorted.len());
+        for (sample, offset) in sorted {
+            let (block, row) = index.locate(sample);
+            let row = index.blocks[block].cut.range.start + row as u64;
+            let continues = |run: &&mut Run| {
+                (run.block, run.rows.end, run.offset + (row - run.rows.start.min(row)) as usize)
+                    == (block, row, offset)
+            };
+            match runs.last_mut().filter(continues) {
+                Some(run) => run.rows.end += 1,
+                None => runs.push(Run { block, rows: row..row + 1, offset }),
+            }
+        }
+        let file_of = |run: &Run| index.blocks[run.block].file;
+        for runs in runs.chunk_by(|a, b| file_of(a) == file_of(b)) {
+            let (file, mut offset) = (file_of(&runs[0]), runs[0].offset);
+            about_to(offset);
+            let result = self.with_file(file, |object, fetched| {
+                for runs in runs.chunk_by(|a, b| a.block == b.block) {
+                    fetch(&index, runs[0].block, object, fetched);
+                }
+                runs.iter().try_for_each(|run| {
+                    offset = run.offset;
+                    read(index.tensors(file), object, run)
+                })
+            });
+            result.map_err(|error| Misread { offset, error })?;
+        }
+        Ok(())
+    }
+}
+
+fn fetch(index: &Index, block: usize, object: &Object, fetched: &mut HashSet<usize>) {
+    if fetched.len() >= FETCHED_BLOCKS {
+        fetched.clear();
+    }
+    if fetched.insert(block) {
+        let Block { file, cut, .. } = &index.blocks[block];
+        object.will_need(index.tensors(*file).extents(cut.range.clone()));
+    }
+}
+
+/// Indexes a file that is in memory, and makes batches of its first blocks. Returns their payloads.
+pub fn read_bytes(
+    format: Format,
+    bytes: &[u8],
+    options: &Options,
+) -> Result<Vec<(Layout, Vec<u8>)>> {
+    let object = Object::from(bytes.to_vec());
+    let (index, mut batches) = (Index::of_bytes(format, &object, options)?, Vec::new());
+    for block in index.blocks.iter().take(4) {
+        let decoded = index.decode(block, &object)?.pieces().concat();
+        let rows = (0..block.rows().min(64) as usize).map(|index| Row { block: &decoded, index });
+        let rows: Vec<_> = rows.collect();
+        for form in [Form::Collated, Form::Listed] {
+            let mut gathered = index.gather(&rows, form);
+            let layout = gathered.layout();
+            let mut payload = vec![0; layout.size()];
+            layout.write(&mut payload);
+            gathered.write(&mut payload);
+            batches.push((layout, payload));
+        }
+    }
+    Ok(batches)
+}

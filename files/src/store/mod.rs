@@ -1,0 +1,210 @@
+//! Where files lie: in a folder, or under a prefix of a bucket.
+
+mod cursor;
+mod local;
+mod s3;
+
+use std::{
+    fs::File,
+    ops::Range,
+    os::unix::fs::FileExt,
+    path::{Path, PathBuf},
+};
+
+use nix::fcntl::{PosixFadviseAdvice, posix_fadvise};
+
+pub use self::cursor::Cursor;
+use crate::{
+    error::{Error, Result, bad, truncated, usage},
+    pattern::Matcher,
+};
+
+/// A file as it was when it was listed.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Listed {
+    /// From the store's root.
+    pub path: PathBuf,
+    pub size: u64,
+    stamp: Stamp,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+enum Stamp {
+    Modified(i64, i64),
+    ETag(Option<String>),
+}
+
+impl Listed {
+    /// One that will fail to open.
+    pub fn absent(path: PathBuf) -> Self {
+        Self { path, size: 0, stamp: Stamp::Modified(0, 0) }
+    }
+}
+
+pub enum Found {
+    File(Listed),
+    Folder,
+    Nothing,
+}
+
+pub enum Store {
+    Local(PathBuf),
+    S3(s3::Prefix),
+}
+
+fn changed() -> Error {
+    bad!("it has changed since it was indexed; start again to read it as it is now")
+}
+
+impl Store {
+    /// The deepest folder that a source names without a pattern, and the rest of the source.
+    pub fn of(source: &str) -> Result<(Self, String)> {
+        match source.split_once("://").filter(|(scheme, _)| !scheme.contains('/')) {
+            Some(("s3", rest)) => {
+                s3::Prefix::of(rest).map(|(prefix, rest)| (Self::S3(prefix), rest))
+            }
+            Some((scheme, _)) => {
+                Err(usage!("{scheme}:// cannot be read; only s3:// and paths can"))
+            }
+            None => {
+                let (root, rest) = local::split(source);
+                Ok((Self::Local(root), rest))
+            }
+        }
+    }
+
+    pub fn is_local(&self) -> bool {
+        matches!(self, Self::Local(_))
+    }
+
+    /// The path or URL, for messages.
+    pub fn name(&self, path: &Path) -> String {
+        match self {
+            Self::Local(root) => root.join(path).display().to_string(),
+            Self::S3(prefix) => prefix.url(path),
+        }
+    }
+
+    /// Whether what looks like a pattern is a file's very name.
+    pub fn has_literally(&self, name: &str) -> bool {
+        matches!(self, Self::Local(root) if root.join(name).exists())
+    }
+
+    pub fn look_up(&self, names: &[String]) -> Result<Vec<Found>> {
+        match self {
+            Self::Local(root) => names.iter().map(|name| local::look_up(root, name)).collect(),
+            Self::S3(prefix) => prefix.look_up(names),
+        }
+    }
+
+    pub fn walk(&self, matcher: &Matcher) -> Result<Vec<Listed>> {
+        match self {
+            Self::Local(root) => local::walk(root, matcher),
+            Self::S3(prefix) => prefix.walk(matcher),
+        }
+    }
+
+    /// Ends its threads and connections, as is needed before a fork.
+    pub fn disconnect(&self) {
+        if let Self::S3(prefix) = self {
+            prefix.disconnect();
+        }
+    }
+
+    pub fn open(&self, file: &Listed) -> Result<Object> {
+        let data = match self {
+            Self::Local(root) => Data::Local(File::open(root.join(&file.path))?),
+            Self::S3(prefix) => Data::Remote(Box::new(prefix.open(file)?)),
+        };
+        Ok(Object { data, size: file.size })
+    }
+
+    /// Call after reading: what was read counts only if the file is still the same.
+    pub fn check_unchanged(&self, file: &Listed) -> Result<()> {
+        match self {
+            Self::Local(root) => match local::look_up(root, &file.path)? {
+                Found::File(now) if now == *file => Ok(()),
+                Found::File(_) => Err(changed()),
+                Found::Folder | Found::Nothing => Err(bad!("it is gone, or is a link to nothing")),
+            },
+            // Each request has checked the ETag.
+            Self::S3(_) => Ok(()),
+        }
+    }
+}
+
+/// Bytes that can be read at any offset.
+pub struct Object {
+    data: Data,
+    pub size: u64,
+}
+
+enum Data {
+    Local(File),
+    Remote(Box<s3::Object>),
+    Memory(Vec<u8>),
+}
+
+impl From<Vec<u8>> for Object {
+    fn from(bytes: Vec<u8>) -> Self {
+        Self { size: bytes.len() as u64, data: Data::Memory(bytes) }
+    }
+}
+
+impl Object {
+    /// The range of this many bytes from `start`, if the object has it.
+    pub fn range(&self, start: u64, bytes: u64) -> Result<Range<u64>> {
+        start.checked_add(bytes).filter(|&end| end <= self.size).map(|end| start..end).ok_or_else(
+            || bad!("it is truncated or its header is wrong: {bytes} bytes at {start} would lie past its size of {}", self.size),
+        )
+    }
+
+    pub fn read(&self, start: u64, bytes: u64) -> Result<Vec<u8>> {
+        self.range(start, bytes)?;
+        let mut buffer = vec![0; bytes as usize];
+        self.fill(&mut [(start, &mut buffer)])?;
+        Ok(buffer)
+    }
+
+    pub fn head(&self, most: u64) -> Result<Vec<u8>> {
+        self.read(0, most.min(self.size))
+    }
+
+    pub fn tail(&self, most: u64) -> Result<Vec<u8>> {
+        self.read(self.size.saturating_sub(most), most.min(self.size))
+    }
+
+    /// Fills each buffer from its offset. A remote object does several at a time.
+    pub fn fill(&self, reads: &mut [(u64, &mut [u8])]) -> Result<()> {
+        match &self.data {
+            Data::Local(file) => {
+                reads.iter_mut().try_for_each(|(start, into)| Ok(file.read_exact_at(into, *start)?))
+            }
+            Data::Remote(object) => object.fill(reads),
+            Data::Memory(bytes) => reads.iter_mut().try_for_each(|(start, into)| {
+                let from = bytes.get(*start as usize..).and_then(|rest| rest.get(..into.len()));
+                from.map(|from| into.copy_from_slice(from)).ok_or_else(truncated)
+            }),
+        }
+    }
+
+    pub fn cursor(&self, range: Range<u64>) -> Cursor<'_> {
+        // A request costs as much as reading many bytes that may not be needed.
+        let remote = matches!(self.data, Data::Remote(_));
+        Cursor::new(self, range, if remote { 16 << 10..8 << 20 } else { 512..256 << 10 })
+    }
+
+    /// Has the kernel read these in the background, and nothing else ahead.
+    pub fn will_need(&self, ranges: impl Iterator<Item = Range<u64>>) {
+        // The kernel cuts a longer request short.
+        const STEP: u64 = 128 << 10;
+        let Data::Local(file) = &self.data else { return };
+        let _ = posix_fadvise(file, 0, 0, PosixFadviseAdvice::POSIX_FADV_RANDOM);
+        for range in ranges {
+            for start in range.clone().step_by(STEP as usize) {
+                let (start, bytes) = (start as i64, STEP.min(range.end - start) as i64);
+                let _ = posix_fadvise(file, start, bytes, PosixFadviseAdvice::POSIX_FADV_WILLNEED);
+            }
+        }
+    }
+}

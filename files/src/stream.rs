@@ -1,0 +1,114 @@
+//! Files that are read from front to back: decompression, limits on the way, and cutting into blocks.
+
+use std::{
+    cell::Cell,
+    io::{self, BufRead, Read, Seek, SeekFrom},
+    ops::Range,
+};
+
+use crate::{
+    error::{Error, Result},
+    format::{Cut, Input},
+    limits::Allowance,
+};
+
+#[derive(Clone, Copy)]
+pub enum Compression {
+    Gzip,
+    Zstd,
+}
+
+impl Compression {
+    pub fn of(head: &[u8]) -> Option<Self> {
+        match head {
+            [0x1f, 0x8b, 8, ..] => Some(Self::Gzip),
+            // The second is a skippable frame, with which `pzstd` starts.
+            [0x28, 0xb5, 0x2f, 0xfd, ..] | [0x50, 0x2a, 0x4d, 0x18, ..] => Some(Self::Zstd),
+            _ => None,
+        }
+    }
+}
+
+/// All of a file's contents, and whether they were compressed.
+pub fn unpack<'a>(input: &Input<'a>) -> Result<(Box<dyn Read + 'a>, bool)> {
+    let mut stored = input.object.cursor(0..input.object.size).greedy();
+    let unpacked: Box<dyn Read> = match Compression::of(stored.fill_buf()?) {
+        None => return Ok((Box::new(stored), false)),
+        Some(Compression::Gzip) => Box::new(flate2::bufread::MultiGzDecoder::new(stored)),
+        Some(Compression::Zstd) => Box::new(zstd::Decoder::with_buffer(stored)?),
+    };
+    Ok((as_one_block(input, unpacked), true))
+}
+
+/// Fails where the contents pass what one block may hold.
+pub fn as_one_block<'a>(input: &Input<'_>, contents: impl Read + 'a) -> Box<dyn Read + 'a> {
+    let allowance = Allowance::of_block(input.object.size, input.options.window());
+    Box::new(Metered::new(contents, Cell::new(allowance.0), allowance.exceeded()))
+}
+
+/// Fails once it has given more bytes than `left`, which its owner may top up.
+pub struct Metered<R, C> {
+    inner: R,
+    pub left: C,
+    refusal: Error,
+}
+
+impl<R, C> Metered<R, C> {
+    pub fn new(inner: R, left: C, refusal: Error) -> Self {
+        Self { inner, left, refusal }
+    }
+}
+
+impl<R: Read, C: std::borrow::Borrow<Cell<u64>>> Read for Metered<R, C> {
+    fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
+        let (count, left) = (self.inner.read(into)?, self.left.borrow());
+        left.set(left.get().checked_sub(count as u64).ok_or_else(|| self.refusal.clone())?);
+        Ok(count)
+    }
+}
+
+impl<R: Seek, C> Seek for Metered<R, C> {
+    fn seek(&mut self, to: SeekFrom) -> io::Result<u64> {
+        self.inner.seek(to)
+    }
+}
+
+/// Groups rows into blocks. In a file that cannot be entered midway, they all make one, whose range
+/// is empty.
+pub struct Cutter {
+    cuts: Vec<Cut>,
+    end: u64,
+    /// `None` for one block.
+    block_bytes: Option<u64>,
+}
+
+impl Cutter {
+    pub fn new(input: &Input<'_>, seekable: bool, start: u64) -> Self {
+        let block_bytes = seekable.then(|| input.options.block_bytes());
+        Self { cuts: Vec::new(), end: start, block_bytes }
+    }
+
+    /// The next row ends at this offset.
+    pub fn row(&mut self, end: u64) {
+        let full = |cut: &Cut| self.block_bytes.is_some_and(|bytes| cut.weight >= bytes);
+        if self.cuts.last().is_none_or(full) {
+            self.cuts.push(Cut { rows: 0, weight: 0, range: self.end..self.end });
+        }
+        let cut = self.cuts.last_mut().expect("there is one");
+        (cut.rows, cut.weight, self.end) = (cut.rows + 1, end - cut.range.start, end);
+        if self.block_bytes.is_some() {
+            cut.range.end = end;
+        }
+    }
+
+    pub fn finish(self, input: &Input<'_>) -> Result<Vec<Cut>> {
+        let allowance = Allowance::of_block(input.object.size, input.options.window());
+        self.cuts.iter().try_for_each(|cut| allowance.check(cut.weight))?;
+        Ok(self.cuts)
+    }
+}
+
+/// The bytes of a block that a [`Cutter`] made, or `None` if it is the whole file.
+pub fn bytes_of(cut: &Cut) -> Option<Range<u64>> {
+    Some(cut.range.clone()).filter(|range| !range.is_empty())
+}

@@ -1,0 +1,194 @@
+//! Parquet files. A block is a row group.
+//!
+//! A footer grows with the number of row groups, so it is not read again for each. Indexing keeps
+//! the schema and the places of the wanted column chunks, and decoding makes a footer of those.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use parquet::{
+    arrow::{
+        ARROW_SCHEMA_META_KEY, ProjectionMask,
+        arrow_reader::{ArrowReaderMetadata, ParquetRecordBatchReaderBuilder},
+        encode_arrow_schema, parquet_to_arrow_schema,
+    },
+    basic::{CompressionCodec, Type as Physical},
+    errors::ParquetError,
+    file::metadata::{
+        ColumnChunkMetaData, FileMetaData, FooterTail, KeyValue, ParquetMetaData,
+        ParquetMetaDataReader, ParquetMetaDataWriter, RowGroupMetaData,
+    },
+    schema::types::SchemaDescriptor,
+};
+use serde::{Deserialize, Serialize};
+
+use super::{Sink, types::Leaf};
+use crate::{
+    column::Column,
+    error::{Error, Result, bad},
+    format::{Contents, Cut, Input, Outline},
+    limits::{self, Allowance},
+};
+
+const TAIL: u64 = 8;
+/// Rows are decoded about this many bytes at a time, so that they are copied from the cache.
+const STEP: u64 = 256 << 10;
+
+const CODECS: [CompressionCodec; 7] = {
+    use CompressionCodec::*;
+    [UNCOMPRESSED, SNAPPY, GZIP, BROTLI, LZ4, ZSTD, LZ4_RAW]
+};
+
+/// One column of one row group. A cut's range counts these.
+#[derive(Deserialize, Serialize)]
+pub struct Chunk {
+    start: u64,
+    size: u64,
+    values: i64,
+    codec: u8,
+}
+
+impl From<ParquetError> for Error {
+    fn from(error: ParquetError) -> Self {
+        bad!("it is damaged: {error}")
+    }
+}
+
+fn wanted_leaves(input: &Input<'_>, schema: &SchemaDescriptor) -> Vec<usize> {
+    let wanted = |&leaf: &usize| input.options.wants(schema.get_column_root(leaf).name());
+    (0..schema.num_columns()).filter(wanted).collect()
+}
+
+fn footer(input: &Input<'_>) -> Result<ParquetMetaData> {
+    let tail = input.object.tail(TAIL)?.try_into().ok().and_then(|t| FooterTail::try_new(&t).ok());
+    let tail = tail.ok_or_else(|| bad!("it is truncated, or no Parquet file: it has no footer"))?;
+    if tail.is_encrypted_footer() {
+        return Err(bad!("it is encrypted"));
+    }
+    let length = tail.metadata_length() as u64;
+    limits::check_piece("its footer", length)?;
+    let bytes = input.object.read(input.object.size.saturating_sub(TAIL + length), length)?;
+    Ok(ParquetMetaDataReader::decode_metadata(&bytes)?)
+}
+
+/// Dictionaries and runs make the stored size far less than the decoded one.
+fn weight(column: &ColumnChunkMetaData) -> u64 {
+    let (width, text) = match column.column_type() {
+        Physical::BOOLEAN => (1, None),
+        Physical::INT32 | Physical::FLOAT => (4, None),
+        Physical::INT64 | Physical::DOUBLE | Physical::INT96 => (8, None),
+        Physical::FIXED_LEN_BYTE_ARRAY => (column.column_descr().type_length().max(1) as u64, None),
+        Physical::BYTE_ARRAY => (8, column.unencoded_byte_array_data_bytes()),
+    };
+    let decoded = (column.num_values() as u64).saturating_mul(width);
+    decoded.saturating_add(text.unwrap_or(0) as u64).max(column.uncompressed_size() as u64)
+}
+
+pub fn outline(input: &Input<'_>) -> Result<Outline> {
+    let metadata = footer(input)?;
+    let (file, schema) = (metadata.file_metadata(), metadata.file_metadata().schema_descr());
+    let deepest = schema.columns().iter().map(|leaf| leaf.path().parts().len()).max();
+    limits::check_depth(deepest.unwrap_or(0) / 2)?;
+    let wanted = wanted_leaves(input, schema);
+    let (mut leaves, mut chunks, mut cuts) = (vec![Leaf::default(); wanted.len()], vec![], vec![]);
+    for group in metadata.row_groups().iter().filter(|group| group.num_rows() > 0) {
+        let (rows, first) = (group.num_rows() as u64, chunks.len());
+        let (mut stored, mut decoded) = (0, 0_u64);
+        for (leaf, column) in leaves.iter_mut().zip(wanted.iter().map(|&leaf| group.column(leaf))) {
+            let nulls = column.statistics().and_then(|statistics| statistics.null_count_opt());
+            leaf.note_block(rows, column.num_values() as u64, nulls.is_some_and(|count| count > 0));
+            let codec = CODECS.iter().position(|&codec| codec == column.compression_codec());
+            let codec =
+                codec.ok_or_else(|| bad!("it is compressed with LZO, which cannot be read"))?;
+            // Some writers give 0 for a dictionary that is not there.
+            let dictionary = column.dictionary_page_offset().filter(|&offset| offset > 0);
+            let start = dictionary.unwrap_or(column.data_page_offset()) as u64;
+            let size = column.compressed_size() as u64;
+            input.object.range(start, size)?;
+            chunks.push(Chunk { start, size, values: column.num_values(), codec: codec as u8 });
+            (stored, decoded) = (stored + size, decoded.saturating_add(weight(column)));
+        }
+        let weight = decoded.max(rows).max(stored);
+        Allowance::of_block(stored, input.options.window()).check(weight)?;
+        cuts.push(Cut { rows, weight, range: first as u64..chunks.len() as u64 });
+    }
+
+    // Without what differs from file to file, such as pandas's notes.
+    let mut arrow = parquet_to_arrow_schema(schema, file.key_value_metadata())?;
+    arrow.metadata.clear();
+    let hint = vec![KeyValue::new(ARROW_SCHEMA_META_KEY.into(), encode_arrow_schema(&arrow))];
+    let bare =
+        FileMetaData::new(file.version(), 0, None, Some(hint), file.schema_descr_ptr(), None);
+    let mut footer = Vec::new();
+    ParquetMetaDataWriter::new(&mut footer, &ParquetMetaData::new(bare, Vec::new())).finish()?;
+    footer.truncate(footer.len() - TAIL as usize);
+
+    let probe = |cut: &Cut, sink: Sink<'_>| read(input, &footer, &chunks, cut, sink);
+    let (schema, unwanted) = super::row_type(input, &arrow, leaves, &cuts, probe)?;
+    Ok(Outline {
+        schema,
+        unwanted,
+        cuts,
+        contents: Contents::Parquet { footer: footer.into(), chunks },
+    })
+}
+
+pub fn decode(
+    input: &Input<'_>,
+    footer: &[u8],
+    chunks: &[Chunk],
+    cut: &Cut,
+    into: &mut Column<'_>,
+) -> Result<()> {
+    if cut.range.is_empty() {
+        return into.end_struct(cut.rows);
+    }
+    read(input, footer, chunks, cut, &mut |batch| super::append(batch, into))
+}
+
+fn read(
+    input: &Input<'_>,
+    footer: &[u8],
+    chunks: &[Chunk],
+    cut: &Cut,
+    sink: Sink<'_>,
+) -> Result<()> {
+    let chunks = &chunks[cut.range.start as usize..cut.range.end as usize];
+    let mut stored = vec![0; chunks.iter().map(|chunk| chunk.size as usize).sum()];
+    let mut rest = &mut stored[..];
+    let mut room = |size| rest.split_off_mut(..size as usize).expect("it is their sum");
+    input.object.fill(&mut chunks.iter().map(|c| (c.start, room(c.size))).collect::<Vec<_>>())?;
+
+    let bare = ParquetMetaDataReader::decode_metadata(footer)?;
+    let (file, schema) = (bare.file_metadata(), bare.file_metadata().schema_descr_ptr());
+    let wanted = wanted_leaves(input, &schema);
+    let (mut placed, mut offset) = (wanted.iter().zip(chunks).peekable(), 0);
+    let columns = schema.columns().iter().enumerate().map(|(leaf, descriptor)| {
+        let column = ColumnChunkMetaData::builder(descriptor.clone());
+        let Some((_, chunk)) = placed.next_if(|(own, _)| **own == leaf) else {
+            return column.build();
+        };
+        offset += chunk.size as i64;
+        column
+            .set_data_page_offset(offset - chunk.size as i64)
+            .set_total_compressed_size(chunk.size as i64)
+            .set_num_values(chunk.values)
+            .set_compression_codec(CODECS[chunk.codec as usize])
+            .build()
+    });
+    let group = RowGroupMetaData::builder(schema.clone())
+        .set_num_rows(cut.rows as i64)
+        .set_column_metadata(columns.collect::<Result<_, _>>()?)
+        .build()?;
+    let hint = file.key_value_metadata().cloned();
+    let file = FileMetaData::new(file.version(), cut.rows as i64, None, hint, schema.clone(), None);
+    let metadata = Arc::new(ParquetMetaData::new(file, vec![group]));
+    let metadata = ArrowReaderMetadata::try_new(metadata, Default::default())?;
+
+    let mut batches =
+        ParquetRecordBatchReaderBuilder::new_with_metadata(Bytes::from(stored), metadata)
+            .with_projection(ProjectionMask::leaves(&schema, wanted))
+            .with_batch_size((STEP * cut.rows / cut.weight).clamp(1, 8192) as usize)
+            .build()?;
+    batches.try_for_each(|batch| sink(&batch?))
+}

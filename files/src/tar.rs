@@ -1,0 +1,173 @@
+//! WebDataset shards: tar files in which neighbouring members with one key make a sample.
+
+use std::{
+    cell::Cell,
+    collections::HashSet,
+    io::{self, Read, Seek, SeekFrom},
+};
+
+use crate::{
+    column::{Column, unexpected},
+    error::{Result, bad, truncated},
+    format::{Contents, Cut, Input, Outline},
+    limits::{self, PIECE},
+    schema::{self, Kind, Origin, Style, Type},
+    stream::{self, Compression, Cutter, Metered},
+};
+
+const KEY: &str = "__key__";
+const RECORD: u64 = 512;
+
+struct Member<'a> {
+    name: &'a str,
+    key: &'a str,
+    field: String,
+    /// It starts a sample.
+    first: bool,
+    /// The offset of the next header.
+    end: u64,
+    size: u64,
+    data: &'a mut dyn Read,
+}
+
+/// The key and the field, unless WebDataset passes over such a member, or macOS has added it.
+fn split(name: &str) -> Option<(&str, &str)> {
+    let top = name.split('/').next()?;
+    let is_meta = top.len() >= 4 && top.starts_with("__") && top.ends_with("__");
+    let start = name.rfind('/').map_or(0, |slash| slash + 1);
+    let dot = start + name[start..].find('.').filter(|&dot| dot > 0 && !is_meta)?;
+    Some((&name[..dot], &name[dot + 1..]))
+}
+
+/// Returns where the last entry ends, and how many bytes there were.
+fn scan(
+    shard: impl Read + Seek,
+    mut each: impl FnMut(Member<'_>) -> Result<()>,
+) -> Result<(u64, u64)> {
+    let left = Cell::new(PIECE);
+    let mut archive = tar::Archive::new(Metered::new(shard, &left, limits::too_long("a header")));
+    // So that shards that were joined with `cat` are read whole.
+    archive.set_ignore_zeros(true);
+    let (mut end, mut last_key) = (0, None);
+    for entry in archive.entries_with_seek()? {
+        let mut entry = entry?;
+        let size = entry.size();
+        let padded = size.checked_next_multiple_of(RECORD);
+        end =
+            padded.and_then(|n| n.checked_add(entry.raw_file_position())).ok_or_else(truncated)?;
+        let name = String::from_utf8_lossy(&entry.path_bytes()).into_owned();
+        let kind = entry.header().entry_type();
+        if kind.is_gnu_sparse() {
+            return Err(bad!("the member {name:?} is sparse; make the shard without --sparse"));
+        }
+        if let Some((key, field)) = split(&name).filter(|_| kind.is_file() || kind.is_contiguous())
+        {
+            let first = last_key.as_deref() != Some(key);
+            last_key = Some(key.to_owned());
+            left.set(size);
+            let (name, field, data) = (&name, field.to_lowercase(), &mut entry);
+            each(Member { name, key, field, first, end, size, data })?;
+        }
+        left.set(PIECE);
+    }
+    Ok((end, archive.into_inner().seek(SeekFrom::End(0))?))
+}
+
+pub fn outline(input: &Input<'_>) -> Result<Outline> {
+    let origin = Origin { file: input.number, line: 0 };
+    let compressed = Compression::of(&input.object.head(4)?).is_some();
+    let mut cutter = Cutter::new(input, !compressed, 0);
+    // Each field with the number of samples that have it, and the last of those.
+    let mut fields: Vec<(String, (usize, usize))> = Vec::new();
+    let (mut keys, mut sample_end) = (HashSet::new(), None);
+    let each = |Member { name, key, field, first, end, .. }: Member<'_>| {
+        if first {
+            sample_end.into_iter().for_each(|end| cutter.row(end));
+            if !keys.insert(key.to_owned()) {
+                return Err(bad!(
+                    "the member {name:?} stands apart from the others of its key {key:?}; make the \
+                     shard with `tar --sort=name`"
+                ));
+            }
+        }
+        sample_end = Some(end);
+        match schema::position(&fields, &field, 0).map(|index| &mut fields[index].1) {
+            Some((count, last)) if *last != keys.len() => {
+                (*count, *last) = (*count + 1, keys.len())
+            }
+            None if field != KEY => fields.push((field, (1, keys.len()))),
+            _ => return Err(bad!("the member {name:?} comes twice")),
+        }
+        limits::check_fields(fields.len())
+    };
+    let (end, size) = match compressed {
+        true => scan(Forward(stream::unpack(input)?.0, 0), each),
+        false => scan(input.object.cursor(0..input.object.size), each),
+    }?;
+    // A shard closes with records of zeros.
+    if end.saturating_add(RECORD) > size {
+        return Err(truncated());
+    }
+    sample_end.into_iter().for_each(|end| cutter.row(end));
+
+    let (wanted, unwanted): (Vec<_>, Vec<_>) =
+        fields.into_iter().partition(|(name, _)| input.options.wants(name));
+    let members = wanted.into_iter().map(|(name, (count, _))| {
+        (name, Type { nullable: count < keys.len(), ..Type::new(Kind::Bytes, origin) })
+    });
+    let fields = [(KEY.into(), Type::new(Kind::Text, origin))].into_iter().chain(members).collect();
+    Ok(Outline {
+        schema: Type::new(Kind::Struct(fields, Style::Members), origin),
+        unwanted: unwanted.into_iter().map(|(name, _)| name).collect(),
+        cuts: cutter.finish(input)?,
+        contents: Contents::Tar,
+    })
+}
+
+pub fn decode(input: &Input<'_>, cut: &Cut, into: &mut Column<'_>) -> Result<()> {
+    let (fields, mut open, mut bytes) = (into.of.fields(), false, Vec::new());
+    let keys = schema::position(fields, KEY, 0).ok_or_else(unexpected)?;
+    let each = |member: Member<'_>| {
+        if member.first {
+            into.end_struct(std::mem::replace(&mut open, true).into())?;
+            into.parts[keys].bytes(member.key.as_bytes())?;
+        }
+        let Some(field) = schema::position(fields, &member.field, 0) else { return Ok(()) };
+        bytes.clear();
+        match member.data.read_to_end(&mut bytes)? as u64 == member.size {
+            true => into.parts[field].bytes(&bytes),
+            false => Err(truncated()),
+        }
+    };
+    match stream::bytes_of(cut) {
+        Some(range) if input.options.columns.is_empty() => {
+            scan(input.object.cursor(range).greedy(), each)
+        }
+        Some(range) => scan(input.object.cursor(range), each),
+        None => scan(Forward(stream::unpack(input)?.0, 0), each),
+    }?;
+    into.end_struct(open.into())
+}
+
+/// A stream and its position. It seeks by reading on.
+struct Forward<R>(R, u64);
+
+impl<R: Read> Read for Forward<R> {
+    fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
+        self.0.read(into).inspect(|&count| self.1 += count as u64)
+    }
+}
+
+impl<R: Read> Seek for Forward<R> {
+    fn seek(&mut self, to: SeekFrom) -> io::Result<u64> {
+        let bytes = match to {
+            SeekFrom::Current(bytes @ 0..) => bytes as u64,
+            SeekFrom::End(0) => u64::MAX,
+            _ => return Err(io::ErrorKind::Unsupported.into()),
+        };
+        match io::copy(&mut self.take(bytes), &mut io::sink())? {
+            count if count == bytes || bytes == u64::MAX => Ok(self.1),
+            _ => Err(io::ErrorKind::UnexpectedEof.into()),
+        }
+    }
+}

@@ -1,0 +1,114 @@
+//! `.npy` and `.npz` files.
+
+use std::{
+    collections::HashMap,
+    io::{self, Read},
+};
+
+use npyz::{Endianness, NpyHeader, Order, TypeChar};
+use shardfeed_proto::DType;
+
+use super::{
+    choose,
+    value::{Storage, Value, View},
+    zip,
+};
+use crate::{
+    error::{Result, bad},
+    format::{Input, Outline},
+    limits,
+};
+
+/// NumPy refuses a longer header too.
+const HEADER: usize = 10_000;
+
+/// Reads the header, and no more. The array's storage is the whole file.
+fn array(mut file: impl Read, storage: usize) -> Result<Value> {
+    let mut header = vec![0; 12];
+    file.read_exact(&mut header)?;
+    let (start, length) = match header.strip_prefix(b"\x93NUMPY") {
+        Some(&[1, _, a, b, ..]) => (10, u16::from_le_bytes([a, b]) as usize),
+        Some(&[_, _, a, b, c, d]) => (12, u32::from_le_bytes([a, b, c, d]) as usize),
+        _ => return Err(bad!("it is no .npy file")),
+    };
+    if length > HEADER {
+        return Err(bad!("its header is longer than the limit of {HEADER} bytes"));
+    }
+    header.resize((start + length).max(12), 0);
+    file.read_exact(&mut header[12..])?;
+    let refuse =
+        |what: &str| Ok(Value::Refused(bad!("it holds {what}, and only numbers can be read")));
+    // A plain array's header has a dict and a tuple. The parser's time doubles with each level more.
+    let brackets = header[start..].iter().filter(|byte| b"[({".contains(byte)).count();
+    if brackets > 3 {
+        return refuse("a structured array, or a header nested beyond the limit");
+    }
+
+    let parsed = NpyHeader::from_reader(&header[..])?;
+    let npyz::DType::Plain(plain) = parsed.dtype() else { return refuse("a structured array") };
+    let bits = plain.size_field().saturating_mul(8);
+    let name = match plain.type_char() {
+        TypeChar::Bool => "bool".into(),
+        TypeChar::Int | TypeChar::DateTime | TypeChar::TimeDelta => format!("int{bits}"),
+        TypeChar::Uint => format!("uint{bits}"),
+        TypeChar::Float => format!("float{bits}"),
+        TypeChar::Complex => format!("complex{bits}"),
+        TypeChar::Object => return refuse("an object array, which is a pickle"),
+        _ => String::new(),
+    };
+    let Some(dtype) = DType::from_name(&name) else {
+        return refuse(&format!("an array of {plain}"));
+    };
+    let mut shape = parsed.shape().to_vec();
+    limits::check_depth(shape.len())?;
+    let fortran = parsed.order() == Order::Fortran;
+    if fortran {
+        shape.reverse();
+    }
+    let mut view = View::packed(dtype, &shape, storage);
+    if fortran {
+        view.dimensions.reverse();
+    }
+    (view.offset, view.big_endian) = (header.len() as u64, plain.endianness() == Endianness::Big);
+    Ok(Value::Tensor(view.into()))
+}
+
+pub fn outline_array(input: &Input<'_>) -> Result<Outline> {
+    let storage = Storage::plain(0, input.object.size);
+    let root = array(input.object.cursor(0..storage.size), 0)?;
+    // Also if the selected rows are all there.
+    if let Some(view) = root.tensor().filter(|view| !view.is_empty()) {
+        view.check(&storage)?;
+    }
+    choose::outline(input, &root, &mut |_| Ok(storage))
+}
+
+pub fn outline_archive(input: &Input<'_>) -> Result<Outline> {
+    let mut archive = zip::open(input)?;
+    limits::check_fields(archive.len())?;
+    let mut entries = Vec::new();
+    for index in 0..archive.len() {
+        let member = archive.by_index(index)?;
+        let Some(name) = member.name()?.strip_suffix(".npy").map(str::to_owned) else { continue };
+        let value = match array(member, index).map_err(|error| error.at(&name))? {
+            Value::Refused(error) => Value::Refused(
+                error.at(format_args!("the field {name:?}, which columns can leave out")),
+            ),
+            value => value,
+        };
+        entries.push((name.into(), value));
+    }
+    let mut checked = HashMap::new();
+    choose::outline(input, &Value::Dict(entries.into()), &mut |index| {
+        if let Some(storage) = checked.get(&index) {
+            return Ok(*storage);
+        }
+        let storage = zip::locate(input, &mut archive, index)?;
+        // NumPy verifies the checksum, and so does reading to the end here.
+        let mut member = archive.by_index(index)?.take(storage.size + 1);
+        match io::copy(&mut member, &mut io::sink())? == storage.size {
+            true => Ok(*checked.entry(index).or_insert(storage)),
+            false => Err(bad!("it is damaged: a member is not of the size that it states")),
+        }
+    })
+}

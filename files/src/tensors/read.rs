@@ -1,0 +1,203 @@
+//! Copies rows out of a tensor file, and reads little else.
+
+use std::{io::Read, ops::Range};
+
+use shardfeed_proto::DType;
+
+use super::{Contents, Deflated, Layout, Piece};
+use crate::{
+    column::{Column, unexpected},
+    error::Result,
+    number,
+    schema::{self, Kind},
+    store::Object,
+};
+
+/// A gap of up to this many bytes is read along, which is cheaper than another call.
+const GAP: u64 = 64;
+
+/// The member that was inflated last.
+type Inflated = Option<(Deflated, Object)>;
+
+impl Contents {
+    /// Whether single rows are cheap to read.
+    pub fn is_flat(&self) -> bool {
+        self.layouts.iter().all(Layout::is_flat)
+    }
+
+    /// `guess` is the field's place in the schema, which most files share.
+    fn pieces(&self, field: &str, guess: usize, rows: Range<u64>) -> impl Iterator<Item = Piece> {
+        let all =
+            schema::position(&self.fields, field, guess).map_or(&[][..], |i| &self.fields[i].1);
+        let start = all.partition_point(|piece| piece.first + piece.rows <= rows.start);
+        all[start..].iter().take_while(move |piece| piece.first < rows.end).map(move |piece| {
+            let (first, end) =
+                (piece.first.max(rows.start), rows.end.min(piece.first + piece.rows));
+            let offset = piece.offset + (first - piece.first) * piece.stride;
+            Piece { first, rows: end - first, offset, ..*piece }
+        })
+    }
+
+    /// The ranges of a [flat](Self::is_flat) file that these rows lie in.
+    pub fn extents(&self, rows: Range<u64>) -> impl Iterator<Item = Range<u64>> {
+        let fields = self.fields.iter().enumerate();
+        let pieces =
+            fields.flat_map(move |(index, (name, _))| self.pieces(name, index, rows.clone()));
+        pieces.flat_map(|piece| {
+            let bytes = self.layouts[piece.layout as usize].bytes();
+            // Rows more than a page apart are fetched one by one.
+            let together = if piece.stride <= bytes + 4096 { piece.rows } else { 1 };
+            (0..piece.rows / together).map(move |row| {
+                let start = piece.offset + row * piece.stride;
+                start..start + (together - 1) * piece.stride + bytes
+            })
+        })
+    }
+
+    /// Writes rows of one field, one after the other, as `dtype`.
+    pub fn read(
+        &self,
+        object: &Object,
+        (field, guess): (&str, usize),
+        rows: Range<u64>,
+        dtype: DType,
+        mut into: &mut [u8],
+    ) -> Result<()> {
+        let (mut plain, mut inflated) = (Vec::new(), Inflated::None);
+        for piece in self.pieces(field, guess, rows) {
+            let layout = &self.layouts[piece.layout as usize];
+            let size = (piece.rows * layout.elements()) as usize * dtype.size();
+            let target = into.split_off_mut(..size).ok_or_else(unexpected)?;
+            let adjacent = piece.rows == 1 || piece.stride == layout.bytes();
+            if layout.dtype == dtype && !layout.big_endian && adjacent && layout.is_flat() {
+                plain.push((piece.offset, target));
+                continue;
+            }
+            let source =
+                layout.deflated.map_or(Ok(object), |d| inflate(object, d, &mut inflated))?;
+            let mut stored = gather(source, piece, layout)?;
+            if layout.big_endian {
+                number::swap_bytes(layout.dtype, &mut stored);
+            }
+            number::convert(layout.dtype, &stored, dtype, target)?;
+        }
+        object.fill(&mut plain)
+    }
+
+    pub fn decode(&self, object: &Object, rows: Range<u64>, into: &mut Column<'_>) -> Result<()> {
+        let Kind::Struct(fields, _) = &into.of.kind else {
+            return self.decode_field(object, ("", 0), rows, into);
+        };
+        for (index, ((name, _), column)) in fields.iter().zip(&mut into.parts).enumerate() {
+            self.decode_field(object, (name, index), rows.clone(), column)?;
+        }
+        into.count(rows.end - rows.start);
+        Ok(())
+    }
+
+    fn decode_field(
+        &self,
+        object: &Object,
+        field: (&str, usize),
+        rows: Range<u64>,
+        into: &mut Column<'_>,
+    ) -> Result<()> {
+        let (mut numbers, mut count) = (into, rows.end - rows.start);
+        if let Kind::List(..) = numbers.of.kind {
+            let before = numbers.items()?.rows();
+            count = 0;
+            for piece in self.pieces(field.0, field.1, rows.clone()) {
+                for _ in 0..piece.rows {
+                    count += self.layouts[piece.layout as usize].elements();
+                    numbers.end_list(before + count)?;
+                }
+            }
+            numbers = numbers.items()?;
+        }
+        let (dtype, target) = numbers.numbers(count)?;
+        self.read(object, field, rows, dtype, target)
+    }
+}
+
+fn inflate<'a>(file: &Object, member: Deflated, last: &'a mut Inflated) -> Result<&'a Object> {
+    if last.as_ref().is_none_or(|(known, _)| *known != member) {
+        let stored = file.cursor(member.offset..member.offset + member.stored).greedy();
+        let mut bytes = Vec::new();
+        flate2::bufread::DeflateDecoder::new(stored).take(member.size).read_to_end(&mut bytes)?;
+        *last = Some((member, bytes.into()));
+    }
+    Ok(&last.as_ref().expect("it was just set").1)
+}
+
+#[derive(Clone, Copy)]
+struct Axis {
+    size: u64,
+    from: u64,
+    to: u64,
+}
+
+/// Calls `visit` with the two offsets of every index along `axes`, the first of which varies fastest.
+fn each(axes: &[Axis], (from, to): (u64, u64), visit: &mut impl FnMut(u64, u64)) {
+    let Some((axis, inner)) = axes.split_last() else { return visit(from, to) };
+    (0..axis.size).for_each(|i| each(inner, (from + i * axis.from, to + i * axis.to), visit));
+}
+
+/// A piece's elements in row-major order, whatever its strides. The axes with the smallest strides
+/// are read as one range, for as long as that range is mostly of use.
+fn gather(object: &Object, piece: Piece, layout: &Layout) -> Result<Vec<u8>> {
+    let (mut axes, mut total) = (Vec::new(), layout.dtype.size() as u64);
+    for &(size, from) in layout.dimensions.iter().rev().chain([&(piece.rows, piece.stride)]) {
+        axes.extend((size > 1).then_some(Axis { size, from, to: total }));
+        total *= size;
+    }
+    // What lies side by side in both is copied at once.
+    let mut run = layout.dtype.size() as u64;
+    while let Some(index) = axes.iter().position(|axis| axis.from == run && axis.to == run) {
+        run *= axes.remove(index).size;
+    }
+    axes.sort_by_key(|axis| axis.from);
+    let (mut span, mut near) = (run, 0);
+    while let Some(axis) = axes.get(near).filter(|axis| axis.from <= span + GAP) {
+        (span, near) = (span + (axis.size - 1) * axis.from, near + 1);
+    }
+
+    let mut starts = Vec::new();
+    each(&axes[near..], (piece.offset, 0), &mut |from, to| starts.push((from, to)));
+    let (mut ranges, mut result) = (vec![0; starts.len() * span as usize], vec![0; total as usize]);
+    let targets = ranges.chunks_exact_mut(span as usize);
+    object.fill(&mut starts.iter().map(|&(from, _)| from).zip(targets).collect::<Vec<_>>())?;
+    for (range, &(_, to)) in ranges.chunks_exact(span as usize).zip(&starts) {
+        each(&axes[..near], (0, to), &mut |from, to| {
+            result[to as usize..][..run as usize]
+                .copy_from_slice(&range[from as usize..][..run as usize]);
+        });
+    }
+    Ok(result)
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::{collection::vec, prelude::*, test_runner::RngSeed};
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+        #[test]
+        fn any_strides_give_the_elements_in_row_major_order(
+            dimensions in vec((1..5u64, prop_oneof![0..6u64, 60..200u64]), 1..5),
+        ) {
+            let file: Vec<u8> = (0..4000u64).map(|n| (n * n % 251) as u8).collect();
+            let mut offsets = vec![7];
+            for &(size, stride) in &dimensions {
+                offsets = offsets.iter().flat_map(|o| (0..size).map(move |i| o + i * stride)).collect();
+            }
+            let expected: Vec<_> = offsets.iter().map(|&offset| file[offset as usize]).collect();
+
+            let ((rows, stride), dimensions) = (dimensions[0], dimensions[1..].to_vec());
+            let layout = Layout { dtype: DType::UINT8, big_endian: false, dimensions, deflated: None };
+            let piece = Piece { first: 0, rows, offset: 7, stride, layout: 0 };
+            prop_assert_eq!(gather(&file.into(), piece, &layout).unwrap(), expected);
+        }
+    }
+}

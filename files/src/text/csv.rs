@@ -1,0 +1,188 @@
+//! CSV files.
+
+use std::{
+    cell::Cell,
+    io::{self, Read},
+};
+
+use csv::ByteRecord;
+use shardfeed_proto::DType;
+
+use super::{
+    Text,
+    cell::{self, Cells},
+    header::{self, Header},
+    misencoded,
+};
+use crate::{
+    column::{Column, unexpected},
+    error::{Error, Result, bad},
+    format::{self, Contents, Cut, Input, Outline},
+    limits::{self, FIELDS, PIECE},
+    schema::{self, Kind, Origin, Style, Type},
+    stream::{self, Cutter, Metered},
+};
+
+const HEAD: u64 = 1 << 20;
+/// A row that is put after the text. The parser takes the end of its input for a closing quote, and
+/// so would silently make one cell of all that follows a stray one. This row would then be in it.
+const END: &[u8] = b"\n\xff\xfe\xfd\xfc\xfb\xfa\xf9\xf8";
+
+struct Rows<'a> {
+    reader: csv::Reader<Metered<Box<dyn Read + 'a>, Cell<u64>>>,
+    row: ByteRecord,
+    /// Lines end with two bytes, of which the parser stops after the first.
+    crlf: bool,
+}
+
+impl<'a> Rows<'a> {
+    fn new(text: impl Read + 'a, delimiter: u8, crlf: bool) -> Self {
+        let text: Box<dyn Read> = Box::new(text.chain(END));
+        let metered = Metered::new(text, Cell::new(PIECE), limits::too_long("a row"));
+        Self { reader: header::reader(metered, delimiter), row: ByteRecord::new(), crlf }
+    }
+
+    /// Moves to the next row that is not blank. False at the end.
+    fn advance(&mut self) -> Result<bool> {
+        loop {
+            self.reader.get_ref().left.set(PIECE);
+            let start = self.reader.position().line();
+            let read = self.reader.read_byte_record(&mut self.row).map_err(|error| {
+                let csv::ErrorKind::Io(error) = error.into_kind() else { return unexpected() };
+                Error::from(error).at(format_args!("line {start}"))
+            })?;
+            match self.row.as_slice() {
+                bytes if !read || bytes == &END[1..] => return Ok(false),
+                bytes if bytes.ends_with(END) => {
+                    return Err(bad!(
+                        "a quote in line {} is never closed, so the file is truncated or malformed",
+                        self.line() + u64::from(!self.crlf)
+                    ));
+                }
+                _ if header::is_blank(&self.row) => {}
+                _ => return Ok(true),
+            }
+        }
+    }
+
+    /// Where the row starts.
+    fn line(&self) -> u64 {
+        let within = self.row.as_slice().iter().filter(|&&byte| byte == b'\n').count() as u64;
+        self.reader.position().line().saturating_sub(within + u64::from(!self.crlf)).max(1)
+    }
+
+    fn cells(&self) -> impl Iterator<Item = Result<&str>> {
+        let text = |cell| str::from_utf8(cell).map_err(|_| misencoded(self.line(), cell));
+        self.row.iter().map(text)
+    }
+}
+
+fn column_name(name: &str, index: usize) -> String {
+    if name.is_empty() { format!("Unnamed: {index}") } else { name.to_owned() }
+}
+
+pub fn outline(input: &Input<'_>) -> Result<Outline> {
+    let Text { mut reader, offset } = Text::open(input)?;
+    let mut head = Vec::new();
+    reader.by_ref().take(HEAD).read_to_end(&mut head)?;
+    let first_line = head.split(|&byte| byte == b'\n').next().unwrap_or_default();
+    if first_line.contains(&0) {
+        return Err(misencoded(1, first_line));
+    }
+    let (crlf, is_tsv) = (first_line.ends_with(b"\r"), format::extension(input.path) == "tsv");
+    let whole = (head.len() as u64) < HEAD;
+    let header = Header::find(&head, whole, input.options.delimiter, is_tsv)?;
+
+    let mut rows = Rows::new(io::Cursor::new(head).chain(reader), header.delimiter, crlf);
+    for _ in 0..=header.titles {
+        rows.advance()?;
+    }
+    rows.cells().try_for_each(|cell| cell.map(drop))?;
+    // The last row may end with the line break that we have added.
+    let end = |rows: &Rows<'_>| match offset {
+        Some(start) => (start + rows.reader.position().byte()).min(input.object.size),
+        None => rows.reader.position().byte(),
+    };
+    let (origin, body) = (Origin { file: input.number, line: rows.line() }, end(&rows));
+    let mut cutter = Cutter::new(input, offset.is_some(), body);
+    let mut columns = vec![Cells::default(); header.names.len()];
+    let named = header.names.iter().rposition(|name| !name.is_empty()).map_or(0, |last| last + 1);
+    while rows.advance()? {
+        let (width, count) = (columns.len(), rows.row.len());
+        if count < named || count > FIELDS + 1 || rows.row.iter().skip(width).any(|c| !c.is_empty())
+        {
+            let length = offset.map_or(String::new(), |_| format!("={body}"));
+            return Err(bad!(
+                "line {} has {count} cells, but the header in line {} has {width}; if that is a \
+                 title, pass header_bytes{length}; if {:?} does not separate cells, pass delimiter",
+                rows.line(),
+                origin.line,
+                char::from(header.delimiter),
+            ));
+        }
+        let mut cells = rows.cells();
+        for column in &mut columns {
+            column.add(cells.next().unwrap_or(Ok(""))?);
+        }
+        cutter.row(end(&rows));
+    }
+    Cells::read_marks(&mut columns, header.delimiter);
+
+    let fields = header.names.iter().zip(columns).enumerate();
+    let (wanted, unwanted): (Vec<_>, Vec<_>) = fields
+        // A delimiter at the end of each line makes no column.
+        .filter(|(_, (name, cells))| !name.is_empty() || !matches!(cells.kind(), Kind::Null))
+        .map(|(index, (name, cells))| {
+            (column_name(name, index), Type::new(Kind::Cells(cells), origin))
+        })
+        .partition(|(name, _)| input.options.wants(name));
+    Ok(Outline {
+        schema: Type::new(Kind::Struct(wanted, Style::Dict), origin),
+        unwanted: unwanted.into_iter().map(|(name, _)| name).collect(),
+        cuts: cutter.finish(input)?,
+        contents: Contents::Csv {
+            header: postcard::to_stdvec(&header).expect("it is plain").into(),
+        },
+    })
+}
+
+pub fn decode(input: &Input<'_>, header: &[u8], cut: &Cut, into: &mut Column<'_>) -> Result<()> {
+    let header: Header = postcard::from_bytes(header).expect("indexing wrote it");
+    // The parser would drop a byte-order mark that a block's first cell happens to start with.
+    let text = b"\n".chain(Text::of_block(input, cut)?);
+    let mut rows = Rows::new(text, header.delimiter, false);
+    if stream::bytes_of(cut).is_none() {
+        for _ in 0..=header.titles {
+            rows.advance()?;
+        }
+    }
+    let place = |(index, name): (usize, &String)| {
+        schema::position(into.of.fields(), &column_name(name, index), index)
+    };
+    let places: Vec<_> = header.names.iter().enumerate().map(place).collect();
+    while rows.advance()? {
+        for (cell, place) in rows.cells().zip(&places) {
+            if let Some(place) = place {
+                let at =
+                    |error: Error| error.at(format_args!("field {:?}", into.of.fields()[*place].0));
+                add(cell?, &mut into.parts[*place]).map_err(at)?;
+            }
+        }
+        into.end_struct(1)?;
+    }
+    Ok(())
+}
+
+fn add(cell: &str, column: &mut Column<'_>) -> Result<()> {
+    match &column.of.kind {
+        Kind::Text if !cell.is_empty() => column.bytes(cell.as_bytes()),
+        Kind::Number(number) if !cell::is_null(cell) => match cell.trim_ascii().parse() {
+            _ if number.dtype == DType::BOOL => {
+                column.boolean(cell::boolean(cell).ok_or_else(unexpected)?)
+            }
+            Ok(integer) => column.integer(integer),
+            Err(_) => column.real(cell::real(cell).ok_or_else(unexpected)?),
+        },
+        _ => column.nulls(1),
+    }
+}

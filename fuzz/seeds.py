@@ -1,0 +1,89 @@
+"""Writes small valid files for the fuzzer to start from, a folder for each target."""
+
+import gzip
+import io
+import sys
+import tarfile
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import safetensors.torch
+import torch
+
+
+def written(write: Callable[[io.BytesIO], object]) -> bytes:
+    write(file := io.BytesIO())
+    return file.getvalue()
+
+
+def write_arrow(new: Any, table: Any, compression: str | None, file: io.BytesIO) -> None:
+    with new(file, table.schema, options=pa.ipc.IpcWriteOptions(compression=compression)) as writer:
+        writer.write_table(table, max_chunksize=2)
+
+
+def write_tar(kind: int, file: io.BytesIO) -> None:
+    with tarfile.open(fileobj=file, mode="w", format=kind) as shard:
+        for name in ("x.a", "x.b.c", "d" * 120 + "/y.a", "._y.a"):
+            member = tarfile.TarInfo(name)
+            member.size = 3
+            shard.addfile(member, io.BytesIO(b"abc"))
+
+
+def seeds() -> Iterator[tuple[str, bytes]]:
+    x = torch.arange(24.0).reshape(2, 3, 4)
+    named = {"a": x[0].clone(), "b": torch.arange(3)}
+    nested = [{"a": x.transpose(0, 2)}, {"a": x[:, 0].expand(3, 2, 4).permute(2, 0, 1)[..., :2]}]
+    for value in (x, [x.bfloat16(), x[:, 1:].bfloat16()], named, nested, [(x[0, 0], x[0, :, 0])]):
+        for zipped, protocol in ((True, 2), (False, 2), (False, 4)):
+            options: Any = {"_use_new_zipfile_serialization": zipped, "pickle_protocol": protocol}
+            yield "pt", written(partial(torch.save, value, **options))
+    yield "safetensors", safetensors.torch.save(named)
+    for array in (x.numpy(), np.asfortranarray(x.numpy().astype(">i2"))):
+        yield "npy", written(partial(np.save, arr=array))
+        yield "npz", written(partial(np.savez, a=array, b=np.arange(2)))
+        yield "npz", written(partial(np.savez_compressed, a=array))
+
+    columns = {
+        "a": [[[1, 2]], [[3, 4]], [[5, 6]]],
+        "b": pa.array(["x", None, "y"]).dictionary_encode(),
+        "c": [{"d": 1.5, "e": [b"f"]}, None, {"d": None, "e": []}],
+        "g": pa.array([1, 2, None], pa.timestamp("ms")),
+    }
+    for compression in (None, "zstd"):
+        table = pa.table(columns)
+        yield "parquet", written(partial(pq.write_table, table, compression=compression))
+        for new in (pa.ipc.new_file, pa.ipc.new_stream):
+            yield "arrow", written(partial(write_arrow, new, table, compression))
+
+    texts = {
+        "csv": [
+            'a,b,c\n1,"x\ny",\n2.5,z,true\n',
+            "Title;;\r\na;b;c\r\n1,5;NA;007\r\n",
+            "sep=|\na|b\n1|2",
+        ],
+        "jsonl": [
+            '{"a": [[1, 2.5]], "b": {"c": null}}\n{"a": [[NaN, 4]], "d": ["x", "\\u00e9"]}\n'
+        ],
+    }
+    for target, samples in texts.items():
+        for text in samples:
+            for data in (text.encode(), text.encode("utf-16"), gzip.compress(text.encode())):
+                yield target, data
+    for kind in (tarfile.GNU_FORMAT, tarfile.PAX_FORMAT):
+        shard = written(partial(write_tar, kind))
+        yield from (("tar", shard[:7168]), ("tar", gzip.compress(shard)))
+    yield "braces", b"a-{008..011}/{b,c}.tar"
+
+
+if __name__ == "__main__":
+    for number, (target, data) in enumerate(seeds()):
+        folder = Path(sys.argv[1], target)
+        folder.mkdir(parents=True, exist_ok=True)
+        # The first byte picks the options.
+        for choices in (0, 3, 7, 0x58):
+            (folder / f"seed-{number}-{choices}").write_bytes(bytes([choices]) + data)

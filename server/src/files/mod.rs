@@ -1,0 +1,100 @@
+//! What the coordinator does for a source made of files: the two-level order, and the sharing of
+//! decoded blocks among workers. It never opens a file itself.
+
+mod cache;
+mod order;
+mod space;
+
+use std::{
+    fs::File,
+    sync::{Arc, Mutex, Weak},
+    time::Instant,
+};
+
+use nix::fcntl::{FallocateFlags, fallocate};
+use shardfeed_proto::channel::Catalog;
+use tokio::sync::watch;
+
+pub use self::{
+    cache::{Cache, Demand, Lease, Step},
+    order::Windows,
+};
+use crate::order::Order;
+
+/// The files as one template has indexed them.
+#[derive(Debug)]
+pub struct Files {
+    pub catalog: Arc<Blocks>,
+    pub cache: Mutex<Cache>,
+    /// Fires when a block is stored or given up, for the workers that wait.
+    pub changed: watch::Sender<()>,
+    memory: File,
+    /// An order takes memory for each block, so the ranks of a job share theirs.
+    orders: Mutex<Vec<Weak<Windows>>>,
+}
+
+#[derive(Debug)]
+pub struct Blocks {
+    pub listed: Catalog,
+    /// The first sample of each block, and then the dataset's length.
+    firsts: Vec<u64>,
+}
+
+impl Blocks {
+    fn new(listed: Catalog) -> Self {
+        Self { firsts: running_sums(listed.block_rows.iter().copied()), listed }
+    }
+
+    pub fn file_of_block(&self, block: u32) -> Option<&String> {
+        self.listed.files.get(*self.listed.block_files.get(block as usize)? as usize)
+    }
+
+    pub fn file_of_sample(&self, sample: u64) -> Option<&String> {
+        self.file_of_block(self.firsts.partition_point(|&first| first <= sample) as u32 - 1)
+    }
+}
+
+/// From 0 to the total.
+fn running_sums(counts: impl Iterator<Item = u64>) -> Vec<u64> {
+    let sums = counts.scan(0, |sum, count| {
+        *sum += count;
+        Some(*sum)
+    });
+    [0].into_iter().chain(sums).collect()
+}
+
+impl Files {
+    /// `buffer` bounds what the blocks of several jobs may take together.
+    pub fn new(catalog: Catalog, memory: File, buffer: u64, workers: usize) -> Self {
+        let largest = catalog.block_weights.iter().copied().max().unwrap_or(0);
+        let cache = Cache::new(catalog.shuffle_window.saturating_add(largest), buffer, workers);
+        Self {
+            catalog: Arc::new(Blocks::new(catalog)),
+            cache: cache.into(),
+            changed: watch::Sender::new(()),
+            memory,
+            orders: Mutex::default(),
+        }
+    }
+
+    pub fn order(&self, order: &Order) -> Arc<Windows> {
+        let mut orders = self.orders.lock().unwrap();
+        orders.retain(|known| known.strong_count() > 0);
+        let known = orders.iter().filter_map(Weak::upgrade).find(|own| own.id == order.id());
+        known.unwrap_or_else(|| {
+            let windows = Arc::new(Windows::new(self.catalog.clone(), order));
+            orders.push(Arc::downgrade(&windows));
+            windows
+        })
+    }
+
+    /// Gives the memory back once nobody has read for a while.
+    pub fn expire(&self, demand: &Demand, now: Instant) {
+        let mut cache = self.cache.lock().unwrap();
+        for range in cache.expire(demand, now) {
+            let mode = FallocateFlags::FALLOC_FL_PUNCH_HOLE | FallocateFlags::FALLOC_FL_KEEP_SIZE;
+            let _ =
+                fallocate(&self.memory, mode, range.start as i64, (range.end - range.start) as i64);
+        }
+    }
+}

@@ -1,0 +1,179 @@
+//! A source made of files.
+
+use std::{
+    fs::File,
+    io,
+    os::fd::OwnedFd,
+    rc::Rc,
+    time::{Duration, Instant},
+};
+
+use shardfeed_files::{Error, Form, Gathered, Index, Misread, Options, Reader, Row};
+use shardfeed_proto::{
+    channel::{Catalog, Description, Indexing, Setup, Shard, Task},
+    v1::{Node, SampleError},
+};
+use shardfeed_sys::slot::Activity;
+
+use crate::{Fault, Loaded, Output, Progress, Source, shared_blocks::SharedBlocks};
+
+const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
+const BAD_FILES_LISTED: usize = 1000;
+
+pub struct Files {
+    index: Rc<Index>,
+    reader: Reader,
+    /// `None` if rows are read straight from the files.
+    shared: Option<SharedBlocks>,
+}
+
+impl Files {
+    /// `memory` is where the workers share decoded blocks.
+    pub(crate) fn index(
+        setup: &Setup,
+        memory: OwnedFd,
+        report: &mut dyn FnMut(Indexing),
+    ) -> Result<Self, Error> {
+        let (source, options): (String, Options) =
+            serde_json::from_str(&setup.files).map_err(|error| Error::Usage(error.to_string()))?;
+        let mut next = Instant::now();
+        let index = Index::build(&source, &options, setup.workers as usize, &mut |done, files| {
+            if Instant::now() >= next || done == files {
+                next = Instant::now() + PROGRESS_INTERVAL;
+                report(Indexing { done: done as u64, files: files as u64 });
+            }
+        })?;
+        index.verdict()?;
+        let shared = (!index.is_direct()).then(|| SharedBlocks::new(File::from(memory)));
+        let index = Rc::new(index);
+        Ok(Self { reader: Reader::new(index.clone()), index, shared })
+    }
+
+    pub(crate) fn catalog(&self) -> Catalog {
+        let Index { blocks, bad_files, .. } = &*self.index;
+        let bad_files = bad_files.iter().take(BAD_FILES_LISTED).map(|bad| SampleError {
+            file: Some(bad.file.clone()),
+            ..report(&Error::Bad(bad.error.clone()))
+        });
+        Catalog {
+            files: self.index.names().collect(),
+            block_files: blocks.iter().map(|block| block.file).collect(),
+            block_rows: blocks.iter().map(|block| block.rows()).collect(),
+            block_weights: blocks.iter().map(|block| block.weight()).collect(),
+            shuffle_window: self.index.window(),
+            direct: self.shared.is_none(),
+            digest: self.index.digest(),
+            bad_files: bad_files.collect(),
+            remarks: self.index.remarks(),
+            shuffle_warning: self.index.shuffle_warning().unwrap_or_default(),
+        }
+    }
+
+    pub fn samples(&self) -> u64 {
+        self.index.samples()
+    }
+
+    /// A task's samples one by one: a list, and the bytes that its spans refer to.
+    pub fn listed(
+        &mut self,
+        task: &Task,
+        progress: Progress<'_>,
+    ) -> Result<(Node, Vec<u8>), Fault> {
+        self.gather(task, Form::Listed, progress, |mut gathered| {
+            let mut payload = vec![0; gathered.size()];
+            gathered.write(&mut payload);
+            Ok((std::mem::take(&mut gathered.root), payload))
+        })
+    }
+
+    fn gather<T>(
+        &mut self,
+        task: &Task,
+        form: Form,
+        progress: Progress<'_>,
+        take: impl FnOnce(Gathered<'_>) -> io::Result<T>,
+    ) -> Result<T, Fault> {
+        let own;
+        let rows: Vec<_> = match &mut self.shared {
+            None => {
+                let about_to = |offset| progress.about_to(Activity::Sample(offset as u32));
+                own = self.reader.collect(&task.samples, &about_to).map_err(|e| fault(task, &e))?;
+                own.1.iter().map(|&index| Row { block: &own.0, index }).collect()
+            }
+            Some(shared) => {
+                let located: Vec<_> = task.samples.iter().map(|&s| self.index.locate(s)).collect();
+                let rows = shared.rows(&located, &mut self.reader, progress)?;
+                rows.map_err(|misread| fault(task, &misread))?
+            }
+        };
+        progress.about_to(Activity::Collate);
+        Ok(take(self.index.gather(&rows, form))?)
+    }
+}
+
+fn report(error: &Error) -> SampleError {
+    let r#type = if matches!(error, Error::Unreachable(_)) { "ReadError" } else { "BadFile" };
+    SampleError { r#type: r#type.into(), message: error.to_string(), ..SampleError::default() }
+}
+
+/// The coordinator adds the file's name.
+fn fault(task: &Task, Misread { offset, error }: &Misread) -> Fault {
+    Fault::Sample {
+        error: Box::new(SampleError { sample: Some(task.samples[*offset]), ..report(error) }),
+        skippable: !matches!(error, Error::Unreachable(_)),
+    }
+}
+
+impl Source for Files {
+    fn describe(&mut self, _: bool) -> Description {
+        Description { length: Some(self.samples()), ..Description::default() }
+    }
+
+    fn start_shard(&mut self, shard: &Shard) {
+        match &mut self.shared {
+            Some(shared) => shared.forget(),
+            None => shard.upcoming.iter().for_each(|&block| self.reader.fetch(block as usize)),
+        }
+    }
+
+    fn set_epoch(&mut self, _: u64, _: u64) -> Result<(), Fault> {
+        self.reader.start_over();
+        Ok(())
+    }
+
+    fn load(
+        &mut self,
+        task: &Task,
+        collate: bool,
+        progress: Progress<'_>,
+        output: &mut Output<'_>,
+    ) -> Result<Loaded, Fault> {
+        let count = task.samples.len();
+        if self.shared.is_some() || !collate {
+            let form = if collate { Form::Collated } else { Form::Single };
+            return self.gather(task, form, progress, |mut gathered| {
+                gathered.root = output.envelop(std::mem::take(&mut gathered.root));
+                let layout = gathered.layout();
+                gathered.write(output.add(&layout, count)?);
+                Ok(Loaded::Batch)
+            });
+        }
+        let (root, planner, spans) = self.index.plan(count);
+        let payload = output.add(&planner.finish(&output.envelop(root)), count)?;
+        let about_to = |offset| progress.about_to(Activity::Sample(offset as u32));
+        self.reader.fill(&task.samples, (payload, &spans), &about_to).map_err(|misread| {
+            output.discard_latest();
+            fault(task, &misread)
+        })?;
+        Ok(Loaded::Batch)
+    }
+}
+
+/// For a pool with no Python.
+pub struct Native;
+
+impl crate::Factory for Native {
+    fn build(&mut self, _: &Setup, files: Option<Files>) -> Result<Box<dyn Source>, String> {
+        Ok(files.map_or(Box::new(crate::demo::Demo), |files| Box::new(files)))
+    }
+}

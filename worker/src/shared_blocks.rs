@@ -1,0 +1,88 @@
+//! A worker's side of the decoded blocks that a pool shares. The coordinator says who decodes which
+//! block and where it goes, so no lock is shared, and a block that is half written is never read.
+
+use std::{collections::HashMap, fs::File, io, ops::Range, os::unix::fs::FileExt};
+
+use shardfeed_files::{Misread, Reader, Row};
+use shardfeed_proto::channel::{Need, Places, grant, worker_event::Kind};
+use shardfeed_sys::{shared::Prefix, slot::Activity};
+
+use crate::Progress;
+
+pub(crate) struct SharedBlocks {
+    memory: Prefix,
+    /// The blocks that stay where they are until this shard is done.
+    places: HashMap<usize, Range<usize>>,
+}
+
+impl SharedBlocks {
+    pub fn new(memory: File) -> Self {
+        Self { memory: Prefix::new(memory), places: HashMap::new() }
+    }
+
+    pub fn forget(&mut self) {
+        self.places.clear();
+    }
+
+    /// The rows at these places, each of which is a block and a row in it.
+    pub fn rows(
+        &mut self,
+        located: &[(usize, usize)],
+        reader: &mut Reader,
+        progress: Progress<'_>,
+    ) -> io::Result<Result<Vec<Row<'_>>, Misread>> {
+        let mut missing = HashMap::new();
+        let absent = located.iter().enumerate().filter(|(_, (b, _))| !self.places.contains_key(b));
+        absent.rev().for_each(|(offset, &(block, _))| _ = missing.insert(block as u32, offset));
+        if !missing.is_empty()
+            && let Some(misread) = self.obtain(&missing, reader, progress)?
+        {
+            return Ok(Err(misread));
+        }
+        let bytes = self.memory.bytes();
+        let row = |&(block, index)| Row { block: &bytes[self.places[&block].clone()], index };
+        Ok(Ok(located.iter().map(row).collect()))
+    }
+
+    /// `missing` has, for each block, the offset in the batch of its first sample.
+    fn obtain(
+        &mut self,
+        missing: &HashMap<u32, usize>,
+        reader: &mut Reader,
+        progress: Progress<'_>,
+    ) -> io::Result<Option<Misread>> {
+        let mut blocks: Vec<_> = missing.keys().copied().collect();
+        blocks.sort_unstable_by_key(|block| missing[block]);
+        let (mut say, mut decoded) = (Kind::Need(Need { blocks }), None);
+        loop {
+            say = match progress.ask(say)? {
+                grant::Kind::Decode(block) => {
+                    let offset = missing.get(&block).copied();
+                    progress.about_to(Activity::Sample(offset.unwrap_or(0) as u32));
+                    match (reader.decode(block as usize), offset) {
+                        (Ok(block), _) => Kind::Decoded(decoded.insert(block).size()),
+                        (Err(error), Some(offset)) => return Ok(Some(Misread { offset, error })),
+                        // Whoever needs it will report it.
+                        (Err(_), None) => Kind::Stored(false),
+                    }
+                }
+                grant::Kind::Room(mut offset) => {
+                    for piece in decoded.take().iter().flat_map(|block| block.pieces()) {
+                        self.memory.file().write_all_at(piece, offset)?;
+                        offset += piece.len() as u64;
+                    }
+                    Kind::Stored(true)
+                }
+                grant::Kind::Places(Places { blocks, offsets, sizes }) => {
+                    for (block, (start, size)) in
+                        blocks.into_iter().zip(offsets.into_iter().zip(sizes))
+                    {
+                        self.memory.reach((start + size) as usize)?;
+                        self.places.insert(block as usize, start as usize..(start + size) as usize);
+                    }
+                    return Ok(None);
+                }
+            };
+        }
+    }
+}
