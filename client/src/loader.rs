@@ -140,6 +140,7 @@ impl Loader {
                 tell(watch, Some(&Warning::Skipped(Box::new(failure))))?;
             }
         }
+        files.warnings.into_iter().try_for_each(|text| tell(watch, Some(&Warning::Other(text))))?;
         if loader.options().shuffle && !files.shuffle_warning.is_empty() {
             tell(watch, Some(&Warning::Other(files.shuffle_warning)))?;
         }

@@ -59,6 +59,8 @@ pub struct Outline {
     pub schema: Type,
     /// The fields that `columns` leaves out.
     pub unwanted: Vec<String>,
+    /// What is read in a way that may not be meant.
+    pub warnings: Vec<String>,
     pub cuts: Vec<Cut>,
     pub contents: Contents,
 }
@@ -129,7 +131,10 @@ impl Format {
             "tar" | "tgz" => Self::Tar,
             _ => return None,
         };
-        Some((format, matches!(extension.as_str(), "bin" | "json")))
+        // Hugging Face's `map` leaves its results beside a saved dataset.
+        let cached =
+            format == Self::Arrow && path.file_name()?.as_encoded_bytes().starts_with(b"cache-");
+        Some((format, cached || matches!(extension.as_str(), "bin" | "json")))
     }
 
     pub(crate) fn outline(self, input: &Input<'_>) -> Result<Outline> {

@@ -19,6 +19,7 @@ use crate::{
 const REMOTE_INDEXERS: usize = 16;
 /// With fewer blocks to a window, sorted files mix poorly.
 const FEW_BLOCKS: u64 = 8;
+const WARNINGS: usize = 5;
 
 pub struct Index {
     pub format: Format,
@@ -26,6 +27,8 @@ pub struct Index {
     pub bad_files: Vec<BadFile>,
     /// Files that are there, but of another kind.
     pub ignored: Vec<PathBuf>,
+    /// What is read in a way that may not be meant, for the first few files.
+    pub warnings: Vec<String>,
     pub(crate) options: Options,
     pub(crate) store: Store,
     /// With no contents if it is bad.
@@ -119,7 +122,12 @@ impl Index {
     }
 
     pub fn windows(&self) -> u64 {
-        self.blocks.iter().map(Block::weight).sum::<u64>().div_ceil(self.window())
+        self.blocks
+            .iter()
+            .map(Block::weight)
+            .sum::<u64>()
+            .div_ceil(self.window())
+            .min(self.blocks.len() as u64)
     }
 
     /// The path or URL of each file, the bad ones included.
@@ -143,7 +151,7 @@ impl Index {
     pub fn fields(&self) -> Vec<Summary> {
         let mut fields = Vec::new();
         if !self.blocks.is_empty() {
-            self.schema.summarize(String::new(), false, &mut fields);
+            self.schema.summarize(String::new(), &mut fields);
         }
         fields
     }
@@ -178,14 +186,14 @@ impl Index {
             let (count, format, first) = (self.ignored.len(), self.format, self.store.name(first));
             format!("left out {count} that are no {format} files, such as {first:?}")
         });
-        ignored.into_iter().chain(self.shuffle_warning()).collect()
+        ignored.into_iter().chain(self.warnings.clone()).chain(self.shuffle_warning()).collect()
     }
 
     pub fn shuffle_warning(&self) -> Option<String> {
         let each = (self.blocks.len() as u64 / self.windows().max(1)).max(1);
         (self.windows() > 1 && each < FEW_BLOCKS).then(|| {
             format!(
-                "a shuffle mixes the rows of only about {each} blocks at a time; if the files are \
+                "a shuffle window holds few blocks, about {each}; if the files are \
                  sorted, raise shuffle_window, or write smaller row groups or compressed files"
             )
         })
@@ -201,6 +209,7 @@ struct Sum {
     contents: Vec<Option<Contents>>,
     bad_files: Vec<BadFile>,
     unwanted: Vec<String>,
+    warnings: Vec<String>,
     common: HashSet<Arc<[u8]>>,
 }
 
@@ -211,7 +220,7 @@ impl Sum {
         outline: Result<Outline>,
         name: &dyn Fn(usize) -> String,
     ) -> Result<()> {
-        let Outline { schema, unwanted, cuts, mut contents } = match outline {
+        let Outline { schema, unwanted, warnings, cuts, mut contents } = match outline {
             Ok(outline) => outline,
             Err(Error::Bad(error)) => {
                 self.bad_files.push(BadFile { file: name(number), error });
@@ -229,6 +238,9 @@ impl Sum {
         if self.unwanted.is_empty() {
             self.unwanted = unwanted;
         }
+        let room = WARNINGS - self.warnings.len();
+        self.warnings
+            .extend(warnings.iter().take(room).map(|text| format!("{:?}: {text}", name(number))));
         for cut in cuts {
             let first = self.samples;
             self.samples += cut.rows;
@@ -259,8 +271,15 @@ impl Sum {
             fields.sort_by_key(|(name, _)| place(name));
         }
         self.schema.settle(options.cast, &mut 0);
-        let Self { schema, blocks, bad_files, contents, .. } = self;
+        let folders = files.first().and_then(|file| file.path.parent()).into_iter().flatten();
+        for (key, _) in folders.filter_map(|folder| folder.to_str()?.split_once('=')) {
+            if columns.is_empty() && self.schema.fields().iter().all(|(name, _)| name != key) {
+                self.warnings
+                    .push(format!("{key:?} is only in the folders' names, and so is no field"));
+            }
+        }
+        let Self { schema, blocks, bad_files, contents, warnings, .. } = self;
         let (options, files) = (options.clone(), files.into_iter().zip(contents).collect());
-        Ok(Index { format, blocks, bad_files, ignored, options, store, files, schema })
+        Ok(Index { format, blocks, bad_files, ignored, warnings, options, store, files, schema })
     }
 }

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use crate::{
     Format, Options,
     error::{Result, usage},
+    format,
     pattern::{Matcher, expand_braces, is_glob},
     store::{Found, Listed, Store},
 };
@@ -28,10 +29,16 @@ pub fn list(source: &str, options: &Options) -> Result<Listing> {
         Some(format) => format,
         None => choose(named.iter().chain(&found), options)?,
     };
-    let fits = |file: &Listed| Format::of(&file.path).is_some_and(|(own, _)| own == format);
-    let by_extension = found.iter().any(fits);
+    // Only the files that are most surely of that format are taken.
+    let doubt = |file: &Listed| {
+        Format::of(&file.path).filter(|(own, _)| *own == format).map(|(_, doubtful)| doubtful)
+    };
+    let surest = found.iter().filter_map(doubt).min();
+    if surest.is_none() {
+        check_one_extension(&found)?;
+    }
     let (mut files, ignored): (Vec<_>, _) =
-        found.into_iter().partition(|file| !by_extension || fits(file));
+        found.into_iter().partition(|file| doubt(file) == surest);
     files.extend(named);
     let bytes = |file: &Listed| file.path.as_os_str().as_encoded_bytes().to_vec();
     files.sort_by_cached_key(bytes);
@@ -92,5 +99,19 @@ fn choose<'a>(
                 its.path.display()
             )),
         },
+    }
+}
+
+/// Or a README would be read as tokens. A number, as in `part.001`, is no extension.
+fn check_one_extension(files: &[Listed]) -> Result<()> {
+    let kind =
+        |file: &Listed| format::extension(&file.path).replace(|c: char| c.is_ascii_digit(), "");
+    match files.iter().find(|file| kind(file) != kind(&files[0])) {
+        None => Ok(()),
+        Some(other) => Err(usage!(
+            "it has files of several kinds, such as {:?} and {:?}; pick one kind with a glob",
+            files[0].path,
+            other.path
+        )),
     }
 }

@@ -24,10 +24,6 @@ impl Class {
             _ => return None,
         })
     }
-
-    pub fn is_integer(self) -> bool {
-        matches!(self, Self::Signed | Self::Unsigned)
-    }
 }
 
 pub fn is_float(dtype: DType) -> bool {
@@ -35,7 +31,29 @@ pub fn is_float(dtype: DType) -> bool {
 }
 
 pub fn can_convert(from: DType, to: DType) -> bool {
-    from == to || (Class::of(from).is_some() && (is_float(to) || !is_float(from)))
+    from == to
+        || (is_float8(from) && is_float(to))
+        || (Class::of(from).is_some() && (is_float(to) || !is_float(from)))
+}
+
+/// These can be converted from, but not to.
+pub fn is_float8(dtype: DType) -> bool {
+    dtype.name().starts_with("float8_")
+}
+
+fn float8(name: &str, byte: u8) -> f64 {
+    let (fraction_bits, bias) = match (name, byte) {
+        ("float8_e5m2", _) => return f16::from_le_bytes([0, byte]).into(),
+        ("float8_e8m0fnu", ..=0xfe) => return 2_f64.powi(i32::from(byte) - 127),
+        ("float8_e4m3fn", _) if byte & 0x7f != 0x7f => (3, 7),
+        ("float8_e4m3fnuz", _) if byte != 0x80 => (3, 8),
+        ("float8_e5m2fnuz", _) if byte != 0x80 => (2, 16),
+        _ => return f64::NAN,
+    };
+    let (exponent, one) = (i32::from(byte & 0x7f) >> fraction_bits, 1 << fraction_bits);
+    let digits = (byte & (one - 1)) + if exponent > 0 { one } else { 0 };
+    let size = f64::from(digits) * 2_f64.powi(exponent.max(1) - bias - fraction_bits);
+    if byte >= 0x80 { -size } else { size }
 }
 
 /// The type that holds a table's values of both.
@@ -97,6 +115,7 @@ pub fn convert(from: DType, source: &[u8], to: DType, target: &mut [u8]) -> Resu
                 "float32" => load(source, reals, |bytes| f32::from_le_bytes(bytes).into()),
                 "float16" => load(source, reals, |bytes| f16::from_le_bytes(bytes).into()),
                 "bfloat16" => load(source, reals, |bytes| bf16::from_le_bytes(bytes).into()),
+                name if is_float8(from) => load(source, reals, |[byte]| float8(name, byte)),
                 _ => with_integer!(from, T => load(source, reals, |b| T::from_le_bytes(b) as f64),
                     return Err(unfit())),
             }

@@ -202,18 +202,20 @@ impl Type {
                 number.dtype = cast_among_fields(number.dtype, cast);
             }
             Kind::List(item, _) => item.settle(cast, slots),
-            Kind::Struct(fields, _) => fields.iter_mut().for_each(|(_, f)| f.settle(cast, slots)),
+            Kind::Struct(fields, _) => fields.iter_mut().for_each(|(_, field)| {
+                field.nullable |= self.nullable;
+                field.settle(cast, slots);
+            }),
             _ => {}
         }
     }
 
     /// A line for each field that is not made of further fields.
-    pub fn summarize(&self, name: String, nullable: bool, into: &mut Vec<Summary>) {
-        let nullable = nullable || self.nullable;
+    pub fn summarize(&self, name: String, into: &mut Vec<Summary>) {
         if let Kind::Struct(fields, _) = &self.kind {
             let dot = if name.is_empty() { "" } else { "." };
             for (part, field) in fields {
-                field.summarize(format!("{name}{dot}{part}"), nullable, into);
+                field.summarize(format!("{name}{dot}{part}"), into);
             }
             return;
         }
@@ -225,7 +227,7 @@ impl Type {
         if let Kind::Number(number) = &inner.kind {
             shape.extend(number.shape.iter().copied().map(Some));
         }
-        into.push(Summary { name, r#type: inner.element(), shape, nullable });
+        into.push(Summary { name, r#type: inner.element(), shape, nullable: self.nullable });
     }
 
     fn element(&self) -> String {
@@ -260,7 +262,10 @@ impl std::fmt::Display for Type {
 
 /// Among named fields, `cast` is for those of its own sort.
 pub fn cast_among_fields(dtype: DType, cast: Option<DType>) -> DType {
-    let sort = |dtype| Class::of(dtype).map(|c| if c.is_integer() { Class::Signed } else { c });
+    let sort = |dtype| match Class::of(dtype) {
+        Some(Class::Unsigned) => Some(Class::Signed),
+        class => class.or(number::is_float8(dtype).then_some(Class::Float)),
+    };
     cast.filter(|&cast| sort(cast) == sort(dtype)).unwrap_or(dtype)
 }
 

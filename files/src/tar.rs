@@ -117,6 +117,7 @@ pub fn outline(input: &Input<'_>) -> Result<Outline> {
     });
     let fields = [(KEY.into(), Type::new(Kind::Text, origin))].into_iter().chain(members).collect();
     Ok(Outline {
+        warnings: Vec::new(),
         schema: Type::new(Kind::Struct(fields, Style::Members), origin),
         unwanted: unwanted.into_iter().map(|(name, _)| name).collect(),
         cuts: cutter.finish(input)?,

@@ -247,8 +247,8 @@ impl Source for PythonSource {
         Description { length, iterable, splits }
     }
 
-    fn start_shard(&mut self, shard: &Shard) {
-        self.files.iter_mut().for_each(|(files, _)| files.start_shard(shard));
+    fn start_shard(&mut self, shard: &Shard, progress: Progress<'_>) {
+        self.files.iter_mut().for_each(|(files, _)| files.start_shard(shard, progress));
     }
 
     fn set_epoch(&mut self, epoch: u64, seed: u64) -> Result<(), Fault> {

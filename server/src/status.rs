@@ -4,6 +4,7 @@ use std::time::Instant;
 
 use shardfeed_proto::{
     VERSION,
+    channel::Catalog,
     v1::{
         Dataset, DatasetState, DatasetStatus, Files, SampleError, StatusResponse, Trainer, Worker,
     },
@@ -33,13 +34,17 @@ pub fn dataset(engine: &Engine, state: &State, pool: PoolId, now: Instant) -> Da
     dataset.workers.sort_by_key(|worker| worker.index);
     let known = &state.datasets[pool.0];
     if engine.config.datasets[pool.0].options.files.is_some() {
-        let bad = known.files.iter().flat_map(|files| &files.catalog.listed.bad_files);
-        let bad_files = bad.map(|bad| SampleError { dataset: dataset.name.clone(), ..bad.clone() });
-        let shuffle_warning =
-            known.files.iter().map(|files| files.catalog.listed.shuffle_warning.as_str()).collect();
-        let (indexed, count) = (known.indexing.done, known.indexing.files);
-        dataset.files =
-            Some(Files { indexed, count, bad_files: bad_files.collect(), shuffle_warning });
+        let none = Catalog::default();
+        let catalog = known.files.as_ref().map_or(&none, |files| &files.catalog.listed);
+        let named =
+            |bad: &SampleError| SampleError { dataset: dataset.name.clone(), ..bad.clone() };
+        dataset.files = Some(Files {
+            indexed: known.indexing.done,
+            count: known.indexing.files,
+            bad_files: catalog.bad_files.iter().map(named).collect(),
+            shuffle_warning: catalog.shuffle_warning.clone(),
+            warnings: catalog.warnings.clone(),
+        });
     }
     match &known.condition {
         Condition::Starting => dataset.set_state(DatasetState::Starting),

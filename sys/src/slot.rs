@@ -24,6 +24,8 @@ pub enum Activity {
     /// Loading all samples in one call.
     Samples,
     Collate,
+    /// Having this block of a file read ahead.
+    Fetch(u32),
     /// Making a lane's earlier batches again. The number only shows that it moves.
     Replay(u32),
 }
@@ -44,6 +46,7 @@ pub enum Termination {
     SentBy(u32),
 }
 
+const FETCH: u32 = 1 << 30;
 const REPLAY: u32 = 1 << 31;
 
 #[repr(C)]
@@ -85,6 +88,7 @@ impl Slot {
                 Activity::Samples => 2,
                 Activity::Collate => 3,
                 Activity::Sample(offset) => 4 + u64::from(offset),
+                Activity::Fetch(block) => u64::from(FETCH | (block % FETCH)),
                 Activity::Replay(count) => u64::from(REPLAY | count),
             };
             u64::from(task) << 32 | stage
@@ -100,6 +104,7 @@ impl Slot {
             2 => Activity::Samples,
             3 => Activity::Collate,
             stage @ REPLAY.. => Activity::Replay(stage - REPLAY),
+            stage @ FETCH.. => Activity::Fetch(stage - FETCH),
             stage => Activity::Sample(stage - 4),
         };
         Some(Position { task: (word >> 32) as u32, activity })

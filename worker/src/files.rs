@@ -64,6 +64,7 @@ impl Files {
             direct: self.shared.is_none(),
             digest: self.index.digest(),
             bad_files: bad_files.collect(),
+            warnings: self.index.warnings.clone(),
             remarks: self.index.remarks(),
             shuffle_warning: self.index.shuffle_warning().unwrap_or_default(),
         }
@@ -129,10 +130,13 @@ impl Source for Files {
         Description { length: Some(self.samples()), ..Description::default() }
     }
 
-    fn start_shard(&mut self, shard: &Shard) {
+    fn start_shard(&mut self, shard: &Shard, progress: Progress<'_>) {
         match &mut self.shared {
             Some(shared) => shared.forget(),
-            None => shard.upcoming.iter().for_each(|&block| self.reader.fetch(block as usize)),
+            None => shard.upcoming.iter().for_each(|&block| {
+                progress.about_to(Activity::Fetch(block));
+                self.reader.fetch(block as usize);
+            }),
         }
     }
 

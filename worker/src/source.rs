@@ -19,7 +19,7 @@ pub trait Source {
     /// With `try_splitting`, an iterable source may use itself up to fill in `splits`.
     fn describe(&mut self, try_splitting: bool) -> Description;
 
-    fn start_shard(&mut self, _shard: &Shard) {}
+    fn start_shard(&mut self, _shard: &Shard, _progress: Progress<'_>) {}
 
     /// Called before the first batch, and whenever a batch has another epoch or seed than the last.
     fn set_epoch(&mut self, epoch: u64, seed: u64) -> Result<(), Fault>;

@@ -84,7 +84,7 @@ impl Worker<'_> {
             self.source.set_epoch(shard.epoch, shard.epoch_seed)?;
         }
         self.epoch = Some((shard.epoch, shard.epoch_seed));
-        self.source.start_shard(shard);
+        self.source.start_shard(shard, progress);
         let mut place = None;
         if let Some(wanted) = &shard.lane {
             place = Place::reach(lane, wanted, !shard.uncollated, &mut *self.source, progress)?;

@@ -105,7 +105,10 @@ impl Prefix {
                 // Some stores answer for a folder as for an empty object.
                 Ok(object) if object.size > 0 => Ok(Found::File(self.listed(object))),
                 // An answer to HEAD has no body to give a refusal's cause, and a listing has.
-                answer => match (client.store.list(Some(&key)).try_next().await, answer) {
+                answer => match (
+                    listing(|| async { client.store.list(Some(&key)).try_next().await }).await,
+                    answer,
+                ) {
                     (Ok(Some(_)), _) => Ok(Found::Folder),
                     (_, Ok(object)) => Ok(Found::File(self.listed(object))),
                     (Ok(None), Err(object_store::Error::NotFound { .. })) => Ok(Found::Nothing),
@@ -118,15 +121,31 @@ impl Prefix {
 
     pub fn walk(&self, matcher: &Matcher) -> Result<Vec<Listed>> {
         let (client, root) = (self.client()?, self.key(Path::new(""))?);
-        let all = client.store.list(Some(&root)).map_ok(|object| self.listed(object));
-        let taken = all.try_filter(|file| future::ready(matcher.takes(&file.path))).try_collect();
-        client.runtime.block_on(taken).map_err(|error| explain(error).at(self.url(Path::new(""))))
+        let files = listing(|| {
+            let all = client.store.list(Some(&root)).map_ok(|object| self.listed(object));
+            all.try_filter(|file| future::ready(matcher.takes(&file.path))).try_collect()
+        });
+        client.runtime.block_on(files).map_err(|error| explain(error).at(self.url(Path::new(""))))
     }
 
     pub fn open(&self, file: &Listed) -> Result<Object> {
         let etag = if let Stamp::ETag(etag) = &file.stamp { etag.clone() } else { None };
         Ok(Object { client: self.client()?, key: self.key(&file.path)?, etag })
     }
+}
+
+/// The library tries a listing again only until its headers have come, and not if its body fails.
+async fn listing<T, F>(list: impl Fn() -> F) -> object_store::Result<T>
+where
+    F: Future<Output = object_store::Result<T>>,
+{
+    for _ in 1..TRIES {
+        match list().await {
+            Err(error) if error.to_string().contains("list response body") => {}
+            result => return result,
+        }
+    }
+    list().await
 }
 
 fn is_anonymous() -> bool {

@@ -157,7 +157,13 @@ pub fn outline(input: &Input<'_>) -> Result<Outline> {
     offsets.reverse();
     while let Some(offset) = offsets.pop() {
         let envelope = match Envelope::read(input.object, offset)? {
-            None if is_stream => break,
+            // Its end marker has 8 bytes.
+            None if is_stream && input.object.size - offset <= 8 => break,
+            None if is_stream => {
+                return Err(damaged(format_args!(
+                    "it goes on after the end of its stream at byte {offset}"
+                )));
+            }
             envelope => envelope.ok_or_else(truncated)?,
         };
         offsets.extend(is_stream.then_some(envelope.body.end));
@@ -197,6 +203,7 @@ pub fn outline(input: &Input<'_>) -> Result<Outline> {
     let probe = |cut: &Cut, sink: Sink<'_>| read(input, &head, &dictionaries, cut, sink);
     let (schema, unwanted) = super::row_type(input, &arrow, leaves, &cuts, probe)?;
     Ok(Outline {
+        warnings: Vec::new(),
         schema,
         unwanted,
         cuts,

@@ -5,6 +5,7 @@
 
 use std::sync::Arc;
 
+use arrow_schema::{DataType, Field, FieldRef};
 use bytes::Bytes;
 use parquet::{
     arrow::{
@@ -116,6 +117,14 @@ pub fn outline(input: &Input<'_>) -> Result<Outline> {
     // Without what differs from file to file, such as pandas's notes.
     let mut arrow = parquet_to_arrow_schema(schema, file.key_value_metadata())?;
     arrow.metadata.clear();
+    // The library panics on a dictionary of booleans, which is what pandas makes of such a category.
+    let plain = |field: &FieldRef| match field.data_type() {
+        DataType::Dictionary(_, values) if **values == DataType::Boolean => {
+            Field::clone(field).with_data_type(DataType::Boolean).into()
+        }
+        _ => field.clone(),
+    };
+    arrow.fields = arrow.fields.iter().map(plain).collect();
     let hint = vec![KeyValue::new(ARROW_SCHEMA_META_KEY.into(), encode_arrow_schema(&arrow))];
     let bare =
         FileMetaData::new(file.version(), 0, None, Some(hint), file.schema_descr_ptr(), None);
@@ -126,6 +135,7 @@ pub fn outline(input: &Input<'_>) -> Result<Outline> {
     let probe = |cut: &Cut, sink: Sink<'_>| read(input, &footer, &chunks, cut, sink);
     let (schema, unwanted) = super::row_type(input, &arrow, leaves, &cuts, probe)?;
     Ok(Outline {
+        warnings: Vec::new(),
         schema,
         unwanted,
         cuts,

@@ -21,6 +21,8 @@ struct Field {
     of: Type,
     rows: u64,
     pieces: Vec<Piece>,
+    /// The count of rows before each empty tensor.
+    gaps: Vec<u64>,
 }
 
 pub struct Chooser<'a> {
@@ -151,13 +153,20 @@ impl<'a> Chooser<'a> {
                     most.max(self.fields.get(self.last_field).map_or(0, |(_, field)| field.rows));
             }
         }
+        let is_list_of =
+            |value: &Value, size| matches!(value, Value::List(items) if items.len() as u64 == size);
         let added = most.saturating_sub(before);
         for (name, view) in vectors {
             match view.dimensions.first() {
                 Some((size, _)) if select.is_none() && heights.contains(size) => {
                     self.rows(view, name)
                 }
-                Some((size, _)) if *size == added => self.add(view, name, Meaning::Row),
+                Some((size, _))
+                    if *size == added
+                        || (*size > 1 && parts.iter().any(|(_, v)| is_list_of(v, *size))) =>
+                {
+                    self.add(view, name, Meaning::Row)
+                }
                 _ => self.tensor(view, name),
             }?;
         }
@@ -199,7 +208,7 @@ impl<'a> Chooser<'a> {
         self.tensors += 1;
         limits::check_elements(self.tensors)?;
         if view.is_empty() {
-            return self.field(name).map(drop);
+            return self.field(name).map(|field| field.gaps.push(field.rows));
         }
         let storage = (self.locate)(view.storage)?;
         view.check(&storage)?;
@@ -231,6 +240,14 @@ impl<'a> Chooser<'a> {
 
     pub fn finish(self) -> Result<Outline> {
         self.check_even("")?;
+        let mut gapped = self.fields.iter().filter(|(_, field)| !field.gaps.is_empty());
+        if let Some((first, Field { gaps, .. })) = gapped.next()
+            && let Some((other, _)) = gapped.find(|(_, field)| field.gaps != *gaps)
+        {
+            return Err(usage!(
+                "{first:?} and {other:?} have empty tensors in different places, so their rows do not pair up"
+            ));
+        }
         let Self { input, unwanted, bytes, .. } = self;
         let rows = self.fields.first().map_or(0, |(_, field)| field.rows);
         let mut layouts: Vec<_> = self.layouts.into_iter().collect();
@@ -266,7 +283,7 @@ impl<'a> Chooser<'a> {
             Some(_) => return Err(usage!("it has both bare tensors and dicts; pick with select")),
         };
         let contents = format::Contents::Tensors(Contents { fields, layouts });
-        Ok(Outline { schema, unwanted, cuts: cuts.collect(), contents })
+        Ok(Outline { warnings: Vec::new(), schema, unwanted, cuts: cuts.collect(), contents })
     }
 }
 

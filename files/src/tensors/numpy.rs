@@ -49,7 +49,7 @@ fn array(mut file: impl Read, storage: usize) -> Result<Value> {
     let bits = plain.size_field().saturating_mul(8);
     let name = match plain.type_char() {
         TypeChar::Bool => "bool".into(),
-        TypeChar::Int | TypeChar::DateTime | TypeChar::TimeDelta => format!("int{bits}"),
+        TypeChar::Int => format!("int{bits}"),
         TypeChar::Uint => format!("uint{bits}"),
         TypeChar::Float => format!("float{bits}"),
         TypeChar::Complex => format!("complex{bits}"),

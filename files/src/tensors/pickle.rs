@@ -16,7 +16,7 @@ use crate::{
 };
 
 /// Bounds memory, at about 16 bytes each.
-const MAX_COST: u64 = 1 << 24;
+const MAX_COST: u64 = 1 << 25;
 
 #[derive(Clone, Copy)]
 pub enum Item {

@@ -94,7 +94,8 @@ impl Host for Torch {
             | ("_codecs", "encode")
             | (
                 "builtins" | "__builtin__",
-                "set" | "frozenset" | "bytes" | "bytearray" | "complex" | "list",
+                "set" | "frozenset" | "bytes" | "bytearray" | "complex" | "list" | "int" | "long"
+                | "float" | "bool" | "str" | "unicode" | "tuple" | "dict",
             ) => Foreign::Plain,
             _ => {
                 return Err(bad!(

@@ -77,10 +77,7 @@ impl Cells {
     }
 
     pub fn add(&mut self, cell: &str) {
-        // Nothing changes text, but for whether it has nulls.
-        if !self.has(TEXT) || cell.is_empty() {
-            self.join(Self::of(cell));
-        }
+        self.join(Self::of(cell));
     }
 
     pub fn join(&mut self, other: Self) {
@@ -93,6 +90,10 @@ impl Cells {
 
     pub fn is_numeric(self) -> bool {
         matches!(self.kind(), Kind::Number(_))
+    }
+
+    pub fn is_text(self) -> bool {
+        self.has(TEXT)
     }
 
     pub fn is_fractional(self) -> bool {
@@ -109,7 +110,7 @@ impl Cells {
         let commas = columns.iter().any(|column| column.has(decimal) && !column.has(TEXT | POINTS));
         for column in columns {
             let thousands = commas && column.has(GROUPED_POINT) && !column.has(POINT);
-            if thousands || (column.has(COMMAS) && (!commas || column.has(POINTS))) {
+            if thousands || (column.has(COMMAS) && (!column.has(decimal) || column.has(POINTS))) {
                 column.0 |= TEXT;
             }
         }
@@ -129,6 +130,36 @@ impl Cells {
 
     pub fn has_nulls(self) -> bool {
         self.has(EMPTY) || (self.has(NOT_AVAILABLE) && self.is_numeric())
+    }
+}
+
+/// Notices a column that is text because of a few cells, such as `#DIV/0!` or `1,200.50`.
+#[derive(Clone, Default)]
+pub struct Oddities {
+    numbers: u64,
+    others: u64,
+    /// With its line.
+    first: Option<(String, u64)>,
+}
+
+impl Oddities {
+    pub fn note(&mut self, cell: &str, sort: Cells, line: impl FnOnce() -> u64) {
+        self.numbers += u64::from(sort.has(NUMBERS));
+        // A postcode or a long id is meant to be text.
+        let odd = sort.is_text() && !cell.trim_ascii().bytes().all(|byte| byte.is_ascii_digit());
+        self.others += u64::from(odd);
+        if self.first.is_none() && (odd || sort.has(GROUPED_COMMA | GROUPED_POINT))
+            || (odd && self.others == 1)
+        {
+            self.first = Some((cell.chars().take(40).collect(), line()));
+        }
+    }
+
+    pub fn warning(&self, column: &str) -> Option<String> {
+        let (cell, line) = self.first.as_ref().filter(|_| self.numbers > self.others)?;
+        Some(format!(
+            "the column {column:?} is read as text, since {cell:?} in line {line} is no plain number"
+        ))
     }
 }
 

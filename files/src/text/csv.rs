@@ -10,9 +10,10 @@ use shardfeed_proto::DType;
 
 use super::{
     Text,
-    cell::{self, Cells},
+    cell::{self, Cells, Oddities},
     header::{self, Header},
     misencoded,
+    quotes::Checked,
 };
 use crate::{
     column::{Column, unexpected},
@@ -24,44 +25,40 @@ use crate::{
 };
 
 const HEAD: u64 = 1 << 20;
-/// A row that is put after the text. The parser takes the end of its input for a closing quote, and
-/// so would silently make one cell of all that follows a stray one. This row would then be in it.
-const END: &[u8] = b"\n\xff\xfe\xfd\xfc\xfb\xfa\xf9\xf8";
 
 struct Rows<'a> {
     reader: csv::Reader<Metered<Box<dyn Read + 'a>, Cell<u64>>>,
     row: ByteRecord,
     /// Lines end with two bytes, of which the parser stops after the first.
     crlf: bool,
+    /// Those that were passed over, and had delimiters.
+    empty_rows: u64,
 }
 
 impl<'a> Rows<'a> {
     fn new(text: impl Read + 'a, delimiter: u8, crlf: bool) -> Self {
-        let text: Box<dyn Read> = Box::new(text.chain(END));
+        let text: Box<dyn Read> = Box::new(text.chain(&b"\n"[..]));
         let metered = Metered::new(text, Cell::new(PIECE), limits::too_long("a row"));
-        Self { reader: header::reader(metered, delimiter), row: ByteRecord::new(), crlf }
+        Self {
+            reader: header::reader(metered, delimiter),
+            row: ByteRecord::new(),
+            crlf,
+            empty_rows: 0,
+        }
     }
 
     /// Moves to the next row that is not blank. False at the end.
     fn advance(&mut self) -> Result<bool> {
         loop {
             self.reader.get_ref().left.set(PIECE);
-            let start = self.reader.position().line();
             let read = self.reader.read_byte_record(&mut self.row).map_err(|error| {
                 let csv::ErrorKind::Io(error) = error.into_kind() else { return unexpected() };
-                Error::from(error).at(format_args!("line {start}"))
+                Error::from(error)
             })?;
-            match self.row.as_slice() {
-                bytes if !read || bytes == &END[1..] => return Ok(false),
-                bytes if bytes.ends_with(END) => {
-                    return Err(bad!(
-                        "a quote in line {} is never closed, so the file is truncated or malformed",
-                        self.line() + u64::from(!self.crlf)
-                    ));
-                }
-                _ if header::is_blank(&self.row) => {}
-                _ => return Ok(true),
+            if !read || !header::is_blank(&self.row) {
+                return Ok(read);
             }
+            self.empty_rows += u64::from(self.row.len() > 1);
         }
     }
 
@@ -77,8 +74,16 @@ impl<'a> Rows<'a> {
     }
 }
 
-fn column_name(name: &str, index: usize) -> String {
-    if name.is_empty() { format!("Unnamed: {index}") } else { name.to_owned() }
+/// As pandas has it, also after a second round trip.
+fn column_name(names: &[String], index: usize) -> String {
+    if !names[index].is_empty() {
+        return names[index].clone();
+    }
+    let mut name = format!("Unnamed: {index}");
+    while names.contains(&name) {
+        name += ".1";
+    }
+    name
 }
 
 pub fn outline(input: &Input<'_>) -> Result<Outline> {
@@ -93,7 +98,8 @@ pub fn outline(input: &Input<'_>) -> Result<Outline> {
     let whole = (head.len() as u64) < HEAD;
     let header = Header::find(&head, whole, input.options.delimiter, is_tsv)?;
 
-    let mut rows = Rows::new(io::Cursor::new(head).chain(reader), header.delimiter, crlf);
+    let text = Checked::new(io::Cursor::new(head).chain(reader), header.delimiter);
+    let mut rows = Rows::new(text, header.delimiter, crlf);
     for _ in 0..=header.titles {
         rows.advance()?;
     }
@@ -106,6 +112,7 @@ pub fn outline(input: &Input<'_>) -> Result<Outline> {
     let (origin, body) = (Origin { file: input.number, line: rows.line() }, end(&rows));
     let mut cutter = Cutter::new(input, offset.is_some(), body);
     let mut columns = vec![Cells::default(); header.names.len()];
+    let mut oddities = vec![Oddities::default(); columns.len()];
     let named = header.names.iter().rposition(|name| !name.is_empty()).map_or(0, |last| last + 1);
     while rows.advance()? {
         let (width, count) = (columns.len(), rows.row.len());
@@ -121,24 +128,34 @@ pub fn outline(input: &Input<'_>) -> Result<Outline> {
             ));
         }
         let mut cells = rows.cells();
-        for column in &mut columns {
-            column.add(cells.next().unwrap_or(Ok(""))?);
+        for (column, oddities) in columns.iter_mut().zip(&mut oddities) {
+            let cell = cells.next().unwrap_or(Ok(""))?;
+            let sort = Cells::of(cell);
+            column.join(sort);
+            oddities.note(cell, sort, || rows.line());
         }
         cutter.row(end(&rows));
     }
     Cells::read_marks(&mut columns, header.delimiter);
 
+    let texts = header.names.iter().zip(&columns).zip(&oddities);
+    let texts = texts.filter(|((name, cells), _)| cells.is_text() && input.options.wants(name));
+    let empty = (rows.empty_rows > 0)
+        .then(|| format!("rows whose cells are all empty are left out: {}", rows.empty_rows));
+    let warnings =
+        texts.filter_map(|((name, _), oddities)| oddities.warning(name)).chain(empty).collect();
     let fields = header.names.iter().zip(columns).enumerate();
     let (wanted, unwanted): (Vec<_>, Vec<_>) = fields
         // A delimiter at the end of each line makes no column.
         .filter(|(_, (name, cells))| !name.is_empty() || !matches!(cells.kind(), Kind::Null))
-        .map(|(index, (name, cells))| {
-            (column_name(name, index), Type::new(Kind::Cells(cells), origin))
+        .map(|(index, (_, cells))| {
+            (column_name(&header.names, index), Type::new(Kind::Cells(cells), origin))
         })
         .partition(|(name, _)| input.options.wants(name));
     Ok(Outline {
         schema: Type::new(Kind::Struct(wanted, Style::Dict), origin),
         unwanted: unwanted.into_iter().map(|(name, _)| name).collect(),
+        warnings,
         cuts: cutter.finish(input)?,
         contents: Contents::Csv {
             header: postcard::to_stdvec(&header).expect("it is plain").into(),
@@ -156,16 +173,17 @@ pub fn decode(input: &Input<'_>, header: &[u8], cut: &Cut, into: &mut Column<'_>
             rows.advance()?;
         }
     }
-    let place = |(index, name): (usize, &String)| {
-        schema::position(into.of.fields(), &column_name(name, index), index)
-    };
-    let places: Vec<_> = header.names.iter().enumerate().map(place).collect();
+    let place =
+        |index| schema::position(into.of.fields(), &column_name(&header.names, index), index);
+    let places: Vec<_> = (0..header.names.len()).map(place).collect();
     while rows.advance()? {
         for (cell, place) in rows.cells().zip(&places) {
             if let Some(place) = place {
                 let at =
                     |error: Error| error.at(format_args!("field {:?}", into.of.fields()[*place].0));
-                add(cell?, &mut into.parts[*place]).map_err(at)?;
+                let cell = cell?;
+                let cell = cell.strip_prefix(' ').filter(|_| header.spaced).unwrap_or(cell);
+                add(cell, &mut into.parts[*place]).map_err(at)?;
             }
         }
         into.end_struct(1)?;

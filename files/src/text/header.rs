@@ -19,6 +19,8 @@ pub struct Header {
     pub titles: usize,
     /// Empty for a column that has none.
     pub names: Vec<String>,
+    /// A space follows each delimiter.
+    pub spaced: bool,
 }
 
 pub fn reader<R: std::io::Read>(text: R, delimiter: u8) -> csv::Reader<R> {
@@ -44,12 +46,18 @@ fn filled(row: &[String]) -> usize {
     row.iter().filter(|cell| !cell.is_empty()).count()
 }
 
+fn is_numeric(rows: &[Vec<String>], column: usize) -> bool {
+    let mut cells = Cells::default();
+    rows.iter().filter_map(|row| row.get(column)).for_each(|cell| cells.add(cell));
+    cells.is_numeric()
+}
+
 impl Sample {
     fn new(head: &[u8], whole: bool, delimiter: u8) -> Self {
         let records = reader(head, delimiter).into_byte_records().map_while(|row| row.ok());
         let cells = |row: csv::ByteRecord| {
             let cells = row.iter().take(limits::FIELDS + 1);
-            cells.map(|cell| String::from_utf8_lossy(cell).trim().into()).collect()
+            cells.map(|cell| String::from_utf8_lossy(cell).trim_end().into()).collect()
         };
         let mut rows: Vec<_> =
             records.filter(|row| !is_blank(row)).take(SAMPLE_ROWS).map(cells).collect();
@@ -65,16 +73,11 @@ impl Sample {
         let is_full = |row: &Vec<String>| row.len() == width && filled(row) >= 2.max(width / 2 + 1);
         let Some(at @ 1..) = self.rows.iter().position(is_full) else { return 0 };
         let (names, below) = (&self.rows[at], &self.rows[at + 1..]);
-        let numbers = |column: usize| {
-            let mut cells = Cells::default();
-            below.iter().filter_map(|row| row.get(column)).for_each(|cell| cells.add(cell));
-            cells.is_numeric()
-        };
         let named = |name: &String| matches!(Cells::of(name).kind(), crate::schema::Kind::Text);
         // A spreadsheet fills a title's row up with empty cells.
         let padded =
             |row: &Vec<String>| row.len() == width && filled(row) == 1 && !row[0].is_empty();
-        let proven = (0..width).any(|column| named(&names[column]) && numbers(column))
+        let proven = (0..width).any(|column| named(&names[column]) && is_numeric(below, column))
             || (self.rows[..at].iter().all(padded) && filled(names) == width);
         if proven && names.iter().all(|name| name.is_empty() || named(name)) { at } else { 0 }
     }
@@ -84,7 +87,22 @@ impl Sample {
         let rows = &self.rows[self.header()..];
         let width = rows.first().map_or(0, Vec::len);
         let fits = |row: &Vec<String>| row.len() >= width && filled(&row[width..]) == 0;
-        (width > 1, rows.iter().all(fits), width)
+        (width > 1, width > 1 && rows.iter().all(fits), width)
+    }
+
+    /// Whether the second row could as well be the header: it is all words, and either stands above
+    /// numbers or is the first of rows that all split into several cells.
+    fn has_doubtful_header(&self) -> bool {
+        let [first, second, below @ ..] = &self.rows[..] else { return false };
+        let words = second.iter().all(|cell| cell.is_empty() || Cells::of(cell).is_text());
+        let heads_numbers = |column: usize| !second[column].is_empty() && is_numeric(below, column);
+        let splits = first.len() == 1
+            && second.len() > 1
+            && below.iter().all(|row| row.len() == second.len());
+        self.header() == 0
+            && words
+            && below.len() > 1
+            && (splits || (0..second.len()).any(heads_numbers))
     }
 }
 
@@ -109,16 +127,30 @@ impl Header {
         }
         samples.sort_by_cached_key(|sample| std::cmp::Reverse(sample.score()));
         let best = &samples[0];
-        if let Some(other) = samples.get(1).filter(|s| s.score() == best.score() && s.score().0) {
+        if let Some(other) = samples.get(1).filter(|s| s.score().1 && s.header() == best.header()) {
             let [one, other] = [best, other].map(|sample| char::from(sample.delimiter));
             return Err(bad!(
                 "its cells may be separated by {one:?} or by {other:?}; pass delimiter"
             ));
         }
+        let rivals = if best.score().0 { &samples[..1] } else { &samples[..] };
+        if given.is_none() && rivals.iter().any(Sample::has_doubtful_header) {
+            return Err(bad!(
+                "its first row may be a title, or its second a row of units; pass header_bytes to \
+                 pass over a title, or delimiter to read it as it is"
+            ));
+        }
         let at = best.header();
-        let names = best.rows.get(at).ok_or_else(|| bad!("it is empty"))?.clone();
+        let row = best.rows.get(at).ok_or_else(|| bad!("it is empty"))?;
+        let spaced = row.len() > 1 && row[1..].iter().all(|name| name.starts_with(' '));
+        let names: Vec<_> = row.iter().map(|name| name.trim().to_owned()).collect();
         check_names(&names)?;
-        Ok(Self { delimiter: best.delimiter, titles: at + usize::from(stated.is_some()), names })
+        Ok(Self {
+            delimiter: best.delimiter,
+            titles: at + usize::from(stated.is_some()),
+            names,
+            spaced,
+        })
     }
 }
 

@@ -109,6 +109,7 @@ impl Observer<'_> {
     }
 
     fn object(&mut self, members: &Members<'_>, of: &mut Type, depth: usize) -> Result<(), Misfit> {
+        limits::check_fields(members.len())?;
         let is_first = !matches!(of.kind, Kind::Struct(..));
         if is_first {
             let empty = Type::new(Kind::Struct(Vec::new(), Style::Dict), self.origin);
@@ -161,7 +162,7 @@ pub fn outline(input: &Input<'_>) -> Result<Outline> {
         })
     })?;
     let (unwanted, cuts) = (observer.unwanted, cutter.finish(input)?);
-    Ok(Outline { schema, unwanted, cuts, contents: Contents::Jsonl })
+    Ok(Outline { warnings: Vec::new(), schema, unwanted, cuts, contents: Contents::Jsonl })
 }
 
 pub fn decode(input: &Input<'_>, cut: &Cut, into: &mut Column<'_>) -> Result<()> {

@@ -4,6 +4,7 @@ pub mod cell;
 pub mod csv;
 mod header;
 pub mod jsonl;
+mod quotes;
 
 use std::io::{self, Read};
 

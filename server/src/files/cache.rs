@@ -66,8 +66,8 @@ pub struct Cache {
     per_job: u64,
     buffer: u64,
     workers: u32,
-    /// Blocks whose decoding has failed. They are tried again only when they are needed.
-    troubled: HashSet<u32>,
+    /// Blocks whose reading has failed. They are tried again only when they are needed.
+    pub troubled: HashSet<u32>,
     /// The weight of all blocks that have ever been decoded.
     pub decoded: u64,
 }
@@ -103,10 +103,6 @@ impl Lease {
         Self { windows, current, ahead, horizon, pinned, needed, claimed: 0, decoding: None }
     }
 
-    pub fn upcoming(&self) -> Vec<u32> {
-        self.ahead.clone().map(|turn| self.windows.block(turn)).collect()
-    }
-
     /// The block that its worker is decoding, if it does not need it yet.
     pub fn reading_ahead(&self) -> Option<u32> {
         let (turn, _) = self.decoding.as_ref().filter(|(turn, _)| !self.needed.contains(turn))?;
@@ -121,11 +117,19 @@ impl Cache {
         Self { epochs, space, weight: 0, per_job, buffer, workers, troubled, decoded: 0 }
     }
 
+    /// The blocks that a shard is to read ahead.
+    pub fn upcoming(&self, lease: &Lease) -> Vec<u32> {
+        let blocks = lease.ahead.clone().map(|turn| lease.windows.block(turn));
+        blocks.filter(|block| !self.troubled.contains(block)).collect()
+    }
+
     /// `None` if there is no such block.
     pub fn need(&mut self, lease: &mut Lease, blocks: &[u32], now: Instant) -> Option<()> {
         lease.needed =
             blocks.iter().map(|&block| lease.windows.turn(block)).collect::<Option<_>>()?;
         lease.claimed = 0;
+        // Or it could wait for a block that it has given up itself.
+        self.settle(lease, false, true);
         lease.needed.clone().into_iter().for_each(|turn| self.pin(lease, turn, now));
         Some(())
     }

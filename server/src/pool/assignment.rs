@@ -94,6 +94,7 @@ impl Assignment {
                     Doing::Item(*samples.get(offset as usize)?)
                 }
                 Activity::Sample(offset) => Doing::Sample(*samples.get(offset as usize)?),
+                Activity::Fetch(block) => return Some((None, Doing::ReadingAhead(block))),
                 Activity::Replay(_) => Doing::Replaying,
                 Activity::Samples => Doing::Samples(samples.len()),
                 Activity::Collate => Doing::Collating(samples.len()),

@@ -25,8 +25,8 @@ pub enum Doing {
     Nothing,
     SetEpoch,
     Replaying,
-    /// Decoding a block that later batches need.
-    ReadingAhead,
+    /// A block that later batches need.
+    ReadingAhead(u32),
     Sample(u64),
     /// Of an iterable dataset, by its number in the lane. It cannot be skipped.
     Item(u64),
@@ -85,7 +85,7 @@ impl Doing {
             Self::Nothing => format!("serving {dataset:?}"),
             Self::SetEpoch => format!("setting the epoch of {dataset:?}"),
             Self::Replaying => format!("catching up with its lane of {dataset:?}"),
-            Self::ReadingAhead => format!("reading ahead in {dataset:?}"),
+            Self::ReadingAhead(_) => format!("reading ahead in {dataset:?}"),
             Self::Sample(sample) => format!("loading sample {sample} of {dataset:?}"),
             Self::Item(item) => format!("loading item {item} of its lane of {dataset:?}"),
             Self::Samples(count) => format!("loading {count} samples of {dataset:?} in one call"),

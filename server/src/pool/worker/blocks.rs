@@ -5,7 +5,10 @@ use std::{io, time::Instant};
 use shardfeed_proto::channel::{Grant, grant, worker_event::Kind};
 
 use super::Worker;
-use crate::files::Step;
+use crate::{
+    files::Step,
+    pool::{assignment::Assignment, report::Doing},
+};
 
 fn out_of_turn() -> io::Error {
     io::Error::other("a request for blocks out of turn")
@@ -53,21 +56,32 @@ impl Worker<'_> {
         self.link.send(&Grant { kind: Some(kind) }, Vec::new());
     }
 
+    /// Returns the blocks to read ahead, if the worker reads rows straight from the files.
+    pub(super) fn start_lease(&mut self, assignment: &Assignment) -> Vec<u32> {
+        self.lease = assignment.plan.lease(&assignment.shard.batches);
+        let direct = self.files.as_ref().filter(|files| files.catalog.listed.direct);
+        let Some((files, lease)) = direct.zip(self.lease.as_ref()) else { return Vec::new() };
+        files.cache.lock().unwrap().upcoming(lease)
+    }
+
     /// `stopped` says that the worker is sure to write no more.
     pub(super) fn end_lease(&mut self, stopped: bool) {
-        if let Some((files, lease)) = self.files.as_ref().zip(self.lease.take()) {
-            files.cache.lock().unwrap().release(lease, stopped);
-            files.changed.send_replace(());
+        let (_, doing) = self.whereabouts();
+        let Some((files, lease)) = self.files.as_ref().zip(self.lease.take()) else { return };
+        let mut cache = files.cache.lock().unwrap();
+        if let Doing::ReadingAhead(block) = doing {
+            cache.troubled.insert(block);
         }
+        cache.release(lease, stopped);
+        files.changed.send_replace(());
     }
 
     /// The file that it is reading.
     pub(super) fn file(&self) -> Option<String> {
         let blocks = &self.files.as_ref()?.catalog;
-        match self.lease.as_ref().and_then(|lease| lease.reading_ahead()) {
-            Some(block) => blocks.file_of_block(block),
-            None => blocks.file_of_sample(self.whereabouts().1.suspect().sample()?),
+        match self.whereabouts().1 {
+            Doing::ReadingAhead(block) => blocks.file_of_block(block).cloned(),
+            doing => blocks.file_of_sample(doing.suspect().sample()?).cloned(),
         }
-        .cloned()
     }
 }

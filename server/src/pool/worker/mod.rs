@@ -159,11 +159,7 @@ impl<'a> Worker<'a> {
         let mut assignment = Assignment::new(shard, plan);
         assignment.message.spare_buffer = self.buffers.offer(assignment.shard.bytes);
         assignment.message.dropped_buffers = self.buffers.take_dropped();
-        self.lease = assignment.plan.lease(&assignment.shard.batches);
-        if self.files.as_ref().is_some_and(|files| files.catalog.listed.direct) {
-            assignment.message.upcoming =
-                self.lease.take().map(|lease| lease.upcoming()).unwrap_or_default();
-        }
+        assignment.message.upcoming = self.start_lease(&assignment);
         self.link.send(&assignment.message, Vec::new());
         self.assignment = Some(assignment);
         self.watchdog.reset();
@@ -257,10 +253,10 @@ impl<'a> Worker<'a> {
 
     /// The batch that it is making, and what it is doing.
     fn whereabouts(&self) -> (Option<u64>, Doing) {
+        if let Some(block) = self.lease.as_ref().and_then(Lease::reading_ahead) {
+            return (None, Doing::ReadingAhead(block));
+        }
         match &self.assignment {
-            _ if self.lease.as_ref().is_some_and(|lease| lease.reading_ahead().is_some()) => {
-                (None, Doing::ReadingAhead)
-            }
             Some(assignment) => assignment.locate(self.slot.position()),
             None if self.ready => (None, Doing::Nothing),
             None if self.seat.seating.forked => (None, Doing::Starting),
