@@ -82,7 +82,8 @@ def lean_build(folder, mark):
     with (TARGET / "test-install.lock").open("w") as lock:
         # All builds leave the library at one path, and maturin packs it after cargo's lock is gone.
         fcntl.flock(lock, fcntl.LOCK_EX)
-        yield ["--profile", "dev", "--locked", "--config", str(folder / "cargo.toml")]
+        config = ["--config", str(folder / "cargo.toml")]
+        yield ["--profile", "dev", "--locked", "--features", "as-tested", *config]
     assert extension_identity() == loaded
 
 

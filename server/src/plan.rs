@@ -16,7 +16,11 @@ use crate::{
     files::{Files, Lease, Windows},
     lane::{Lane, LaneStart},
     order::Order,
+    scheduler::Cohort,
 };
+
+/// How far, in decoded bytes, a rank may get ahead of one that is short of batches.
+const COHORT_SLACK: u64 = 16 << 20;
 
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
@@ -152,6 +156,14 @@ impl Plan {
             Some(_) => self.positions(batch).0,
             None => 0,
         }
+    }
+
+    /// For a source whose workers share decoded blocks.
+    pub fn cohort(&self) -> Option<Cohort> {
+        let windows = self.windows.as_ref().filter(|windows| !windows.blocks.listed.direct)?;
+        let (_, Run { first, stride, .. }) = *self.runs.first()?;
+        let slack = windows.blocks.samples_in(COHORT_SLACK).max(stride.saturating_mul(2)).max(1);
+        Some(Cohort { id: windows.id, origin: first, stride, slack })
     }
 
     /// For a shard of a source made of files.

@@ -78,7 +78,13 @@ pub(crate) struct Opening<'a> {
 impl Opening<'_> {
     pub fn planned(self, plan: Plan, unordered: bool, max_skipped: u64) -> Reading {
         let batches = plan.batches.unwrap_or(0);
-        let demand = Demand { batches, in_order: !unordered, max_skipped, ..Demand::default() };
+        let demand = Demand {
+            batches,
+            in_order: !unordered,
+            max_skipped,
+            cohort: plan.cohort(),
+            ..Demand::default()
+        };
         self.open(|_| plan, demand)
     }
 

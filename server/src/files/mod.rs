@@ -38,11 +38,19 @@ pub struct Blocks {
     pub listed: Catalog,
     /// The first sample of each block, and then the dataset's length.
     firsts: Vec<u64>,
+    pub weight: u64,
 }
 
 impl Blocks {
     fn new(listed: Catalog) -> Self {
-        Self { firsts: running_sums(listed.block_rows.iter().copied()), listed }
+        let weight = listed.block_weights.iter().sum();
+        Self { firsts: running_sums(listed.block_rows.iter().copied()), weight, listed }
+    }
+
+    /// About how many samples weigh this much.
+    pub fn samples_in(&self, weight: u64) -> u64 {
+        let samples = u128::from(self.firsts[self.firsts.len() - 1]);
+        (samples * u128::from(weight) / u128::from(self.weight.max(1))) as u64
     }
 
     pub fn file_of_block(&self, block: u32) -> Option<&String> {

@@ -2,19 +2,24 @@
 //!
 //! The streams of a pool get equal worker time: the next shard goes to the one that has had least.
 //! A stream that was idle starts level with the pool's clock, so it cannot save up. Streams whose
-//! readers are kept waiting go before those that are only making batches ahead.
+//! readers are kept waiting go before those that are only making batches ahead, or that
+//! lead their cohort.
 //!
 //! Pools compete only for memory. Their clocks have nothing to do with each other, so they take
 //! turns.
 
-use std::time::Instant;
+use std::{collections::BTreeMap, time::Instant};
 
-use super::{Action, Care, Running, Scheduler, Shard, StreamId, memory::Claim, stream::Stream};
+use super::{
+    Action, Care, Cohort, Running, Scheduler, Shard, StreamId, memory::Claim, stream::Stream,
+};
 
 /// A stream whose reader is the slower side stops making batches ahead at this many ready bytes or
 /// parcels, but not before it has two parcels for each worker. More would only cool the caches.
 const AHEAD_BYTES: u64 = 32 << 20;
 const AHEAD_PARCELS: usize = 128;
+/// In multiples of a cohort's slack.
+const COHORT_REACH: u64 = 16;
 
 impl<P> Scheduler<P> {
     pub(super) fn dispatch(&mut self, now: Instant) {
@@ -55,8 +60,19 @@ impl<P> Scheduler<P> {
             let streams = self.streams.iter().filter(|(id, stream)| {
                 has_worker(stream) && !refused.contains(id) && self.wants_more(stream)
             });
+            let mut last = BTreeMap::new();
+            for (cohort, position) in streams.clone().filter_map(|(_, stream)| stream.in_cohort()) {
+                last.entry(cohort.id)
+                    .and_modify(|at: &mut u64| *at = position.min(*at))
+                    .or_insert(position);
+            }
+            // One that is very far behind is another job, and is not waited for.
+            let leads = |(cohort, position): (Cohort, u64)| {
+                (1..COHORT_REACH).contains(&((position - last[&cohort.id]) / cohort.slack))
+            };
             let rank = |stream: &Stream<P>| {
-                (stream.is_ahead(now), self.pools[&stream.pool].turn, stream.served)
+                let ahead = stream.is_ahead(now) || stream.in_cohort().is_some_and(leads);
+                (ahead, self.pools[&stream.pool].turn, stream.served)
             };
             streams.min_by_key(|(_, stream)| rank(stream)).map(|(&id, _)| id)
         })

@@ -43,6 +43,18 @@ pub struct Demand {
     /// Each batch follows from the one before, so none is dropped to be made again. Such a stream
     /// must have a pool of one worker.
     pub sequential: bool,
+    pub cohort: Option<Cohort>,
+}
+
+/// Streams with one `id` go through the same decoded blocks, and are kept close to each other.
+#[derive(Clone, Copy, Debug)]
+pub struct Cohort {
+    pub id: u64,
+    /// Batch `k` is at about `origin + k * stride`.
+    pub origin: u64,
+    pub stride: u64,
+    /// How far one may be ahead of another.
+    pub slack: u64,
 }
 
 #[derive(Debug)]

@@ -10,7 +10,7 @@ use std::{
 use shardfeed_proto::v1::Failure;
 
 use super::{
-    Demand, PoolId,
+    Cohort, Demand, PoolId,
     pace::Pace,
     place::{PATIENCE, Place},
     ranges::Ranges,
@@ -104,6 +104,12 @@ impl<P> Stream<P> {
     pub fn todo(&self) -> Option<Range<u64>> {
         let first = self.todo.first()?;
         Some(first.start..first.end.min(self.end())).filter(|range| !range.is_empty())
+    }
+
+    /// With the position of its next shard.
+    pub fn in_cohort(&self) -> Option<(Cohort, u64)> {
+        let (cohort, next) = (self.demand.cohort?, self.todo()?.start);
+        Some((cohort, cohort.origin.saturating_add(next.saturating_mul(cohort.stride))))
     }
 
     /// The lowest batch that is not made yet.
