@@ -28,17 +28,17 @@ pub fn run(host: &Host) -> anyhow::Result<()> {
     };
     let settings = Settings {
         listen: vec![grpc::Address::Tcp(([127, 0, 0, 1], 0).into())],
+        admin: None,
+        policy: Default::default(),
+        log_format: Default::default(),
         buffer: 8 << 20,
         grace: DEFAULT_GRACE,
         datasets: vec![dataset],
     };
     let runtime = tokio::runtime::Runtime::new()?;
-    let (coordinator, listeners) = runtime.block_on(serve::start(settings, host))?;
-    let address = listeners[0].address().to_string();
-    runtime.spawn(grpc::serve(coordinator.clone(), listeners));
-
-    let result = show(&address);
-    runtime.block_on(coordinator.stop());
+    let server = runtime.block_on(serve::start(settings, host))?;
+    let result = show(&server.addresses[0].to_string());
+    runtime.block_on(server.coordinator.stop());
     result
 }
 

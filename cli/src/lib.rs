@@ -1,8 +1,11 @@
 //! The `shardfeed` command. It is a library because the Python wheel runs it too.
 
 mod demo;
+mod health;
+mod init;
 mod inspect;
 pub mod job;
+mod log;
 mod progress;
 mod read;
 mod remote;
@@ -70,7 +73,7 @@ enum Command {
     /// Read one epoch, and print its count, rate and checksum
     Read(read::Flags),
     /// Exit with 0 if a server is serving, and otherwise with 1
-    Health(remote::HealthFlags),
+    Health(health::Flags),
     /// Run a command, label its output, and leave none of its processes behind
     Run(run::Flags),
     #[command(hide = true)]
@@ -87,14 +90,16 @@ pub fn standalone() -> u8 {
 
 /// Runs a command line, given without the program's name, and returns the exit code.
 pub fn main(arguments: Vec<OsString>, host: &Host) -> u8 {
-    let command = match Arguments::try_parse_from([OsString::new()].into_iter().chain(arguments)) {
-        Ok(arguments) => arguments.command,
-        Err(error) => {
-            let _ = error.print();
-            return error.exit_code() as u8;
-        }
-    };
-    let result = execute(command, host);
+    let command =
+        match Arguments::try_parse_from([OsString::new()].into_iter().chain(arguments.clone())) {
+            Ok(arguments) => arguments.command,
+            Err(error) => {
+                let _ = error.print();
+                return error.exit_code() as u8;
+            }
+        };
+    let result =
+        if std::process::id() == 1 { init::run(&arguments, host) } else { execute(command, host) };
     let _ = io::stdout().flush();
     result.unwrap_or_else(|error| {
         let reader_left =
@@ -109,11 +114,11 @@ pub fn main(arguments: Vec<OsString>, host: &Host) -> u8 {
 fn execute(command: Command, host: &Host) -> anyhow::Result<u8> {
     match command {
         Command::Demo => demo::run(host)?,
-        Command::Serve(flags) => serve::run(*flags, host)?,
+        Command::Serve(flags) => return serve::run(*flags, host),
         Command::Status(flags) => status::run(&flags)?,
         Command::Inspect(flags) => inspect::run(*flags)?,
         Command::Read(flags) => read::run(&flags)?,
-        Command::Health(flags) => remote::health(&flags)?,
+        Command::Health(flags) => health::run(&flags)?,
         Command::Run(flags) => return run::run(flags, host),
         Command::Keep { lifeline, adopted } => {
             shardfeed_worker::keeper::run(take_descriptor(lifeline)?, adopted)

@@ -49,7 +49,7 @@ pub struct Flags {
 }
 
 pub fn run(flags: &Flags) -> anyhow::Result<()> {
-    let connection = flags.credentials.connection(&flags.address, flags.reconnect_timeout.0);
+    let connection = flags.credentials.connection(&flags.address, flags.reconnect_timeout.0)?;
     let Flags { batch_size, shuffle, seed, .. } = *flags;
     let options = Options { batch_size: Some(batch_size), shuffle, seed, ..Options::default() };
     let name = flags.name.as_deref().unwrap_or_default();

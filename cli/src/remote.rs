@@ -1,32 +1,49 @@
-//! What the commands that call a server share, and `shardfeed health`.
+//! What the commands that call a server share.
 
-use std::{path::PathBuf, time::Duration};
+use std::{env, path::PathBuf, time::Duration};
 
 use anyhow::ensure;
 use clap::Args;
-use shardfeed_client::{Connection, Remote, Tls, quiet};
+use shardfeed_client::{Connection, Remote, Tls, Token};
 use shardfeed_proto::DEFAULT_ADDRESS;
 
 #[derive(Args, Debug)]
 pub struct Credentials {
+    /// A file with the server's token. SHARDFEED_TOKEN may hold the token itself
+    #[arg(long, env = "SHARDFEED_TOKEN_FILE", value_name = "FILE")]
+    token_file: Option<PathBuf>,
+
     /// Use TLS, and trust the authorities in this PEM file
     #[arg(long, env = "SHARDFEED_TLS_CA", value_name = "FILE")]
     tls_ca: Option<PathBuf>,
 
     /// This client's certificate
-    #[arg(long, env = "SHARDFEED_TLS_CERT", value_name = "FILE", requires_all = ["tls_key", "tls_ca"])]
+    #[arg(long, env = "SHARDFEED_TLS_CERT", value_name = "FILE")]
     tls_cert: Option<PathBuf>,
 
     /// The key of this client's certificate
-    #[arg(long, env = "SHARDFEED_TLS_KEY", value_name = "FILE", requires = "tls_cert")]
+    #[arg(long, env = "SHARDFEED_TLS_KEY", value_name = "FILE")]
     tls_key: Option<PathBuf>,
 }
 
 impl Credentials {
-    pub fn connection(&self, address: &str, reconnect_timeout: Duration) -> Connection {
+    pub fn connection(
+        &self,
+        address: &str,
+        reconnect_timeout: Duration,
+    ) -> anyhow::Result<Connection> {
         let identity = self.tls_cert.clone().zip(self.tls_key.clone());
+        // In a server's own environment these two are the server's, and its socket file has no TLS.
+        let has_part =
+            (self.tls_cert.is_some() || self.tls_key.is_some()) && !address.starts_with("unix:");
+        ensure!(
+            !has_part || (identity.is_some() && self.tls_ca.is_some()),
+            "a client certificate needs all of --tls-ca, --tls-cert and --tls-key"
+        );
         let tls = self.tls_ca.clone().map(|ca| Tls { ca, identity });
-        Connection { reconnect_timeout, tls, ..Connection::to(address) }
+        let text = env::var("SHARDFEED_TOKEN").ok().filter(|text| !text.is_empty());
+        let token = self.token_file.clone().map(Token::File).or(text.map(Token::Text));
+        Ok(Connection { reconnect_timeout, tls, token, ..Connection::to(address) })
     }
 }
 
@@ -43,18 +60,6 @@ pub struct Target {
 
 impl Target {
     pub fn remote(&self) -> anyhow::Result<Remote> {
-        Ok(Remote::new(self.credentials.connection(&self.address, Duration::ZERO))?)
+        Ok(Remote::new(self.credentials.connection(&self.address, Duration::ZERO)?)?)
     }
-}
-
-#[derive(Args, Debug)]
-pub struct HealthFlags {
-    #[command(flatten)]
-    target: Target,
-}
-
-pub fn health(HealthFlags { target }: &HealthFlags) -> anyhow::Result<()> {
-    let serving = target.remote()?.is_serving("", &mut quiet)?;
-    ensure!(serving, "{} is not serving; `shardfeed status` tells why", target.address);
-    Ok(())
 }

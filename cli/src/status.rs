@@ -167,6 +167,8 @@ fn dataset_json(status: &DatasetStatus) -> Value {
         "state": state(dataset.state()),
         "error": dataset.error.as_ref().map(|error| &error.message),
         "samples": dataset.length,
+        "epoch_bytes": dataset.files.as_ref().map(|files| files.epoch_bytes),
+        "decoded_bytes": dataset.files.as_ref().map(|files| files.decoded_bytes),
         "lanes": Some(dataset.lanes).filter(|&lanes| lanes > 0),
         "fingerprint": ready.then_some(&dataset.fingerprint),
         "samples_per_second": status.samples_per_second,

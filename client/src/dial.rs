@@ -5,21 +5,22 @@ use std::{error::Error as _, io, sync::Mutex, time::Duration};
 use hyper_util::rt::TokioIo;
 use serde::{Deserialize, Serialize};
 use tokio::{
-    io::{AsyncRead, AsyncWrite},
+    io::{AsyncBufReadExt, AsyncRead, AsyncWrite, BufReader},
     net::{TcpStream, UnixStream},
     time::timeout,
 };
-use tokio_rustls::rustls::pki_types::ServerName;
+use tokio_rustls::rustls::{self, pki_types::ServerName};
 use tonic::{
-    Code, Status,
+    Code, Request, Status,
     transport::{Channel, Endpoint, Uri},
 };
 
-use crate::{Error, Tls, tls};
+use crate::{Error, Tls, Token, tls};
 
-/// Enough in flight for 10 Gbit/s at a round trip of 10 ms. Each read has a connection to itself,
-/// so one that is not being read blocks no other call.
+/// Enough in flight for 10 Gbit/s at a round trip of 10 ms.
 const WINDOW: u32 = 16 << 20;
+/// As large as HTTP/2 allows, so that calls that are not being read block no other.
+const CONNECTION_WINDOW: u32 = (1 << 31) - 1;
 const FRAME: u32 = 512 << 10;
 
 /// A server that has not answered a ping after this long counts as gone.
@@ -29,17 +30,27 @@ const PING_TIMEOUT: Duration = Duration::from_secs(10);
 /// How to reach a server.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Connection {
-    /// Each is `HOST:PORT` or `unix:PATH`. When one fails, the next is tried.
+    /// Each is `HOST:PORT` or `unix:PATH`. Every address that a name has is a replica.
     pub addresses: Vec<String>,
     /// How long no server may be reachable before a call fails.
     pub reconnect_timeout: Duration,
     pub tls: Option<Tls>,
+    pub token: Option<Token>,
 }
 
 pub(crate) enum Failed {
     /// Trying again may help. The text is the cause.
     ForNow(String),
     ForGood(Error),
+}
+
+impl std::fmt::Display for Failed {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::ForNow(cause) => cause.fmt(f),
+            Self::ForGood(error) => error.fmt(f),
+        }
+    }
 }
 
 impl<E: Into<Error>> From<E> for Failed {
@@ -54,14 +65,24 @@ impl<T: AsyncRead + AsyncWrite + Send + Unpin> Duplex for T {}
 impl Connection {
     pub fn to(address: impl Into<String>) -> Self {
         let reconnect_timeout = Duration::from_secs(120);
-        Self { addresses: vec![address.into()], reconnect_timeout, tls: None }
+        Self { addresses: vec![address.into()], reconnect_timeout, tls: None, token: None }
     }
 
     pub(crate) fn check(&self) -> Result<(), Error> {
         if self.addresses.is_empty() {
             return Err(Error::Invalid("no address was given".into()));
         }
+        self.request(())?;
         self.addresses.iter().try_for_each(|address| uri(address).map(drop))
+    }
+
+    /// With the token, if there is one.
+    pub(crate) fn request<T>(&self, message: T) -> Result<Request<T>, Error> {
+        let mut request = Request::new(message);
+        if let Some(token) = &self.token {
+            request.metadata_mut().insert("authorization", token.header()?);
+        }
+        Ok(request)
     }
 
     /// The time allowed for connecting, and for a call that the server answers at once.
@@ -69,9 +90,10 @@ impl Connection {
         self.reconnect_timeout.clamp(Duration::from_secs(2), Duration::from_secs(5))
     }
 
-    pub(crate) async fn dial(&self, address: &str) -> Result<Channel, Failed> {
+    /// `target` is one of the places that `address` stands for.
+    pub(crate) async fn dial(&self, address: &str, target: &str) -> Result<Channel, Failed> {
         let uri = uri(address)?;
-        let stream = self.in_time(self.secure(address, &uri)).await?;
+        let stream = self.in_time(self.secure(address, target, &uri)).await?;
         // The channel would connect again by itself if it could, but that is the caller's business.
         let stream = Mutex::new(Some(stream));
         let connector = tower::service_fn(move |_| {
@@ -80,7 +102,7 @@ impl Connection {
         });
         let endpoint = Endpoint::from(uri)
             .initial_stream_window_size(WINDOW)
-            .initial_connection_window_size(WINDOW)
+            .initial_connection_window_size(CONNECTION_WINDOW)
             .max_frame_size(FRAME)
             .http2_keep_alive_interval(PING_INTERVAL)
             .keep_alive_timeout(PING_TIMEOUT);
@@ -95,11 +117,27 @@ impl Connection {
         timeout(self.patience(), call).await.map_err(silent)?
     }
 
-    async fn secure(&self, address: &str, uri: &Uri) -> Result<Box<dyn Duplex>, Failed> {
-        let connector = self.tls.as_ref().map(Tls::connector).transpose()?;
-        let stream = open(address).await.map_err(|error| Failed::ForNow(error.to_string()))?;
+    async fn secure(
+        &self,
+        address: &str,
+        target: &str,
+        uri: &Uri,
+    ) -> Result<Box<dyn Duplex>, Failed> {
+        // A server's socket file has no TLS.
+        let tls = self.tls.as_ref().filter(|_| !address.starts_with("unix:"));
+        let connector = tls.map(Tls::connector).transpose()?;
+        let stream = open(target).await.map_err(|error| Failed::ForNow(error.to_string()))?;
         let Some(connector) = connector else { return Ok(stream) };
-        match connector.connect(server_name(uri)?, stream).await {
+        let name = server_name(uri)?;
+        let handshake = async {
+            let mut stream = BufReader::new(connector.connect(name, stream).await?);
+            // In TLS 1.3 a client learns only from its first read whether its certificate will do.
+            if tls.is_some_and(|tls| tls.identity.is_some()) {
+                stream.fill_buf().await?;
+            }
+            io::Result::Ok(stream)
+        };
+        match handshake.await {
             Ok(stream) => Ok(Box::new(stream)),
             Err(error) => Err(match tls::cause(&error) {
                 None => Failed::ForNow(error.to_string()),
@@ -108,6 +146,9 @@ impl Connection {
                      or give the server a certificate"
                 ))
                 .into(),
+                Some(rustls::Error::AlertReceived(alert)) => Error::Unauthenticated(format!(
+                    "{address} refuses this client's certificate ({alert:?}); check tls_cert against the server's --tls-client-ca"
+                )).into(),
                 Some(cause) => Error::Unauthenticated(format!(
                     "the TLS handshake with {address} failed: {cause}; check tls_ca, and that the \
                      server's certificate names this host"
@@ -119,7 +160,7 @@ impl Connection {
 
     /// What a call's error status means. Failures of a dataset do not get here: their report comes
     /// as a message first.
-    pub(crate) async fn judge(&self, address: &str, status: Status) -> Failed {
+    pub(crate) async fn judge(&self, address: &str, target: &str, status: Status) -> Failed {
         let message = status.message();
         Failed::ForGood(match status.code() {
             Code::NotFound => Error::Dataset(format!("{message} (at {address})")),
@@ -127,13 +168,13 @@ impl Connection {
             Code::Unauthenticated | Code::PermissionDenied => {
                 Error::Unauthenticated(format!("{address} refuses this client: {message}"))
             }
-            Code::OutOfRange | Code::ResourceExhausted if status.source().is_none() => {
+            Code::OutOfRange if status.source().is_none() => {
                 Error::Unavailable(format!("{address} refuses: {message}"))
             }
             Code::Unimplemented => Error::Unavailable(format!("{address} is no shardfeed server")),
             // A status with a source was made on this side, from a broken connection.
             _ if status.source().is_none() => return Failed::ForNow(message.to_owned()),
-            _ if self.tls.is_none() && self.speaks_tls(address).await => {
+            _ if self.tls.is_none() && self.speaks_tls(address, target).await => {
                 Error::Unavailable(format!(
                     "{address} speaks TLS, and this client does not; pass tls_ca or set SHARDFEED_TLS_CA"
                 ))
@@ -142,10 +183,10 @@ impl Connection {
         })
     }
 
-    async fn speaks_tls(&self, address: &str) -> bool {
+    async fn speaks_tls(&self, address: &str, target: &str) -> bool {
         let probe = async {
             let name = server_name(&uri(address).ok()?).ok()?;
-            let error = tls::probe().connect(name, open(address).await.ok()?).await.err()?;
+            let error = tls::probe().connect(name, open(target).await.ok()?).await.err()?;
             tls::cause(&error).map(|cause| !tls::is_plaintext_answer(cause))
         };
         timeout(Duration::from_secs(1), probe).await == Ok(Some(true))

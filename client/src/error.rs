@@ -1,6 +1,6 @@
 use shardfeed_proto::v1::{DatasetError, Failure, SampleError, WorkerDied, failure::Kind};
 
-#[derive(Debug, thiserror::Error)]
+#[derive(Clone, Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
     #[error("{0}")]

@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use shardfeed_proto::v1::{ReadRequest, read_response::Kind};
-use tokio::sync::OwnedSemaphorePermit;
 
 use crate::{
     Error, Warning,
@@ -11,9 +10,11 @@ use crate::{
     course::Course,
     memory::Recycler,
     missing::Missing,
+    remote::room::Place,
 };
 
 /// The part of a pass that has not come yet.
+#[derive(Clone)]
 pub struct Wanted {
     /// For the course to complete.
     pub request: ReadRequest,
@@ -26,7 +27,7 @@ pub struct Arrival {
     pub step: Option<(u64, Delivery)>,
     /// Its room among the batches that are fetched ahead.
     #[allow(dead_code, reason = "it is only held")]
-    pub room: Option<OwnedSemaphorePermit>,
+    pub place: Option<Place>,
 }
 
 pub enum Intaken {
@@ -59,7 +60,7 @@ impl Intake {
             Kind::End(_) if wanted.course.steps().is_some() => return Err(out_of_turn()),
             Kind::End(_) => {
                 wanted.missing = Missing::all(0);
-                return Ok(Intaken::Arrival(Arrival { step: None, room: None }));
+                return Ok(Intaken::Arrival(Arrival { step: None, place: None }));
             }
             Kind::Failure(failure) => return Err((*failure).into()),
             Kind::Skipped(skipped) => {
@@ -83,6 +84,6 @@ impl Intake {
         }
         let allowance = &mut wanted.request.max_skipped;
         *allowance = allowance.saturating_sub(delivery.skipped.len() as u64);
-        Ok(Intaken::Arrival(Arrival { step: Some((step, delivery)), room: None }))
+        Ok(Intaken::Arrival(Arrival { step: Some((step, delivery)), place: None }))
     }
 }

@@ -31,6 +31,7 @@ mod pass;
 mod ranks;
 mod remote;
 mod tls;
+mod token;
 mod transport;
 mod watch;
 
@@ -44,4 +45,5 @@ pub use pass::{Offer, Pass, Receipt};
 pub use ranks::{Ranks, Tail};
 pub use remote::Remote;
 pub use tls::Tls;
+pub use token::Token;
 pub use watch::{Warning, Watch, quiet};

@@ -112,7 +112,12 @@ impl Loader {
             let message = format!("batch_size must be from 1 to {MAX_BATCH_SIZE}, not {size}");
             return Err(Error::Invalid(message));
         }
-        let ready = transport.ready(dataset, watch)?;
+        let (ready, replicas) = transport.ready(dataset, watch)?;
+        if options.queue.is_some() && replicas > 1 {
+            let message =
+                format!("a queue lives in one server, but the address has {replicas} replicas");
+            return Err(Error::Invalid(message));
+        }
         let dataset = ready.dataset.unwrap_or_default();
         let batching = (dataset.lanes > 0).then_some(Batching {
             lanes: dataset.lanes,
@@ -273,8 +278,13 @@ impl Loader {
 
     fn refresh(&self, patient: bool, watch: Watch<'_>) -> Result<Vec<Worker>, Error> {
         let deaths_after = self.journal().last_death;
-        let request = DescribeRequest { dataset: self.0.facts.dataset.clone(), deaths_after };
-        let answer = self.0.transport.describe(request, patient, watch)?;
+        let request = DescribeRequest {
+            dataset: self.0.facts.dataset.clone(),
+            deaths_after,
+            windows_of: None,
+        };
+        let answer =
+            self.0.transport.describe(request, &self.0.facts.origin.fingerprint, patient, watch)?;
         for death in answer.deaths {
             if self.journal().note_death(&death) {
                 tell(watch, Some(&Warning::Death(Box::new(death))))?;

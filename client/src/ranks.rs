@@ -140,6 +140,13 @@ impl Schedule {
         }
     }
 
+    /// How many of this rank's batches lie wholly before a position.
+    pub fn steps_before(&self, position: u64) -> u64 {
+        let Run { first, size, stride, count } = self.regular;
+        let regular = position.checked_sub(first + size).map_or(0, |room| room / stride + 1);
+        regular.min(count) + self.last.iter().filter(|(own, _)| own.end <= position).count() as u64
+    }
+
     /// The given steps, as the server is asked for them.
     pub fn runs(&self, steps: Range<u64>) -> impl Iterator<Item = Run> {
         let count = steps.end.min(self.regular.count).saturating_sub(steps.start);

@@ -23,10 +23,15 @@ pub(crate) enum Fetch {
 }
 
 impl Transport {
-    pub fn ready(&self, dataset: &str, watch: Watch<'_>) -> Result<DescribeResponse, Error> {
+    /// With the number of replicas.
+    pub fn ready(
+        &self,
+        dataset: &str,
+        watch: Watch<'_>,
+    ) -> Result<(DescribeResponse, usize), Error> {
         match self {
             Self::Remote(remote) => remote.ready(dataset, watch),
-            Self::Local(service) => local::ready(&**service, watch),
+            Self::Local(service) => Ok((local::ready(&**service, watch)?, 1)),
         }
     }
 
@@ -34,11 +39,12 @@ impl Transport {
     pub fn describe(
         &self,
         request: DescribeRequest,
+        fingerprint: &str,
         patient: bool,
         watch: Watch<'_>,
     ) -> Result<DescribeResponse, Error> {
         match self {
-            Self::Remote(remote) => remote.describe(request, patient, watch),
+            Self::Remote(remote) => remote.describe(&request.dataset, fingerprint, patient, watch),
             Self::Local(service) => service.describe(&request),
         }
     }

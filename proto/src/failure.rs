@@ -109,6 +109,10 @@ impl Failure {
         }
     }
 
+    pub fn one_too_many(self) -> Self {
+        self.with_hint("this is one more than max_skipped allows to be left out")
+    }
+
     /// Replaces the advice of a sample's failure.
     pub fn with_hint(mut self, hint: impl Into<String>) -> Self {
         match &mut self.kind {

@@ -8,6 +8,7 @@ pub mod layout;
 pub mod mix;
 mod status;
 pub mod text;
+pub mod token;
 
 pub use dtype::DType;
 
@@ -41,4 +42,4 @@ pub const ORDER_VERSION: u32 = 1;
 pub const MAX_BATCH_SIZE: u64 = 1 << 22;
 
 /// The most runs in one read.
-pub const MAX_RUNS: usize = 1 << 16;
+pub const MAX_RUNS: usize = 1 << 10;

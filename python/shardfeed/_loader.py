@@ -44,6 +44,7 @@ def connect(
     pin_memory: bool = False,
     progress: bool = False,
     reconnect_timeout: float = 120,
+    token: _Path | None = None,
     tls_ca: _Path | None = None,
     tls_cert: _Path | None = None,
     tls_key: _Path | None = None,
@@ -51,7 +52,8 @@ def connect(
     """Returns a loader for a dataset of `shardfeed serve`, once the dataset is ready.
 
     Args:
-        address: `HOST:PORT` or `unix:PATH`, or a list of them for identical servers.
+        address: `HOST:PORT` or `unix:PATH`, or a list of them. Every address that a name has is
+            used as a replica.
         dataset: Its name. May be left out if the server has only one.
         batch_size: Samples per step and rank. None gives single samples, not collated.
         shuffle: Whether each epoch has an order of its own.
@@ -70,6 +72,8 @@ def connect(
         pin_memory: Whether to put tensors in pinned memory.
         progress: Whether to show a progress bar.
         reconnect_timeout: Seconds without a reachable server before `Unavailable` is raised.
+        token: The server's token, or the `Path` of a file that holds it. By default
+            `SHARDFEED_TOKEN`, or the file that `SHARDFEED_TOKEN_FILE` names.
         tls_ca: Use TLS, trusting the authorities in this PEM file. By default `SHARDFEED_TLS_CA`.
         tls_cert: This client's certificate. By default `SHARDFEED_TLS_CERT`.
         tls_key: The key of that certificate. By default `SHARDFEED_TLS_KEY`.
@@ -90,7 +94,7 @@ def connect(
         pin_memory=pin_memory,
         progress=progress,
     )
-    connection = _connection(address, reconnect_timeout, tls_ca, tls_cert, tls_key)
+    connection = _connection(address, reconnect_timeout, tls_ca, tls_cert, tls_key) | _token(token)
     return Loader(_native.Loader.connect(connection, dataset or "", reading.options), reading, None)
 
 
@@ -111,6 +115,14 @@ def _connection(
         raise ValueError("a client certificate needs all of tls_ca, tls_cert and tls_key")
     addresses = [address] if isinstance(address, str) else list(address)
     return {"addresses": addresses, "reconnect_timeout": reconnect_timeout, **tls}
+
+
+def _token(token: _Path | None) -> dict[str, Any]:
+    if token is None:
+        text, file = (os.getenv(f"SHARDFEED_{name}") or None for name in ("TOKEN", "TOKEN_FILE"))
+        return {"token": None if file else text, "token_file": file}
+    is_text = isinstance(token, str)
+    return {"token": token if is_text else None, "token_file": None if is_text else token}
 
 
 class Loader:

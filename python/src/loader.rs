@@ -4,7 +4,7 @@ use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use pyo3::{exceptions::PyStopIteration, prelude::*};
 use shardfeed_client::{
-    self as client, Connection, Error, Offer, Options, Ranks, Receipt, State, Tls,
+    self as client, Connection, Error, Offer, Options, Ranks, Receipt, State, Tls, Token,
 };
 
 use crate::{
@@ -21,6 +21,8 @@ pub struct Loader(client::Loader);
 struct ConnectionArguments {
     addresses: Vec<String>,
     reconnect_timeout: f64,
+    token: Option<String>,
+    token_file: Option<PathBuf>,
     tls_ca: Option<PathBuf>,
     tls_cert: Option<PathBuf>,
     tls_key: Option<PathBuf>,
@@ -45,6 +47,7 @@ impl From<ConnectionArguments> for Connection {
             addresses: given.addresses,
             reconnect_timeout: Duration::try_from_secs_f64(given.reconnect_timeout)
                 .unwrap_or(Duration::MAX),
+            token: given.token.map(Token::Text).or(given.token_file.map(Token::File)),
             tls: given.tls_ca.map(|ca| Tls { ca, identity }),
         }
     }

@@ -77,6 +77,29 @@ impl Coordinator {
         self.engine.stopping.subscribe()
     }
 
+    pub fn is_stopping(&self) -> bool {
+        self.engine.is_stopping()
+    }
+
+    /// Ends when the coordinator starts to stop.
+    pub fn stopping(&self) -> impl Future<Output = ()> + use<> {
+        let mut changes = self.changes();
+        async move { drop(changes.wait_for(|&stopping| stopping).await) }
+    }
+
+    pub(crate) fn engine(&self) -> &Engine {
+        &self.engine
+    }
+
+    /// The average over what has been sent, or 0.
+    pub(crate) fn sample_bytes(&self, dataset: &str) -> f64 {
+        let Ok(pool) = self.find(dataset) else { return 0.0 };
+        self.engine.with(|state, _| {
+            let dataset = &state.datasets[pool.0];
+            dataset.bytes.total() / dataset.samples.total().max(1.0)
+        })
+    }
+
     pub fn conditions(&self) -> Vec<(&str, Condition)> {
         let names = self.engine.config.datasets.iter().map(|dataset| dataset.name.as_str());
         self.engine.with(|state, _| {
@@ -112,6 +135,9 @@ impl Coordinator {
 
     pub fn describe(&self, request: &DescribeRequest) -> Result<DescribeResponse, Refusal> {
         let pool = self.find(&request.dataset)?;
+        let files = self.engine.with(|state, _| state.datasets[pool.0].files.clone());
+        let window_starts =
+            request.windows_of.zip(files).map(|(epoch, files)| files.window_starts(epoch));
         Ok(self.engine.with(|state, now| {
             let deaths = &state.datasets[pool.0].deaths;
             DescribeResponse {
@@ -121,6 +147,7 @@ impl Coordinator {
                     .cloned()
                     .collect(),
                 last_death: Some(deaths.last()),
+                window_starts: window_starts.unwrap_or_default(),
             }
         }))
     }
@@ -143,7 +170,13 @@ impl Coordinator {
         let (engine, pool) = (&self.engine, self.find(&request.dataset)?);
         let (length, lanes) = self.check(pool, &request.fingerprint)?;
         let open = |label: String| {
-            let opening = Opening { engine, pool, label, deaths_after: request.deaths_after };
+            let opening = Opening {
+                engine,
+                pool,
+                label,
+                deaths_after: request.deaths_after,
+                trainer: request.trainer,
+            };
             Ok::<Box<dyn Read>, Refusal>(match lanes {
                 Some(lanes) => Box::new(self.iterations.read(opening, request, lanes)?),
                 None => {
@@ -165,7 +198,8 @@ impl Coordinator {
     pub fn read_direct(&self, read: &Direct) -> Result<Reading, Refusal> {
         let (engine, pool) = (&self.engine, self.find("")?);
         self.check(pool, "")?;
-        Ok(Opening { engine, pool, label: String::new(), deaths_after: None }.direct(read))
+        Ok(Opening { engine, pool, label: String::new(), deaths_after: None, trainer: None }
+            .direct(read))
     }
 
     fn condition(&self, pool: PoolId) -> Condition {

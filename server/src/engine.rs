@@ -16,7 +16,7 @@ use tokio::sync::{mpsc, watch};
 use crate::{
     Condition, Config,
     buffers::{Batches, Spares},
-    dataset::Dataset,
+    dataset::{Dataset, Waiting},
     files::Demand,
     ids::{PoolId, StreamId, WorkerId},
     meter::{Rate, Share},
@@ -59,6 +59,8 @@ pub struct Reader {
     pub supplied: u64,
     pub samples: Rate,
     pub waiting: Share,
+    /// It is one of many that make up a pass, whose trainer says how long it waits.
+    pub is_part: bool,
 }
 
 pub struct Worker {
@@ -78,6 +80,13 @@ pub enum Order {
 }
 
 impl Reader {
+    pub fn time(&self, now: Instant) -> Waiting {
+        match self.is_part {
+            true => Waiting::default(),
+            false => Waiting { seconds: self.waiting.age(now), waited: self.waiting.total(now) },
+        }
+    }
+
     pub fn wake(&mut self) {
         if let Some(waker) = self.waker.take() {
             waker.wake();

@@ -1,6 +1,7 @@
 //! The coordinator: it works out the order, schedules shards, supervises the pools of workers, and
 //! serves their batches over gRPC.
 
+pub mod admin;
 mod buffers;
 mod config;
 mod coordinator;

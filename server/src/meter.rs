@@ -15,15 +15,21 @@ pub struct Rate {
     start: Instant,
     updated: Instant,
     sum: f64,
+    total: f64,
 }
 
 impl Rate {
     pub fn new(now: Instant) -> Self {
-        Self { start: now, updated: now, sum: 0.0 }
+        Self { start: now, updated: now, sum: 0.0, total: 0.0 }
     }
 
     pub fn add(&mut self, amount: f64, now: Instant) {
         (self.sum, self.updated) = (self.sum * fade(self.updated, now) + amount, now);
+        self.total += amount;
+    }
+
+    pub fn total(&self) -> f64 {
+        self.total
     }
 
     pub fn get(&self, now: Instant) -> f64 {
@@ -38,19 +44,32 @@ impl Rate {
 pub struct Share {
     seconds: Rate,
     on: bool,
+    /// The seconds for which it was the case, up to the last change.
+    total: f64,
 }
 
 impl Share {
     pub fn new(now: Instant) -> Self {
-        Self { seconds: Rate::new(now), on: false }
+        Self { seconds: Rate::new(now), on: false, total: 0.0 }
     }
 
     pub fn set(&mut self, on: bool, now: Instant) {
         if on != self.on {
+            self.total = self.total(now);
             let weight = WINDOW_SECONDS * (1.0 - fade(self.seconds.updated, now));
             self.seconds.add(if self.on { weight } else { 0.0 }, now);
             self.on = on;
         }
+    }
+
+    pub fn total(&self, now: Instant) -> f64 {
+        let open = now.saturating_duration_since(self.seconds.updated).as_secs_f64();
+        self.total + if self.on { open } else { 0.0 }
+    }
+
+    /// Seconds since it was made.
+    pub fn age(&self, now: Instant) -> f64 {
+        now.saturating_duration_since(self.seconds.start).as_secs_f64()
     }
 
     pub fn get(mut self, now: Instant) -> f64 {

@@ -9,7 +9,7 @@ use std::{
 
 use shardfeed_proto::{
     channel::{Checkpoint, Task},
-    v1::{Batch, DeathId, End, Skipped, read_response::Kind},
+    v1::{Batch, DeathId, End, Skipped, TrainerTime, read_response::Kind},
 };
 use tokio::sync::watch;
 
@@ -73,6 +73,7 @@ pub(crate) struct Opening<'a> {
     pub pool: PoolId,
     pub label: String,
     pub deaths_after: Option<DeathId>,
+    pub trainer: Option<TrainerTime>,
 }
 
 impl Opening<'_> {
@@ -106,11 +107,12 @@ impl Opening<'_> {
     }
 
     fn open(self, plan: impl FnOnce(StreamId) -> Plan, demand: Demand) -> Reading {
-        let Self { engine, pool, label, deaths_after } = self;
+        let Self { engine, pool, label, deaths_after, trainer } = self;
         engine.with(|state, now| {
             let id = StreamId(state.new_id());
             let plan = Arc::new(plan(id));
-            let dataset = &state.datasets[pool.0];
+            let dataset = &mut state.datasets[pool.0];
+            trainer.into_iter().for_each(|time| dataset.note_trainer(time, now));
             let (mut crew, mut seat) = (pool, None);
             if let Some(index) = plan.lane.as_ref().map(|lane| lane.index()) {
                 crew = dataset.crews.get(index as usize).copied().unwrap_or_else(|| {
@@ -137,6 +139,7 @@ impl Opening<'_> {
                 supplied: 0,
                 samples: Rate::new(now),
                 waiting: Share::new(now),
+                is_part: trainer.is_some(),
             };
             state.readers.insert(id, reader);
             Reading {
@@ -212,6 +215,7 @@ impl Reading {
             state.scheduler.advance(self.id, now);
             let dataset = &mut state.datasets[reader.pool.0];
             dataset.samples.add(made.samples as f64, now);
+            dataset.batches += 1;
             dataset.bytes.add(made.size as f64, now);
             reader.samples.add(made.samples as f64, now);
             reader.sent += 1;
@@ -231,7 +235,10 @@ impl Drop for Reading {
     fn drop(&mut self) {
         self.engine.with(|state, now| {
             state.scheduler.close(self.id, now);
-            state.readers.remove(&self.id);
+            if let Some(reader) = state.readers.remove(&self.id) {
+                let dataset = &mut state.datasets[reader.pool.0];
+                dataset.trainers = dataset.trainers + reader.time(now);
+            }
         });
     }
 }

@@ -44,6 +44,8 @@ pub fn dataset(engine: &Engine, state: &State, pool: PoolId, now: Instant) -> Da
             bad_files: catalog.bad_files.iter().map(named).collect(),
             shuffle_warning: catalog.shuffle_warning.clone(),
             warnings: catalog.warnings.clone(),
+            epoch_bytes: known.files.as_ref().map_or(0, |files| files.catalog.weight),
+            decoded_bytes: known.files.as_ref().map_or(0, |files| files.decoded()),
         });
     }
     match &known.condition {
@@ -64,13 +66,18 @@ pub fn dataset(engine: &Engine, state: &State, pool: PoolId, now: Instant) -> Da
 pub fn server(engine: &Engine, state: &State, now: Instant) -> StatusResponse {
     let datasets = state.datasets.iter().enumerate().map(|(index, known)| {
         let readers = state.readers.values().filter(|reader| reader.pool == PoolId(index));
+        let [seconds, waited] = known.reported.map(|rate| rate.get(now));
         let trainers = readers.map(|reader| Trainer {
             peer: reader.label.clone(),
             epoch: reader.plan.epoch,
             batches_sent: reader.sent,
             batches: reader.plan.batches.unwrap_or(0),
             samples_per_second: reader.samples.get(now),
-            waiting: reader.waiting.get(now),
+            waiting: if reader.is_part {
+                waited / seconds.max(f64::MIN_POSITIVE)
+            } else {
+                reader.waiting.get(now)
+            },
         });
         DatasetStatus {
             dataset: Some(dataset(engine, state, PoolId(index), now)),

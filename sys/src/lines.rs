@@ -77,6 +77,13 @@ pub fn printable(text: &str) -> String {
     result
 }
 
+/// The time, the label and the text of a line that starts with a [`prefix`].
+pub fn split_prefix(line: &str) -> (&str, &str, &str) {
+    let (time, rest) = line.split_once(" [").unwrap_or(("", line));
+    let (label, rest) = rest.split_once("]<").unwrap_or(("", rest));
+    (time, label, rest.split_once(">: ").map_or(rest, |(_, text)| text))
+}
+
 /// What goes before each line: `TIME [label]<stream>: `.
 pub fn prefix(label: &str, stream: Stream) -> String {
     format!("{} [{label}]<{stream}>: ", humantime::format_rfc3339_millis(SystemTime::now()))

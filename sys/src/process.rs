@@ -135,6 +135,12 @@ pub fn new_session(command: &mut Command) {
     unsafe { command.pre_exec(|| Ok(nix::unistd::setsid().map(drop)?)) };
 }
 
+/// Has `command` start with no signal blocked, whatever this thread blocks.
+pub fn unblock_signals(command: &mut Command) {
+    // SAFETY: `sigprocmask` may be called between fork and exec.
+    unsafe { command.pre_exec(|| Ok(nix::sys::signal::SigSet::empty().thread_set_mask()?)) };
+}
+
 /// "SIGSEGV" for 11.
 pub fn signal_name(signal: i32) -> String {
     Signal::try_from(signal).map_or_else(|_| format!("signal {signal}"), |name| name.to_string())

@@ -1,7 +1,11 @@
-//! Calls to a server, made on the background thread and tried again while it is away.
+//! Calls to servers, made on the background thread and tried again while they are away.
 
+mod fleet;
 mod read;
-mod retry;
+pub(crate) mod room;
+mod span;
+mod spread;
+mod survey;
 
 use std::{
     sync::{Arc, Mutex},
@@ -9,25 +13,27 @@ use std::{
 };
 
 use shardfeed_proto::v1::{
-    DatasetState, DescribeRequest, DescribeResponse, StatusRequest, StatusResponse,
-    feed_service_client::FeedServiceClient,
+    DescribeResponse, StatusRequest, StatusResponse, feed_service_client::FeedServiceClient,
 };
 use tonic::{Response, Status, transport::Channel};
 use tonic_health::pb::{HealthCheckRequest, health_check_response, health_client::HealthClient};
 
-use self::retry::Retry;
+use self::{
+    fleet::{Fleet, Health},
+    survey::{Replica, Survey},
+};
 use crate::{
-    Connection, Error, Warning, Watch,
+    Connection, Error, Watch,
     background::{Background, ProcessLocal, Reporter, Task, closed},
     dial::Failed,
     intake::{Arrival, Wanted},
-    memory::Recycler,
 };
 
-/// How long a dataset may be building before the user is told what the wait is for.
-const SLOW_BUILD: Duration = Duration::from_secs(10);
+const POLL: Duration = Duration::from_millis(100);
+/// How long the other replicas get to answer once one is ready, so that all have a vote.
+const VOTING: Duration = Duration::from_secs(1);
 
-/// A server, or several that stand in for each other.
+/// A server, or several replicas.
 #[derive(Debug)]
 pub struct Remote {
     connection: Connection,
@@ -35,16 +41,7 @@ pub struct Remote {
     live: Mutex<Option<Live>>,
 }
 
-type Live = ProcessLocal<(Background, Arc<Link>)>;
-
-/// What the background tasks of one process share.
-#[derive(Debug)]
-struct Link {
-    connection: Connection,
-    /// Which address is in use, and the connection for calls other than reads.
-    current: Mutex<(usize, Option<Channel>)>,
-    recycler: Arc<Recycler>,
-}
+type Live = ProcessLocal<(Background, Arc<Fleet>)>;
 
 impl Remote {
     /// Nothing is connected until the first call.
@@ -62,67 +59,84 @@ impl Remote {
         self.live.lock().unwrap().take();
     }
 
+    /// Of the first address, which is tried once.
     pub fn status(&self, watch: Watch<'_>) -> Result<StatusResponse, Error> {
-        let call =
-            |channel| async { FeedServiceClient::new(channel).status(StatusRequest {}).await };
-        self.call(self.connection.reconnect_timeout, call, watch)
+        let request = self.connection.request(StatusRequest {})?;
+        self.once(|channel| async { FeedServiceClient::new(channel).status(request).await }, watch)
     }
 
     /// Asks `grpc.health.v1` about a dataset or, with an empty name, about the server.
     pub fn is_serving(&self, dataset: &str, watch: Watch<'_>) -> Result<bool, Error> {
         let request = HealthCheckRequest { service: dataset.into() };
-        let call = move |channel| {
-            let request = request.clone();
-            async { HealthClient::new(channel).check(request).await }
-        };
-        let answer = self.call(self.connection.reconnect_timeout, call, watch)?;
+        let answer =
+            self.once(|channel| async { HealthClient::new(channel).check(request).await }, watch)?;
         Ok(answer.status() == health_check_response::ServingStatus::Serving)
     }
 
-    /// Describes a dataset as it is now. Unless `patient`, the server is tried only once.
+    /// The workers of all replicas as they are now, and the deaths that are news. Unless `patient`, each
+    /// is tried only once.
     pub(crate) fn describe(
         &self,
-        request: DescribeRequest,
+        dataset: &str,
+        fingerprint: &str,
         patient: bool,
         watch: Watch<'_>,
     ) -> Result<DescribeResponse, Error> {
         let timeout = if patient { self.connection.reconnect_timeout } else { Duration::ZERO };
-        self.call(timeout, move |channel| describe(channel, request.clone()), watch)
+        let task = self.spawn(|fleet, reporter| {
+            let mut survey = Survey::new(fleet, dataset, fingerprint, timeout);
+            async move { gather(&mut survey, &reporter).await.map(|all| reporter.send(all)) }
+        });
+        task?.next(watch)
     }
 
-    /// Describes a dataset once it is ready.
-    pub(crate) fn ready(&self, dataset: &str, watch: Watch<'_>) -> Result<DescribeResponse, Error> {
-        let dataset = dataset.to_owned();
-        let task = self.spawn(|link, reporter| async move {
-            let mut retry = Retry::new(link.connection.reconnect_timeout);
-            link.ready(&dataset, &mut retry, &reporter).await.map(|ready| reporter.send(ready))
+    /// Describes a dataset once it is ready, as most of the replicas have it, and counts those.
+    pub(crate) fn ready(
+        &self,
+        dataset: &str,
+        watch: Watch<'_>,
+    ) -> Result<(DescribeResponse, usize), Error> {
+        let task = self.spawn(|fleet, reporter| {
+            let mut survey = Survey::new(fleet, dataset, "", self.connection.reconnect_timeout);
+            async move { vote(&mut survey, &reporter).await.map(|elected| reporter.send(elected)) }
         });
         task?.next(watch)
     }
 
     pub(crate) fn read(&self, wanted: Wanted) -> Result<Task<Arrival>, Error> {
-        self.spawn(|link, reporter| read::read(link, wanted, reporter))
+        self.spawn(|fleet, reporter| read::read(fleet, wanted, reporter))
     }
 
-    fn call<T: Send + 'static, F>(
+    fn once<T: Send + 'static, F>(
         &self,
-        timeout: Duration,
-        call: impl Fn(Channel) -> F + Send + Sync + 'static,
+        call: impl FnOnce(Channel) -> F + Send + 'static,
         watch: Watch<'_>,
     ) -> Result<T, Error>
     where
         F: Future<Output = Result<Response<T>, Status>> + Send,
     {
-        let task = self.spawn(|link, reporter| async move {
-            let answer = link.call(&call, &mut Retry::new(timeout), &reporter).await;
-            answer.map(|answer| reporter.send(answer))
+        let task = self.spawn(|fleet, reporter| async move {
+            let (connection, address) = (&fleet.connection, &fleet.connection.addresses[0]);
+            let attempt = async {
+                let channel = connection.dial(address, address).await?;
+                match connection.in_time(async { Ok(call(channel).await) }).await? {
+                    Ok(response) => Ok(response.into_inner()),
+                    Err(status) => Err(connection.judge(address, address, status).await),
+                }
+            };
+            attempt.await.map(|answer| reporter.send(answer)).map_err(|failed| match failed {
+                Failed::ForNow(cause) => {
+                    survey::unavailable(&format!("cannot reach {address}: {cause}"), Duration::ZERO)
+                }
+                Failed::ForGood(error) => error,
+            })
         });
         task?.next(watch)
     }
 
     fn spawn<T: Send + 'static, F>(
         &self,
-        work: impl FnOnce(Arc<Link>, Reporter<T>) -> F,
+        work: impl FnOnce(Arc<Fleet>, Reporter<T>) -> F,
     ) -> Result<Task<T>, Error>
     where
         F: Future<Output = Result<(), Error>> + Send + 'static,
@@ -132,121 +146,95 @@ impl Remote {
         if live.get().is_none() {
             *live = start(&self.connection)?;
         }
-        let (background, link) = live.get().expect("it was started in this process");
-        Ok(background.spawn(|reporter| work(link.clone(), reporter)))
+        let (background, fleet) = live.get().expect("it was started in this process");
+        Ok(background.spawn(|reporter| work(fleet.clone(), reporter)))
     }
 }
 
 fn start(connection: &Connection) -> Result<Live, Error> {
     let background = Background::start()
         .map_err(|error| Error::Other(format!("cannot start a thread for the network: {error}")))?;
-    let (current, recycler) = Default::default();
-    let link = Link { connection: connection.clone(), current, recycler };
-    Ok(ProcessLocal::new((background, Arc::new(link))))
+    Ok(ProcessLocal::new((background, Arc::new(Fleet::new(connection.clone())))))
 }
 
-async fn describe(
-    channel: Channel,
-    request: DescribeRequest,
-) -> Result<Response<DescribeResponse>, Status> {
-    FeedServiceClient::new(channel).describe(request).await
-}
-
-impl Link {
-    fn address(&self) -> &str {
-        &self.connection.addresses[self.current.lock().unwrap().0]
-    }
-
-    /// Moves on to the next address, and waits as `retry` says.
-    async fn recover<T>(
-        &self,
-        failed: Failed,
-        retry: &mut Retry,
-        reporter: &Reporter<T>,
-    ) -> Result<(), Error> {
-        let cause = match failed {
-            Failed::ForGood(error) => return Err(error),
-            Failed::ForNow(cause) => format!("cannot reach {}: {cause}", self.address()),
+/// Ranks that see the same replicas elect the same fingerprint.
+async fn vote<T>(
+    survey: &mut Survey,
+    reporter: &Reporter<T>,
+) -> Result<(DescribeResponse, usize), Error> {
+    let mut opened = None;
+    loop {
+        let replicas = survey.usable(reporter);
+        let all_heard = {
+            let state = survey.fleet.state();
+            state.names.iter().all(|name| name.checked.is_some())
+                && state.members.iter().all(|m| m.checked.is_some())
         };
-        let addresses = self.connection.addresses.len();
+        let votes = |one: &&Replica| {
+            replicas
+                .iter()
+                .filter(|other| other.dataset().fingerprint == one.dataset().fingerprint)
+                .count()
+        };
+        // Of equals, this gives the last.
+        match replicas.iter().rev().max_by_key(votes) {
+            None => survey.endure(reporter)?,
+            Some(elected)
+                if all_heard || opened.get_or_insert_with(Instant::now).elapsed() > VOTING =>
+            {
+                survey.keep_to(&elected.dataset().fingerprint);
+                survey.usable(reporter);
+                return Ok(((*elected.answer).clone(), replicas.len()));
+            }
+            Some(_) => {}
+        }
+        survey.pause(POLL).await;
+    }
+}
+
+async fn gather<T>(survey: &mut Survey, reporter: &Reporter<T>) -> Result<DescribeResponse, Error> {
+    let (fleet, asked) = (survey.fleet.clone(), Instant::now());
+    let connected = |fleet: &Fleet| {
+        fleet
+            .state()
+            .members
+            .iter()
+            .filter(|m| m.channel.is_some())
+            .map(|m| m.id)
+            .collect::<Vec<_>>()
+    };
+    connected(&fleet).into_iter().for_each(|id| fleet.with(id, |member| member.due = Some(asked)));
+    loop {
+        survey.pause(POLL).await;
+        survey.usable(reporter);
         {
-            let mut current = self.current.lock().unwrap();
-            *current = ((current.0 + 1) % addresses, None);
-        }
-        retry.wait(&cause, addresses, reporter).await
-    }
-
-    async fn call<T, U, F>(
-        &self,
-        call: &impl Fn(Channel) -> F,
-        retry: &mut Retry,
-        reporter: &Reporter<U>,
-    ) -> Result<T, Error>
-    where
-        F: Future<Output = Result<Response<T>, Status>>,
-    {
-        loop {
-            let kept = self.current.lock().unwrap().1.take();
-            let (reused, start) = (kept.is_some(), Instant::now());
-            match self.call_once(kept, call).await {
-                Ok(answer) => return Ok(answer),
-                // The connection may be from before a restart, which says nothing about now.
-                Err(Failed::ForNow(_)) if reused => {}
-                Err(failed) => {
-                    retry.away_since(start);
-                    self.recover(failed, retry, reporter).await?;
-                }
+            let mut state = fleet.state();
+            let mut answered: Vec<_> =
+                state.members.iter_mut().filter(|m| m.channel.is_some()).collect();
+            // A probe that was under way may have missed what has just happened.
+            let stale = answered.iter_mut().filter(|member| member.checked < Some(asked));
+            if stale.map(|member| member.due = Some(asked)).count() > 0 {
+                continue;
+            }
+            let serving = answered.iter().filter(|member| {
+                !matches!(member.health, Health::Refusing(Error::StateMismatch(_)))
+            });
+            let mut answers: Vec<_> = serving.filter_map(|member| member.answer.clone()).collect();
+            answers.sort_by_key(|answer| answer.last_death.map(|id| id.instance));
+            answers.dedup_by_key(|answer| answer.last_death.map(|id| id.instance));
+            if let Some(first) = answers.first() {
+                let mut all = DescribeResponse {
+                    deaths: std::mem::take(&mut state.deaths),
+                    ..(**first).clone()
+                };
+                let workers = answers
+                    .iter()
+                    .flat_map(|answer| &answer.dataset)
+                    .flat_map(|d| d.workers.clone());
+                all.dataset.get_or_insert_default().workers = workers.collect();
+                return Ok(all);
             }
         }
-    }
-
-    async fn call_once<T, F>(
-        &self,
-        kept: Option<Channel>,
-        call: &impl Fn(Channel) -> F,
-    ) -> Result<T, Failed>
-    where
-        F: Future<Output = Result<Response<T>, Status>>,
-    {
-        let (connection, address) = (&self.connection, self.address());
-        let channel = match kept {
-            Some(channel) => channel,
-            None => connection.dial(address).await?,
-        };
-        match connection.in_time(async { Ok(call(channel.clone()).await) }).await? {
-            Ok(response) => {
-                self.current.lock().unwrap().1 = Some(channel);
-                Ok(response.into_inner())
-            }
-            Err(status) => Err(connection.judge(address, status).await),
-        }
-    }
-
-    /// A server that answers is not away, so a build may take any time.
-    async fn ready<T>(
-        &self,
-        name: &str,
-        retry: &mut Retry,
-        reporter: &Reporter<T>,
-    ) -> Result<DescribeResponse, Error> {
-        let request = DescribeRequest { dataset: name.into(), deaths_after: None };
-        let (start, mut warned) = (Instant::now(), false);
-        loop {
-            let answer =
-                self.call(&|channel| describe(channel, request.clone()), retry, reporter).await?;
-            let dataset = answer.dataset.clone().unwrap_or_default();
-            match dataset.state() {
-                DatasetState::Ready => return Ok(answer),
-                DatasetState::Failed => return Err(dataset.error.unwrap_or_default().into()),
-                DatasetState::Starting | DatasetState::Unspecified => retry.reset(),
-            }
-            if start.elapsed() > SLOW_BUILD && !std::mem::replace(&mut warned, true) {
-                let text = format!("waiting for {} to build {:?}", self.address(), dataset.name);
-                reporter.warn(Warning::Other(text));
-            }
-            let pause =
-                (start.elapsed() / 20).clamp(Duration::from_millis(10), Duration::from_secs(1));
-            tokio::time::sleep(pause).await;
-        }
+        survey.endure(reporter)?;
     }
 }

@@ -1,86 +1,278 @@
-//! Fetches the steps of a pass ahead of the trainer, over as many connections as it takes.
+//! Fetches the steps of a pass ahead of the trainer, from as many replicas as there are, and puts them
+//! back in order.
 
-use std::sync::Arc;
-
-use shardfeed_proto::v1::{feed_service_client::FeedServiceClient, read_response::Kind};
-use tokio::sync::Semaphore;
-
-use super::{Link, retry::Retry};
-use crate::{
-    Error,
-    background::Reporter,
-    dial::Failed,
-    intake::{Arrival, Intake, Intaken, Wanted},
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, Mutex, MutexGuard},
+    time::{Duration, Instant},
 };
 
-/// The bytes of batches that wait for the trainer. Two may wait whatever their size.
-const PREFETCH: u64 = 16 << 20;
-/// What a batch counts for at least, for its tree.
-const LEAST_COST: u64 = 16 << 10;
+use shardfeed_proto::v1::{
+    DescribeRequest, Epoch, ReadRequest, feed_service_client::FeedServiceClient,
+    read_request::Order,
+};
+use tokio::task::{AbortHandle, JoinSet};
 
-pub(super) async fn read(
-    link: Arc<Link>,
-    mut wanted: Wanted,
-    reporter: Reporter<Arrival>,
-) -> Result<(), Error> {
-    let room = Arc::new(Semaphore::new(PREFETCH as usize));
-    let mut retry = Retry::new(link.connection.reconnect_timeout);
-    while let Err(failed) = stream(&link, &mut wanted, &room, &mut retry, &reporter).await {
-        if wanted.missing.is_empty() {
-            break;
-        }
-        link.recover(failed, &mut retry, &reporter).await?;
-        link.ready(&wanted.request.dataset, &mut retry, &reporter).await?;
-    }
-    Ok(())
+use super::{
+    fleet::{Fleet, Health},
+    room::{Place, Room},
+    span::Span,
+    spread::{Action, Candidate, ReplicaId, SpanId, Spread},
+    survey::{Replica, Survey},
+};
+use crate::{
+    Error, Warning,
+    background::Reporter,
+    course::Course,
+    dial::Failed,
+    intake::{Arrival, Wanted},
+};
+
+/// How often overdue steps are looked for, and how often a lone replica's name.
+const TICK: Duration = Duration::from_millis(20);
+const LONE_TICK: Duration = Duration::from_millis(500);
+
+/// What the spans of a pass share.
+pub struct Gathering {
+    pub fleet: Arc<Fleet>,
+    pub reporter: Reporter<Arrival>,
+    pub room: Arc<Room>,
+    in_order: bool,
+    state: Mutex<State>,
+    /// Each call that a server has accepted holds a clone.
+    open: Arc<()>,
 }
 
-async fn stream(
-    link: &Link,
-    wanted: &mut Wanted,
-    room: &Arc<Semaphore>,
-    retry: &mut Retry,
-    reporter: &Reporter<Arrival>,
-) -> Result<(), Failed> {
-    let (connection, address) = (&link.connection, link.address());
-    let (mut intake, request) = Intake::start(wanted, link.recycler.clone());
-    // A queue's item is always read to its end, so it cannot block the connection for other calls.
-    let kept = link.current.lock().unwrap().1.clone().filter(|_| wanted.course.is_queue());
-    let channel = match kept {
-        Some(channel) => channel,
-        None => connection.dial(address).await?,
-    };
-    let mut responses = match FeedServiceClient::new(channel).read(request).await {
-        Ok(response) => response.into_inner(),
-        Err(status) => return Err(connection.judge(address, status).await),
-    };
+pub struct State {
+    pub spread: Spread,
+    early: BTreeMap<u64, (Arrival, Option<Place>)>,
+    /// How many more samples the pass may leave out.
+    allowance: u64,
+    /// Whether any call has been accepted since the last look.
+    heard: bool,
+    outcome: Option<Result<(), Error>>,
+}
 
-    let mut permit = None;
-    let mut last = None;
-    loop {
-        let response = match responses.message().await {
-            Ok(Some(response)) => response,
-            Ok(None) if wanted.missing.is_empty() => break,
-            Ok(None) => return Err(Failed::ForNow("the stream was cut short".into())),
-            Err(_) if wanted.missing.is_empty() => break,
-            Err(status) => return Err(connection.judge(address, status).await),
-        };
-        retry.reset();
-        let Some(response) = response.kind else { continue };
-        if let Kind::Batch(header) = &response {
-            drop(permit.take());
-            let cost = header.size.clamp(LEAST_COST, PREFETCH / 2) as u32;
-            permit = room.clone().acquire_many_owned(cost).await.ok();
+impl Gathering {
+    pub fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap()
+    }
+
+    pub fn note_open(&self) -> Arc<()> {
+        self.open.clone()
+    }
+
+    pub fn arrive(&self, span: SpanId, arrival: Arrival, place: Option<Place>) {
+        let (mut state, Some((step, delivery))) = (self.state(), &arrival.step) else { return };
+        let bytes = delivery.batch.as_ref().map_or(0, |batch| batch.payload().len() as u64);
+        state.heard = true;
+        if state.spread.arrived(span, *step, bytes, Instant::now()) {
+            state.early.insert(*step, (arrival, place));
         }
-        match intake.take(response, wanted)? {
-            Intaken::Nothing | Intaken::Done => {}
-            Intaken::Warning(warning) => reporter.warn(warning),
-            // Whoever gets it drops this task. If that reset each of a queue's calls, the server
-            // would take it for an attack.
-            Intaken::Arrival(arrival) if wanted.course.is_queue() => last = Some(arrival),
-            Intaken::Arrival(arrival) => reporter.send(Arrival { room: permit.take(), ..arrival }),
+        let due = state.spread.head().filter(|_| self.in_order).unwrap_or(u64::MAX);
+        while state.outcome.is_none()
+            && let Some(entry) = state.early.first_entry().filter(|entry| *entry.key() < due)
+        {
+            let (arrival, place) = entry.remove();
+            let skipped = arrival.step.as_ref().map_or(&[][..], |(_, delivery)| &delivery.skipped);
+            // Each replica counts only those of its own span.
+            if let Some(failure) = skipped.get(state.allowance as usize) {
+                state.outcome = Some(Err(failure.clone().one_too_many().into()));
+                break;
+            }
+            state.allowance -= skipped.len() as u64;
+            self.reporter.send(Arrival { place: place.map(Place::ready), ..arrival });
+        }
+        // Another span may have the step that is due now.
+        self.room.changed.notify_waiters();
+    }
+
+    /// With a queue's item, or with the end of a pass whose length was not known.
+    pub fn finish(&self, arrival: Arrival) {
+        self.reporter.send(arrival);
+        self.state().outcome = Some(Ok(()));
+    }
+}
+
+impl Drop for Gathering {
+    fn drop(&mut self) {
+        self.fleet.state().paces.extend(&self.state().spread.paces);
+    }
+}
+
+struct Pass {
+    gathering: Arc<Gathering>,
+    wanted: Wanted,
+    survey: Survey,
+    calls: JoinSet<(SpanId, ReplicaId, Result<(), Failed>)>,
+    handles: BTreeMap<SpanId, AbortHandle>,
+    /// The errors of steps whose turn has not come.
+    failures: BTreeMap<SpanId, Error>,
+    knows_windows: bool,
+}
+
+pub async fn read(
+    fleet: Arc<Fleet>,
+    wanted: Wanted,
+    reporter: Reporter<Arrival>,
+) -> Result<(), Error> {
+    let ReadRequest { dataset, fingerprint, unordered, max_skipped, .. } = &wanted.request;
+    let survey =
+        Survey::new(fleet.clone(), dataset, fingerprint, fleet.connection.reconnect_timeout);
+    let (divisible, paces) = (wanted.course.steps().is_some(), fleet.state().paces.clone());
+    let spread = Spread::new(wanted.missing.clone(), divisible, paces, Instant::now());
+    let state = State {
+        spread,
+        early: BTreeMap::new(),
+        allowance: *max_skipped,
+        heard: false,
+        outcome: None,
+    };
+    let (room, in_order, state, open) = (Room::new(), !unordered, state.into(), Arc::new(()));
+    let gathering = Arc::new(Gathering { fleet, reporter, room, in_order, state, open });
+    let (calls, handles, failures) = Default::default();
+    Pass { gathering, wanted, survey, calls, handles, failures, knows_windows: false }.run().await
+}
+
+impl Pass {
+    async fn run(mut self) -> Result<(), Error> {
+        let gathering = self.gathering.clone();
+        loop {
+            let mut replicas = self.survey.usable(&gathering.reporter);
+            replicas.sort_by_key(Replica::instance);
+            let deaths = std::mem::take(&mut gathering.fleet.state().deaths);
+            deaths
+                .into_iter()
+                .for_each(|death| gathering.reporter.warn(Warning::Death(death.into())));
+            if replicas.len() > 1 && !std::mem::replace(&mut self.knows_windows, true) {
+                let windows = self.windows(&replicas).await;
+                gathering.state().spread.windows = windows;
+            }
+            if let Some(outcome) = self.outcome() {
+                return outcome;
+            }
+            self.plan(&replicas);
+            if std::mem::take(&mut gathering.state().heard)
+                || Arc::strong_count(&gathering.open) > 1
+            {
+                self.survey.reset();
+            } else if replicas.is_empty() {
+                self.survey.endure(&gathering.reporter)?;
+            }
+
+            let tick = if replicas.len() == 1 && self.calls.len() == 1 { LONE_TICK } else { TICK };
+            tokio::select! {
+                Some(ended) = self.calls.join_next() => match ended {
+                    Ok((span, replica, result)) => self.ended(span, replica, result, replicas.len()),
+                    Err(error) if error.is_panic() => return Err(Error::Other(error.to_string())),
+                    Err(_) => {}
+                },
+                () = self.survey.pause(tick) => {}
+            }
         }
     }
-    last.into_iter().for_each(|arrival| reporter.send(arrival));
-    Ok(())
+
+    fn outcome(&mut self) -> Option<Result<(), Error>> {
+        let state = self.gathering.state();
+        let failure =
+            || state.spread.failure().and_then(|span| self.failures.remove(&span)).map(Err);
+        state.outcome.clone().or_else(failure).or(state.spread.head().is_none().then_some(Ok(())))
+    }
+
+    fn plan(&mut self, replicas: &[Replica]) {
+        let candidate =
+            |one: &Replica| Candidate { id: one.id, workers: one.dataset().workers.len() as u64 };
+        let candidates: Vec<_> = replicas.iter().map(candidate).collect();
+        let mut state = self.gathering.state();
+        for action in state.spread.plan(&candidates, Instant::now()) {
+            match action {
+                Action::Cancel(span) => self.handles.remove(&span).map_or((), |call| call.abort()),
+                Action::Start { span: id, replica, steps, part } => {
+                    let mut wanted = Wanted { missing: steps, ..self.wanted.clone() };
+                    wanted.request.max_skipped = state.allowance;
+                    wanted.request.trainer =
+                        Some(self.gathering.room.trainer_time()).filter(|_| part);
+                    let asked =
+                        replicas.iter().find(|one| one.id == replica).expect("it was a candidate");
+                    let span = Span {
+                        id,
+                        replica: asked.clone(),
+                        wanted,
+                        gathering: self.gathering.clone(),
+                    };
+                    self.handles.insert(
+                        id,
+                        self.calls.spawn(async move { (id, replica, span.run().await) }),
+                    );
+                }
+            }
+        }
+    }
+
+    fn ended(
+        &mut self,
+        span: SpanId,
+        replica: ReplicaId,
+        result: Result<(), Failed>,
+        replicas: usize,
+    ) {
+        self.handles.remove(&span);
+        let spread = &mut self.gathering.state().spread;
+        let health = match result {
+            Ok(()) => None,
+            Err(Failed::ForNow(cause)) => Some(Health::Away(cause)),
+            // Another replica may not have this fault.
+            Err(Failed::ForGood(
+                error @ (Error::Dataset(_) | Error::StateMismatch(_) | Error::Unauthenticated(_)),
+            )) if replicas > 1 => Some(Health::Refusing(error)),
+            Err(Failed::ForGood(error)) => {
+                self.failures.insert(span, error);
+                return spread.failed(span);
+            }
+        };
+        spread.ended(span, Instant::now());
+        if let Some(health) = health {
+            self.gathering.fleet.with(replica, |member| member.set(health));
+        }
+    }
+
+    /// The first step of each shuffle window, from whichever replica answers first. Empty unless the
+    /// dataset is of files, and a window lasts several steps.
+    async fn windows(&self, replicas: &[Replica]) -> Vec<u64> {
+        let (Course::Positions(schedule), Some(_)) =
+            (&self.wanted.course, &replicas[0].dataset().files)
+        else {
+            return Vec::new();
+        };
+        let ReadRequest { dataset, seed, epoch, order, .. } = self.wanted.request.clone();
+        let shuffled =
+            if let Some(Order::Shuffled(shuffled)) = order { Some(shuffled) } else { None };
+        let request = DescribeRequest {
+            dataset,
+            deaths_after: None,
+            windows_of: Some(Epoch { seed, epoch, shuffled }),
+        };
+        let (connection, mut answers) = (&self.gathering.fleet.connection, JoinSet::new());
+        for replica in replicas {
+            let (mut client, Ok(request)) = (
+                FeedServiceClient::new(replica.channel.clone()),
+                connection.request(request.clone()),
+            ) else {
+                break;
+            };
+            answers.spawn(tokio::time::timeout(connection.patience(), async move {
+                client.describe(request).await
+            }));
+        }
+        while let Some(answer) = answers.join_next().await {
+            if let Ok(Ok(Ok(answer))) = answer {
+                let starts = answer.into_inner().window_starts;
+                let steps: Vec<_> =
+                    starts.iter().map(|&position| schedule.steps_before(position)).collect();
+                let ahead = steps.iter().filter(|&&step| step > 0).count() as u64 + 1;
+                return if ahead > 1 && schedule.steps() >= 2 * ahead { steps } else { Vec::new() };
+            }
+        }
+        Vec::new()
+    }
 }

@@ -12,7 +12,7 @@ use std::{
 };
 
 use nix::fcntl::{FallocateFlags, fallocate};
-use shardfeed_proto::channel::Catalog;
+use shardfeed_proto::{channel::Catalog, v1::Epoch};
 use tokio::sync::watch;
 
 pub use self::{
@@ -20,6 +20,8 @@ pub use self::{
     order::Windows,
 };
 use crate::order::Order;
+
+const MAX_WINDOW_STARTS: u64 = 1 << 16;
 
 /// The files as one template has indexed them.
 #[derive(Debug)]
@@ -94,6 +96,24 @@ impl Files {
             orders.push(Arc::downgrade(&windows));
             windows
         })
+    }
+
+    pub fn window_starts(&self, Epoch { seed, epoch, shuffled }: Epoch) -> Vec<u64> {
+        let windows = self.order(&Order::new(1, seed, epoch, shuffled.is_some()));
+        // Without a shuffle each block is a window, and several are taken together.
+        let least = if shuffled.is_some() {
+            0
+        } else {
+            self.catalog.samples_in(self.catalog.listed.shuffle_window / 8)
+        };
+        let least = least.max(windows.length().div_ceil(MAX_WINDOW_STARTS));
+        let mut starts: Vec<_> = windows.window_starts().collect();
+        starts.dedup_by(|later, earlier| *later - *earlier < least);
+        starts
+    }
+
+    pub fn decoded(&self) -> u64 {
+        self.cache.lock().unwrap().decoded
     }
 
     /// Gives the memory back once nobody has read for a while.

@@ -66,6 +66,10 @@ impl Windows {
         self.starts[turns.start as usize]..self.starts[turns.end as usize]
     }
 
+    pub fn window_starts(&self) -> impl Iterator<Item = u64> {
+        (0..self.bounds.len() - 1).map(|window| self.positions(window).start)
+    }
+
     pub fn samples(&self, first: u64, count: u64) -> Vec<u64> {
         let mut samples = Vec::with_capacity(count as usize);
         while let left @ 1.. = count - samples.len() as u64 {

@@ -2,9 +2,11 @@
 
 use std::{
     pin::Pin,
+    sync::Arc,
     task::{Context, Poll, ready},
 };
 
+use bytesize::ByteSize;
 use shardfeed_proto::v1::{
     DescribeRequest, DescribeResponse, Failure, ReadRequest, ReadResponse, StatusRequest,
     StatusResponse, feed_service_server::FeedService, read_response::Kind,
@@ -12,14 +14,38 @@ use shardfeed_proto::v1::{
 use tokio_stream::Stream;
 use tonic::{Request, Response, Status};
 
-use super::listener::Peer;
+use super::connections::Peer;
 use crate::{Coordinator, Read, Refusal};
 
 /// Large enough that framing costs little, and small enough to stay in the processor's cache on its
 /// way through the encoder and the decoder.
 const CHUNK: u64 = 256 << 10;
 
-pub struct Feed(pub Coordinator);
+pub struct Feed {
+    pub coordinator: Coordinator,
+    pub max_batch_size: u64,
+    /// The bytes that the server may use.
+    pub memory: u64,
+}
+
+impl Feed {
+    /// A batch that cannot fit would kill workers that other trainers need.
+    fn check_size(&self, request: &ReadRequest) -> Result<(), Status> {
+        let size = request.runs.iter().map(|run| run.size).fold(request.batch_size, u64::max);
+        let (most, memory) = (self.max_batch_size, ByteSize(self.memory));
+        let bytes = self.coordinator.sample_bytes(&request.dataset) * size as f64;
+        Err(Status::invalid_argument(if size > most {
+            format!("a batch holds 1 to {most} samples, not {size} (max_batch_size)")
+        } else if bytes > self.memory as f64 {
+            let bytes = ByteSize(bytes as u64);
+            format!(
+                "a batch of {size} samples would take {bytes}, above the memory limit of {memory}"
+            )
+        } else {
+            return Ok(());
+        }))
+    }
+}
 
 impl From<Refusal> for Status {
     fn from(refusal: Refusal) -> Self {
@@ -42,12 +68,13 @@ impl FeedService for Feed {
         &self,
         request: Request<DescribeRequest>,
     ) -> Result<Response<DescribeResponse>, Status> {
-        Ok(Response::new(self.0.describe(request.get_ref())?))
+        Ok(Response::new(self.coordinator.describe(request.get_ref())?))
     }
 
     async fn read(&self, request: Request<ReadRequest>) -> Result<Response<Responses>, Status> {
-        let peer = request.extensions().get::<Peer>().map_or("", |peer| &peer.0);
-        Ok(Response::new(match self.0.read(request.get_ref(), peer).await {
+        self.check_size(request.get_ref())?;
+        let peer = request.extensions().get::<Arc<Peer>>().map_or("", |peer| &peer.label);
+        Ok(Response::new(match self.coordinator.read(request.get_ref(), peer).await {
             Ok(reading) => Responses::Open(reading),
             Err(Refusal::Failed(failure)) => Responses::Report(failure),
             Err(refusal) => return Err(refusal.into()),
@@ -55,7 +82,7 @@ impl FeedService for Feed {
     }
 
     async fn status(&self, _: Request<StatusRequest>) -> Result<Response<StatusResponse>, Status> {
-        Ok(Response::new(self.0.status()))
+        Ok(Response::new(self.coordinator.status()))
     }
 }
 

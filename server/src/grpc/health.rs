@@ -4,21 +4,28 @@ use tonic_health::{ServingStatus, server::HealthReporter};
 
 use crate::{Condition, Coordinator};
 
+/// Whether a request is for this service, which anybody may call.
+pub fn is_call(uri: &http::Uri) -> bool {
+    uri.path().starts_with("/grpc.health.v1.Health/")
+}
+
 /// The server as a whole is serving once every dataset has been tried and one of them is ready.
+pub fn is_serving(conditions: &[(&str, Condition)]) -> bool {
+    conditions.iter().all(|(_, condition)| *condition != Condition::Starting)
+        && conditions.iter().any(|(_, condition)| matches!(condition, Condition::Ready { .. }))
+}
+
 pub async fn publish(coordinator: &Coordinator, reporter: &HealthReporter) {
-    let stopping = *coordinator.changes().borrow();
+    let (stopping, conditions) = (coordinator.is_stopping(), coordinator.conditions());
     let status = |serving: bool| match serving && !stopping {
         true => ServingStatus::Serving,
         false => ServingStatus::NotServing,
     };
-    let (mut any_ready, mut any_starting) = (false, false);
-    for (name, condition) in coordinator.conditions() {
+    for (name, condition) in &conditions {
         let ready = matches!(condition, Condition::Ready { .. });
-        any_ready |= ready;
-        any_starting |= condition == Condition::Starting;
         reporter.set_service_status(name, status(ready)).await;
     }
-    reporter.set_service_status("", status(any_ready && !any_starting)).await;
+    reporter.set_service_status("", status(is_serving(&conditions))).await;
 }
 
 /// Returns when the coordinator stops.

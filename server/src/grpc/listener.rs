@@ -1,28 +1,29 @@
 //! TCP and Unix listeners as one kind of thing.
 
 use std::{
-    fmt, fs,
-    io::{self, IoSlice},
+    fmt, fs, io,
     net::SocketAddr,
     os::{fd::AsRawFd, unix::fs::PermissionsExt},
     path::{Path, PathBuf},
-    pin::Pin,
-    task::{Context, Poll},
+    sync::Arc,
     time::Duration,
 };
 
 use nix::sys::socket::{self, AddressFamily, Backlog, SockFlag, SockType, UnixAddr};
 use shardfeed_sys::socket_file;
 use tokio::{
-    io::{AsyncRead, AsyncWrite, ReadBuf},
-    net::{TcpListener, UnixListener},
-    sync::mpsc,
+    io::{AsyncRead, AsyncWrite},
+    net::{TcpListener, TcpSocket, UnixListener},
+    task::JoinSet,
 };
-use tokio_stream::wrappers::ReceiverStream;
-use tonic::transport::server::Connected;
+
+use super::connections::{Connections, Peer};
 
 /// The pause after a failed `accept`, which fails again at once while descriptors are short.
 const ACCEPT_BACK_OFF: Duration = Duration::from_millis(100);
+
+/// All the ranks of a job connect at once.
+const BACKLOG: u32 = 4096;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Address {
@@ -53,7 +54,11 @@ impl Listener {
     pub async fn bind(address: &Address) -> io::Result<Self> {
         Ok(match address {
             Address::Tcp(address) => {
-                let listener = TcpListener::bind(address).await?;
+                let socket =
+                    if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+                socket.set_reuseaddr(true)?;
+                socket.bind(*address)?;
+                let listener = socket.listen(BACKLOG)?;
                 Self {
                     address: Address::Tcp(listener.local_addr()?),
                     socket: Socket::Tcp(listener),
@@ -70,43 +75,64 @@ impl Listener {
         &self.address
     }
 
-    async fn accept(&self) -> io::Result<Connection> {
+    /// With a label for who is at the other end.
+    async fn accept(&self) -> io::Result<(Stream, String)> {
         Ok(match &self.socket {
             Socket::Tcp(listener) => {
                 let (stream, peer) = listener.accept().await?;
-                stream.set_nodelay(true)?;
-                Connection { stream: Box::pin(stream), peer: Peer(peer.to_string()) }
+                // It fails only if the peer has gone already.
+                let _ = stream.set_nodelay(true);
+                (Box::new(stream), peer.to_string())
             }
             Socket::Unix(listener) => {
                 let (stream, _) = listener.accept().await?;
-                let peer = Peer(format!("pid {}", stream.peer_cred()?.pid().unwrap_or(0)));
-                Connection { stream: Box::pin(stream), peer }
+                let label = format!("pid {}", stream.peer_cred()?.pid().unwrap_or(0));
+                (Box::new(stream), label)
             }
         })
     }
 
-    pub(super) fn incoming(self) -> ReceiverStream<io::Result<Connection>> {
-        let (sender, receiver) = mpsc::channel(1);
-        tokio::spawn(async move {
-            let mut failing = false;
-            loop {
-                let accepted = tokio::select! {
-                    accepted = self.accept() => accepted,
-                    () = sender.closed() => return,
-                };
-                let was_failing = std::mem::replace(&mut failing, accepted.is_err());
-                match accepted {
-                    Ok(connection) => drop(sender.send(Ok(connection)).await),
-                    Err(error) => {
-                        if !was_failing {
-                            tracing::warn!("cannot accept on {}: {error}", self.address);
+    /// Runs `each` for every connection. After `stop` it accepts no more, and waits for those.
+    pub(crate) async fn serve<F: Future<Output = ()> + Send + 'static>(
+        self,
+        connections: Arc<Connections>,
+        stop: impl Future<Output = ()>,
+        each: impl Fn(Stream, Arc<Peer>) -> F,
+    ) {
+        let (mut open, mut failing) = (JoinSet::new(), false);
+        tokio::pin!(stop);
+        loop {
+            let accepted = tokio::select! {
+                biased;
+                () = &mut stop => break,
+                Some(_) = open.join_next() => continue,
+                accepted = self.accept() => accepted,
+            };
+            let was_failing = std::mem::replace(&mut failing, accepted.is_err());
+            match accepted {
+                Ok((stream, label)) => {
+                    let Some(peer) = connections.admit(label) else { continue };
+                    let connection = each(stream, peer.clone());
+                    open.spawn(async move {
+                        tokio::select! {
+                            () = connection => {}
+                            () = peer.unwelcome() => {}
                         }
-                        tokio::time::sleep(ACCEPT_BACK_OFF).await;
+                    });
+                    // An evicted connection gets to close before the next takes a descriptor.
+                    tokio::task::yield_now().await;
+                }
+                Err(error) => {
+                    if !was_failing {
+                        tracing::warn!("cannot accept on {}: {error}", self.address);
                     }
+                    let freed = error.raw_os_error() == Some(libc::EMFILE) && connections.evict();
+                    tokio::time::sleep(if freed { Duration::ZERO } else { ACCEPT_BACK_OFF }).await;
                 }
             }
-        });
-        ReceiverStream::new(receiver)
+        }
+        drop(self);
+        open.join_all().await;
     }
 }
 
@@ -129,56 +155,7 @@ fn bind_private(path: &Path) -> io::Result<UnixListener> {
     UnixListener::from_std(socket.into())
 }
 
-/// Who is at the other end, for status reports.
-#[derive(Clone)]
-pub struct Peer(pub String);
+pub trait Duplex: AsyncRead + AsyncWrite + Send + Unpin {}
+impl<T: AsyncRead + AsyncWrite + Send + Unpin> Duplex for T {}
 
-trait Duplex: AsyncRead + AsyncWrite + Send {}
-impl<T: AsyncRead + AsyncWrite + Send> Duplex for T {}
-
-pub struct Connection {
-    stream: Pin<Box<dyn Duplex>>,
-    peer: Peer,
-}
-
-impl Connected for Connection {
-    type ConnectInfo = Peer;
-
-    fn connect_info(&self) -> Peer {
-        self.peer.clone()
-    }
-}
-
-type Polled<T> = Poll<io::Result<T>>;
-
-impl AsyncRead for Connection {
-    fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context, buf: &mut ReadBuf) -> Polled<()> {
-        self.stream.as_mut().poll_read(cx, buf)
-    }
-}
-
-impl AsyncWrite for Connection {
-    fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context, buf: &[u8]) -> Polled<usize> {
-        self.stream.as_mut().poll_write(cx, buf)
-    }
-
-    fn poll_write_vectored(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context,
-        bufs: &[IoSlice],
-    ) -> Polled<usize> {
-        self.stream.as_mut().poll_write_vectored(cx, bufs)
-    }
-
-    fn is_write_vectored(&self) -> bool {
-        self.stream.is_write_vectored()
-    }
-
-    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context) -> Polled<()> {
-        self.stream.as_mut().poll_flush(cx)
-    }
-
-    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context) -> Polled<()> {
-        self.stream.as_mut().poll_shutdown(cx)
-    }
-}
+pub type Stream = Box<dyn Duplex>;

@@ -1,51 +1,170 @@
 //! The coordinator over gRPC: `shardfeed.v1`, health and reflection.
 
+mod authentication;
+pub(crate) mod connections;
 mod feed;
-mod health;
+pub(crate) mod health;
 mod listener;
+mod rotating;
+mod stream_limit;
+mod tls;
 
-use std::time::Duration;
+use std::{path::PathBuf, sync::Arc, time::Duration};
 
-use shardfeed_proto::v1::feed_service_server::FeedServiceServer;
+use hyper::server::conn::http2;
+use hyper_util::{
+    rt::{TokioExecutor, TokioIo, TokioTimer},
+    service::TowerToHyperService,
+};
+use shardfeed_proto::{MAX_BATCH_SIZE, v1::feed_service_server::FeedServiceServer};
+use shardfeed_sys::cgroup::memory_allowed;
 use tokio::task::JoinSet;
-use tonic::{service::Routes, transport::Server};
+use tonic::service::Routes;
+use tower::ServiceBuilder;
 
-pub use self::listener::{Address, Listener};
+use self::{
+    authentication::{Authentication, Tokens},
+    connections::{Peer, Refused},
+    stream_limit::{Places, StreamLimit},
+    tls::Tls,
+};
+pub use self::{
+    connections::Connections,
+    listener::{Address, Listener, Stream},
+    tls::TlsFiles,
+};
 use crate::Coordinator;
 
 /// A peer that has not answered a ping after this long has vanished, and its reads are closed.
 const PING_INTERVAL: Duration = Duration::from_secs(10);
 const PING_TIMEOUT: Duration = Duration::from_secs(20);
+const MAX_REQUEST: usize = 64 << 10;
+const MAX_HEADERS: u32 = 16 << 10;
+
+/// Who may call, and for how much.
+#[derive(Clone, Debug)]
+pub struct Policy {
+    pub token_file: Option<PathBuf>,
+    pub tls: Option<TlsFiles>,
+    pub max_streams: u32,
+    pub max_batch_size: u64,
+}
+
+impl Default for Policy {
+    fn default() -> Self {
+        Self { token_file: None, tls: None, max_streams: 8192, max_batch_size: MAX_BATCH_SIZE }
+    }
+}
+
+/// A policy whose files have been read.
+pub struct Guard {
+    tokens: Option<Arc<Tokens>>,
+    tls: Option<Tls>,
+    streams: Places,
+    max_batch_size: u64,
+}
+
+impl Guard {
+    pub fn new(policy: Policy) -> Result<Self, String> {
+        Ok(Self {
+            tokens: policy.token_file.map(Tokens::new).transpose()?.map(Arc::new),
+            tls: policy.tls.map(Tls::new).transpose()?,
+            streams: Places::new(policy.max_streams as usize, "open calls (max_streams)"),
+            max_batch_size: policy.max_batch_size,
+        })
+    }
+}
+
+struct Server {
+    coordinator: Coordinator,
+    guard: Guard,
+    routes: Routes,
+}
 
 /// Serves until the coordinator stops and every connection has closed. A peer that has stopped
 /// reading keeps its connection open, so give this a deadline once the coordinator is stopping.
-pub async fn serve(coordinator: Coordinator, listeners: Vec<Listener>) {
+pub async fn serve(
+    coordinator: Coordinator,
+    listeners: Vec<Listener>,
+    guard: Guard,
+    connections: Arc<Connections>,
+) {
     let (reporter, health) = tonic_health::server::health_reporter();
     health::publish(&coordinator, &reporter).await;
-
     let reflection = || {
         tonic_reflection::server::Builder::configure()
             .register_encoded_file_descriptor_set(shardfeed_proto::FILE_DESCRIPTOR_SET)
             .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
     };
-    let routes = Routes::new(FeedServiceServer::new(feed::Feed(coordinator.clone())))
-        .add_service(health)
-        .add_service(reflection().build_v1().expect("the descriptors are built in"))
+    let built_in = "the descriptors are built in";
+    let (max_batch_size, memory) = (guard.max_batch_size, memory_allowed().unwrap_or(u64::MAX));
+    let feed = feed::Feed { coordinator: coordinator.clone(), max_batch_size, memory };
+    let routes = Routes::new(FeedServiceServer::new(feed).max_decoding_message_size(MAX_REQUEST))
+        .add_service(health.max_decoding_message_size(MAX_REQUEST))
+        .add_service(
+            reflection().build_v1().expect(built_in).max_decoding_message_size(MAX_REQUEST),
+        )
         // Python's stock client still speaks only this one.
-        .add_service(reflection().build_v1alpha().expect("the descriptors are built in"));
+        .add_service(
+            reflection().build_v1alpha().expect(built_in).max_decoding_message_size(MAX_REQUEST),
+        )
+        .prepare();
 
-    let mut servers = JoinSet::new();
+    let (server, mut serving) = (Arc::new(Server { coordinator, guard, routes }), JoinSet::new());
     for listener in listeners {
-        let mut changes = coordinator.changes();
-        let stopping = async move { drop(changes.wait_for(|&stopping| stopping).await) };
-        let server = Server::builder()
-            .http2_keepalive_interval(Some(PING_INTERVAL))
-            .http2_keepalive_timeout(Some(PING_TIMEOUT))
-            .add_routes(routes.clone());
-        servers.spawn(server.serve_with_incoming_shutdown(listener.incoming(), stopping));
+        let (server, connections) = (server.clone(), connections.clone());
+        let (is_tcp, stopping) =
+            (matches!(listener.address(), Address::Tcp(_)), server.coordinator.stopping());
+        let each = move |stream, peer| server.clone().connection(stream, peer, is_tcp);
+        serving.spawn(listener.serve(connections, stopping, each));
     }
-    health::follow(&coordinator, &reporter).await;
-    for error in servers.join_all().await.into_iter().filter_map(Result::err) {
-        tracing::error!("a listener failed: {error}");
+    health::follow(&server.coordinator, &reporter).await;
+    serving.join_all().await;
+}
+
+impl Server {
+    async fn connection(self: Arc<Self>, mut stream: Stream, peer: Arc<Peer>, is_tcp: bool) {
+        if let Some(tls) = self.guard.tls.as_ref().filter(|_| is_tcp) {
+            let secured = match tls.acceptor().accept(stream).into_fallible().await {
+                Ok(secured) => secured,
+                Err((error, stream)) => return fail_handshake(&peer, &error, stream).await,
+            };
+            if tls.asks_for_certificates && secured.get_ref().1.peer_certificates().is_none() {
+                peer.note_lack_of_certificate();
+            }
+            stream = Box::new(secured);
+        }
+        let (tokens, streams) = (&self.guard.tokens, &self.guard.streams);
+        let service = ServiceBuilder::new()
+            .layer_fn(|inner| Authentication { inner, tokens: tokens.clone(), peer: peer.clone() })
+            .layer_fn(|inner| StreamLimit::new(inner, streams.clone(), peer.clone()))
+            .service(self.routes.clone());
+        let connection = http2::Builder::new(TokioExecutor::new())
+            .timer(TokioTimer::new())
+            .keep_alive_interval(PING_INTERVAL)
+            .keep_alive_timeout(PING_TIMEOUT)
+            .max_header_list_size(MAX_HEADERS)
+            // Above the layer's limit, so that a client is refused and does not silently queue.
+            .max_concurrent_streams(2 * stream_limit::PER_CONNECTION as u32)
+            .max_pending_accept_reset_streams(stream_limit::PER_CONNECTION)
+            .serve_connection(TokioIo::new(stream), TowerToHyperService::new(service));
+        tokio::pin!(connection);
+        // A broken connection is the peer's to report.
+        tokio::select! {
+            _ = &mut connection => return,
+            () = self.coordinator.stopping() => connection.as_mut().graceful_shutdown(),
+        }
+        let _ = connection.await;
     }
+}
+
+async fn fail_handshake(peer: &Peer, error: &std::io::Error, mut stream: Stream) {
+    // A probe that only connects is no failure.
+    if error.kind() != std::io::ErrorKind::UnexpectedEof {
+        peer.refuse(Refused::Handshake, &format!("its TLS handshake failed: {error}"));
+    }
+    // To close with bytes unread would reset the connection, and the client might lose the alert.
+    let _ = tokio::io::AsyncWriteExt::shutdown(&mut stream).await;
+    let rest = async { tokio::io::copy(&mut stream, &mut tokio::io::sink()).await };
+    let _ = tokio::time::timeout(Duration::from_secs(1), rest).await;
 }

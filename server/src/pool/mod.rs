@@ -156,5 +156,6 @@ impl Pool {
 }
 
 fn log(report: &WorkerDied) {
-    tracing::warn!("WorkerDied: {report}");
+    let WorkerDied { dataset, pid, signal_name: signal, sample, file, .. } = report;
+    tracing::warn!(dataset, pid, signal, sample, file, "WorkerDied: {report}");
 }

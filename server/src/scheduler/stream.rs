@@ -172,7 +172,7 @@ impl<P> Stream<P> {
             Some(sample) => {
                 self.troubles.skip(batch, sample, failure);
                 let Some(failure) = self.troubles.past_limit(batch, limit) else { return };
-                too_many(failure)
+                failure.clone().one_too_many()
             }
         };
         self.fail(batch, failure);
@@ -216,7 +216,7 @@ impl<P> Stream<P> {
     }
 
     fn past_limit(&self, batch: u64) -> Option<Failure> {
-        self.troubles.past_limit(batch, self.demand.max_skipped).map(too_many)
+        self.troubles.past_limit(batch, self.demand.max_skipped).cloned().map(Failure::one_too_many)
     }
 
     pub fn next(&self) -> Next<'_, P> {
@@ -271,8 +271,4 @@ impl<P> Stream<P> {
         let place = self.place.take_if(|place| place.first == first);
         self.todo.insert(place.map_or(first, Place::batch)..first + parcel.batches);
     }
-}
-
-fn too_many(failure: &Failure) -> Failure {
-    failure.clone().with_hint("this is one more than max_skipped allows to be left out")
 }

@@ -17,8 +17,9 @@ use crate::{
 
 impl Worker<'_> {
     pub(super) async fn end(&mut self, exit: Exit) -> Fate {
-        self.pool.engine.with(|state, _| {
-            state.workers.remove(&self.id);
+        self.pool.engine.with(|state, now| {
+            let busy = state.workers.remove(&self.id).map_or(0.0, |worker| worker.busy.total(now));
+            state.datasets[self.pool.id.0].busy_seconds += busy;
             state.scheduler.withdraw(self.id);
         });
         let cause = match exit {

@@ -1,0 +1,102 @@
+//! Bounds the bytes of the batches that have come and are not taken yet.
+
+use std::{
+    sync::{Arc, Mutex},
+    time::{Duration, Instant},
+};
+
+use shardfeed_proto::v1::TrainerTime;
+use tokio::sync::Notify;
+
+/// The bytes of batches that wait for the trainer. Two may wait whatever their size.
+const PREFETCH: u64 = 16 << 20;
+/// And of those that have come before their turn.
+const EARLY: u64 = 64 << 20;
+/// What a batch counts for at least, for its tree.
+const LEAST_COST: u64 = 16 << 10;
+
+pub struct Room {
+    state: Mutex<State>,
+    /// Fires when there may be room for a batch that had none.
+    pub changed: Notify,
+}
+
+struct State {
+    early: u64,
+    ready: u64,
+    /// Since `reported`: how long no batch was ready, up to `counted`.
+    waited: Duration,
+    reported: Instant,
+    counted: Instant,
+}
+
+impl State {
+    fn count_wait(&mut self) {
+        let now = Instant::now();
+        if self.ready == 0 {
+            self.waited += now - self.counted;
+        }
+        self.counted = now;
+    }
+}
+
+/// One batch's part of the room. It is free again when this is dropped.
+pub struct Place {
+    room: Arc<Room>,
+    bytes: u64,
+    ready: bool,
+}
+
+impl Room {
+    pub fn new() -> Arc<Self> {
+        let now = Instant::now();
+        let state =
+            State { early: 0, ready: 0, waited: Duration::ZERO, reported: now, counted: now };
+        Arc::new(Self { state: state.into(), changed: Notify::new() })
+    }
+
+    /// The batch that is `due` next is never kept out by early ones.
+    pub fn take(self: &Arc<Self>, size: u64, due: bool) -> Option<Place> {
+        let (mut state, bytes) = (self.state.lock().unwrap(), size.max(LEAST_COST));
+        let fits = match due {
+            true => state.ready + bytes.min(PREFETCH / 2) <= PREFETCH,
+            false => state.ready + state.early + bytes <= PREFETCH + EARLY,
+        };
+        fits.then(|| {
+            state.early += bytes;
+            Place { room: self.clone(), bytes, ready: false }
+        })
+    }
+
+    /// The time since the last call.
+    pub fn trainer_time(&self) -> TrainerTime {
+        let mut state = self.state.lock().unwrap();
+        state.count_wait();
+        let seconds = (state.counted - state.reported).as_secs_f64();
+        state.reported = state.counted;
+        TrainerTime { seconds, waited: std::mem::take(&mut state.waited).as_secs_f64() }
+    }
+}
+
+impl Place {
+    /// Its batch goes to the trainer now.
+    pub fn ready(mut self) -> Self {
+        let mut state = self.room.state.lock().unwrap();
+        state.count_wait();
+        state.early -= self.bytes;
+        (self.bytes, self.ready) = (self.bytes.min(PREFETCH / 2), true);
+        state.ready += self.bytes;
+        drop(state);
+        self
+    }
+}
+
+impl Drop for Place {
+    fn drop(&mut self) {
+        let mut state = self.room.state.lock().unwrap();
+        state.count_wait();
+        *if self.ready { &mut state.ready } else { &mut state.early } -= self.bytes;
+        drop(state);
+        self.room.changed.notify_waiters();
+    }
+}

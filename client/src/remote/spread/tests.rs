@@ -1,0 +1,155 @@
+//! Passes against made-up replicas, a millisecond at a time.
+
+use std::collections::BTreeSet;
+
+use proptest::{collection::vec, prelude::*, test_runner::RngSeed};
+
+use super::*;
+
+const FROZEN: u64 = u64::MAX;
+
+#[derive(Default)]
+struct World {
+    /// The milliseconds that a step takes each replica, or `None` while it is down.
+    costs: Vec<Option<u64>>,
+    /// At which millisecond a replica's cost becomes which.
+    changes: Vec<(u64, usize, Option<u64>)>,
+    windows: Vec<u64>,
+    /// The milliseconds that a replica needs for a window that is new to it.
+    decoding: u64,
+    /// How far beyond the first missing step there is room.
+    room: u64,
+}
+
+#[derive(Default)]
+struct Replica {
+    /// It takes turns at these.
+    calls: Vec<(SpanId, Missing)>,
+    spent: u64,
+    decoded: BTreeSet<usize>,
+}
+
+impl World {
+    fn of(costs: &[u64]) -> Self {
+        Self { costs: costs.iter().copied().map(Some).collect(), room: 1000, ..Self::default() }
+    }
+
+    /// Returns the milliseconds that a pass took, and how many windows were decoded.
+    fn run(mut self, steps: u64) -> (u64, usize) {
+        let (start, mut seen) = (Instant::now(), BTreeSet::new());
+        let mut spread = Spread::new(Missing::all(steps), true, Paces::new(), start);
+        spread.windows = self.windows.clone();
+        let mut replicas: Vec<_> = self.costs.iter().map(|_| Replica::default()).collect();
+        for tick in 0..60_000 {
+            let now = start + Duration::from_millis(tick);
+            for &(_, which, cost) in self.changes.iter().filter(|change| change.0 == tick) {
+                self.costs[which] = cost;
+                replicas[which]
+                    .calls
+                    .extract_if(.., |_| cost.is_none())
+                    .for_each(|(id, _)| spread.ended(id, now));
+            }
+            let up = self.costs.iter().zip(0..).filter(|(cost, _)| cost.is_some());
+            let candidates: Vec<_> =
+                up.map(|(_, id)| Candidate { id: ReplicaId(id), workers: 1 }).collect();
+            for action in spread.plan(&candidates, now) {
+                match action {
+                    Action::Start { span, replica, steps, .. } => {
+                        replicas[replica.0 as usize].calls.push((span, steps))
+                    }
+                    Action::Cancel(span) => {
+                        replicas.iter_mut().for_each(|r| r.calls.retain(|call| call.0 != span))
+                    }
+                }
+            }
+            for (replica, cost) in replicas.iter_mut().zip(&self.costs) {
+                if let Some(step) = self.work(replica, cost.unwrap_or(FROZEN), &mut spread, now) {
+                    assert!(seen.insert(step), "step {step} was news twice");
+                }
+            }
+            if spread.head().is_none() {
+                assert!(seen.into_iter().eq(0..steps));
+                return (tick, replicas.iter().map(|replica| replica.decoded.len()).sum());
+            }
+        }
+        panic!("the pass has not ended");
+    }
+
+    fn work(
+        &self,
+        replica: &mut Replica,
+        cost: u64,
+        spread: &mut Spread,
+        now: Instant,
+    ) -> Option<u64> {
+        let limit = spread.head()? + self.room;
+        for (id, steps) in &replica.calls {
+            let blocked = steps.first()? > limit;
+            if spread.spans.get(id).is_some_and(|span| span.blocked != blocked) {
+                spread.set_blocked(*id, blocked, now);
+            }
+        }
+        let turn = replica.calls.iter().position(|(_, steps)| steps.first() <= Some(limit))?;
+        let step = replica.calls[turn].1.first()?;
+        let is_new = !replica.decoded.contains(&spread.window_of(step));
+        replica.spent += 1;
+        if replica.spent < cost.saturating_add(if is_new { self.decoding } else { 0 }) {
+            return None;
+        }
+        replica.spent = 0;
+        replica.decoded.insert(spread.window_of(step));
+        let (id, mut steps) = replica.calls.remove(turn);
+        steps.remove(step);
+        let news = spread.arrived(id, step, 5 * SPAN_BYTES / self.room.max(1), now);
+        if steps.is_empty() {
+            spread.ended(id, now)
+        } else {
+            replica.calls.push((id, steps))
+        }
+        news.then_some(step)
+    }
+}
+
+#[test]
+fn each_replica_gives_as_much_as_its_pace_allows() {
+    assert!(World::of(&[10; 4]).run(1000).0 < 2550);
+    assert!(World::of(&[5, 10, 10]).run(1000).0 < 2600);
+}
+
+#[test]
+fn a_slow_frozen_or_dead_replica_costs_little_even_with_little_room() {
+    for cost in [Some(100), Some(FROZEN), None] {
+        let world = World { changes: vec![(300, 1, cost)], room: 30, ..World::of(&[10; 3]) };
+        let (time, _) = world.run(2000);
+        assert!(time < 11_000, "{time} ms with {cost:?}");
+    }
+}
+
+#[test]
+fn a_replica_that_joins_a_lone_one_is_used() {
+    let changes = vec![(0, 1, None), (1000, 1, Some(10))];
+    assert!(World { changes, ..World::of(&[10; 2]) }.run(1000).0 < 5600);
+}
+
+#[test]
+fn a_window_is_decoded_only_at_its_home_unless_making_batches_costs_more() {
+    let windows: Vec<_> = (0..12).map(|window| window * 50).collect();
+    let world =
+        |cost| World { windows: windows.clone(), decoding: 400, room: 60, ..World::of(&[cost; 3]) };
+    assert_eq!(world(1).run(600).1, 12);
+    let (time, alone) = (world(100).run(600).0, 600 * 100);
+    assert!(time < alone / 2, "{time} ms");
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 128, rng_seed: RngSeed::Fixed(1), max_shrink_iters: 10, ..Default::default() })]
+    #[test]
+    fn every_step_comes_once_while_one_replica_lasts(
+        changes in vec((0..600u64, 0..3usize, prop_oneof![Just(None), Just(Some(FROZEN)), (1..40u64).prop_map(Some)]), 0..12),
+        window in prop_oneof![Just(0), 1..40u64],
+        room in 0..50u64,
+    ) {
+        let windows = (0..150).filter(|step| window > 0 && step % window == 0).collect();
+        World { changes, windows, room, decoding: window, ..World::of(&[3, 1, 9, 5]) }.run(150);
+    }
+}

@@ -1,0 +1,98 @@
+//! The server's figures in Prometheus's text format.
+
+use std::{fmt::Write, time::Instant};
+
+use shardfeed_proto::VERSION;
+
+use crate::{
+    Condition,
+    engine::{Engine, State},
+    grpc::{Connections, connections::Refused},
+    ids::PoolId,
+};
+
+#[derive(Default)]
+struct Page(String);
+
+impl Page {
+    /// Each sample is its labels and its value. Names of datasets have nothing that needs escaping.
+    fn metric(&mut self, name: &str, help: &str, samples: impl IntoIterator<Item = (String, f64)>) {
+        let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
+        let _ = write!(self.0, "# HELP shardfeed_{name} {help}\n# TYPE shardfeed_{name} {kind}\n");
+        for (labels, value) in samples {
+            let labels = if labels.is_empty() { labels } else { format!("{{{labels}}}") };
+            let _ = writeln!(self.0, "shardfeed_{name}{labels} {value}");
+        }
+    }
+
+    fn one(&mut self, name: &str, help: &str, value: f64) {
+        self.metric(name, help, [(String::new(), value)]);
+    }
+}
+
+pub fn render(engine: &Engine, connections: &Connections) -> String {
+    let mut page = Page::default();
+    page.metric("build_info", "The version.", [(format!("version=\"{VERSION}\""), 1.0)]);
+    page.one("connections", "Open connections.", connections.open() as f64);
+    let refusals = Refused::ALL.map(|kind| {
+        (format!("reason=\"{kind:?}\"").to_lowercase(), connections.refusals(kind) as f64)
+    });
+    page.metric("refusals_total", "Connections and calls that were refused.", refusals);
+    page.one("buffer_limit_bytes", "The limit on finished batches.", engine.config.buffer as f64);
+    engine.with(|state, now| datasets(&mut page, engine, state, now));
+    page.0
+}
+
+fn datasets(page: &mut Page, engine: &Engine, state: &State, now: Instant) {
+    page.one(
+        "buffer_bytes",
+        "Finished batches that wait for trainers.",
+        state.scheduler.stored() as f64,
+    );
+    let label = |pool: PoolId| format!("dataset=\"{}\"", engine.config.datasets[pool.0].name);
+    let pools = || (0..state.datasets.len()).map(PoolId);
+    let mut each = |name, help, value: &dyn Fn(PoolId) -> Option<f64>| {
+        page.metric(name, help, pools().filter_map(|pool| Some((label(pool), value(pool)?))));
+    };
+    let of = |pool: PoolId| &state.datasets[pool.0];
+    let readers = |pool| state.readers.values().filter(move |reader| reader.pool == pool);
+    let workers = |pool| state.workers.values().filter(move |worker| worker.pool == pool);
+    let time = |pool| readers(pool).fold(of(pool).trainers, |sum, reader| sum + reader.time(now));
+
+    each("dataset_ready", "Whether it can be read.", &|pool| {
+        Some(matches!(of(pool).condition, Condition::Ready { .. }).into())
+    });
+    each(
+        "workers",
+        "Workers that are alive and ready.",
+        &|pool| Some(workers(pool).count() as f64),
+    );
+    each("reads", "Open reads.", &|pool| Some(readers(pool).count() as f64));
+    each("samples_total", "Samples sent.", &|pool| Some(of(pool).samples.total()));
+    each("batches_total", "Batches sent.", &|pool| Some(of(pool).batches as f64));
+    each("sent_bytes_total", "Bytes of batches sent.", &|pool| Some(of(pool).bytes.total()));
+    each("trainer_seconds_total", "Time that trainers spent in a pass.", &|pool| {
+        Some(time(pool).seconds)
+    });
+    each(
+        "trainer_wait_seconds_total",
+        "Time that trainers could take a batch and none was ready.",
+        &|pool| Some(time(pool).waited),
+    );
+    each("worker_busy_seconds_total", "Time that workers spent on shards.", &|pool| {
+        Some(workers(pool).fold(of(pool).busy_seconds, |sum, worker| sum + worker.busy.total(now)))
+    });
+    each("decoded_bytes_total", "Bytes of blocks of files that were decoded.", &|pool| {
+        Some(of(pool).files.as_ref()?.decoded() as f64)
+    });
+    each("epoch_bytes", "Bytes of the blocks of one epoch of files.", &|pool| {
+        Some(of(pool).files.as_ref()?.catalog.weight as f64)
+    });
+
+    let deaths = pools().flat_map(|pool| {
+        of(pool).deaths.counts.iter().map(move |((signal, cause), &count)| {
+            (format!("{},signal=\"{signal}\",cause=\"{cause}\"", label(pool)), count as f64)
+        })
+    });
+    page.metric("deaths_total", "Deaths of workers, templates and keepers.", deaths);
+}

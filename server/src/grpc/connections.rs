@@ -1,0 +1,155 @@
+//! Keeps connections from using up the descriptors, and strangers from crowding out trainers.
+
+use std::{
+    collections::BTreeMap,
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::{Duration, Instant},
+};
+
+use shardfeed_sys::lines::printable;
+use tokio::sync::Notify;
+
+/// From `accept` to the first call, the TLS handshake included.
+const FIRST_CALL: Duration = Duration::from_secs(10);
+/// Each kind of refusal is logged at most this often, so that a flood cannot fill the log.
+const LOG_INTERVAL: Duration = Duration::from_secs(1);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Refused {
+    Unauthenticated,
+    Handshake,
+    Streams,
+    Connections,
+}
+
+impl Refused {
+    pub const ALL: [Self; 4] =
+        [Self::Unauthenticated, Self::Handshake, Self::Streams, Self::Connections];
+}
+
+/// Those of all listeners.
+pub struct Connections {
+    limit: usize,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    open: usize,
+    admitted: u64,
+    /// Those that have made no authorized call, oldest first.
+    strangers: BTreeMap<u64, Arc<Notify>>,
+    /// How many there have been, and when one was last logged.
+    refusals: BTreeMap<Refused, (u64, Option<Instant>)>,
+}
+
+/// The other end of one connection.
+pub struct Peer {
+    /// For status reports and the log.
+    pub label: String,
+    connections: Arc<Connections>,
+    id: u64,
+    evicted: Arc<Notify>,
+    called: AtomicBool,
+    lacks_certificate: AtomicBool,
+}
+
+impl Connections {
+    pub fn new(limit: usize) -> Arc<Self> {
+        Arc::new(Self { limit, state: Mutex::default() })
+    }
+
+    /// `None` if there is no room, even at a stranger's cost.
+    pub fn admit(self: &Arc<Self>, label: String) -> Option<Arc<Peer>> {
+        if self.open() >= self.limit && !self.evict() {
+            let why =
+                format!("it is at its limit of {} connections; raise `ulimit -n`", self.limit);
+            self.refuse(Refused::Connections, &label, &why);
+            return None;
+        }
+        let (mut state, evicted) = (self.state.lock().unwrap(), Arc::new(Notify::new()));
+        (state.open, state.admitted) = (state.open + 1, state.admitted + 1);
+        let (connections, id) = (self.clone(), state.admitted);
+        state.strangers.insert(id, evicted.clone());
+        let (called, lacks_certificate) = Default::default();
+        Some(Arc::new(Peer { label, connections, id, evicted, called, lacks_certificate }))
+    }
+
+    /// Has the oldest stranger's connection closed, if there is one.
+    pub fn evict(&self) -> bool {
+        let Some((_, oldest)) = self.state.lock().unwrap().strangers.pop_first() else {
+            return false;
+        };
+        oldest.notify_one();
+        self.refuse(Refused::Connections, "an idle stranger", "descriptors are short");
+        true
+    }
+
+    fn refuse(&self, kind: Refused, who: &str, why: &str) {
+        let mut state = self.state.lock().unwrap();
+        let (count, logged) = state.refusals.entry(kind).or_default();
+        *count += 1;
+        if logged.is_none_or(|at| at.elapsed() >= LOG_INTERVAL) {
+            *logged = Some(Instant::now());
+            let count = *count;
+            drop(state);
+            tracing::warn!("refused {who}: {} ({count} such so far)", printable(why));
+        }
+    }
+
+    pub fn open(&self) -> usize {
+        self.state.lock().unwrap().open
+    }
+
+    pub fn refusals(&self, kind: Refused) -> u64 {
+        self.state.lock().unwrap().refusals.get(&kind).map_or(0, |(count, _)| *count)
+    }
+}
+
+impl Peer {
+    pub fn note_call(&self) {
+        self.called.store(true, Relaxed);
+    }
+
+    /// It has made an authorized call, so its connection stays.
+    pub fn trust(&self) {
+        self.connections.state.lock().unwrap().strangers.remove(&self.id);
+    }
+
+    pub fn note_lack_of_certificate(&self) {
+        self.lacks_certificate.store(true, Relaxed);
+    }
+
+    pub fn lacks_certificate(&self) -> bool {
+        self.lacks_certificate.load(Relaxed)
+    }
+
+    pub fn refuse(&self, kind: Refused, why: &str) {
+        self.connections.refuse(kind, &self.label, why);
+    }
+
+    /// Waits until its connection is to be closed.
+    pub async fn unwelcome(&self) {
+        let silent = async {
+            tokio::time::sleep(FIRST_CALL).await;
+            if self.called.load(Relaxed) {
+                std::future::pending::<()>().await;
+            }
+            self.refuse(Refused::Handshake, &format!("it made no call within {FIRST_CALL:?}"));
+        };
+        tokio::select! {
+            () = self.evicted.notified() => {}
+            () = silent => {}
+        }
+    }
+}
+
+impl Drop for Peer {
+    fn drop(&mut self) {
+        self.trust();
+        self.connections.state.lock().unwrap().open -= 1;
+    }
+}
