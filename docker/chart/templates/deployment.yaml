@@ -1,0 +1,137 @@
+{{- $token := .Values.token.secret }}
+{{- $tls := .Values.tls.secret }}
+{{- $clientCa := .Values.clientCa.secret }}
+{{- if not (or $token $clientCa .Values.insecure) }}
+  {{- fail "anyone who can reach the pods could read the data; set token.secret or clientCa.secret, or insecure=true if the network is trusted" }}
+{{- end }}
+{{- if and $clientCa (not $tls) }}
+  {{- fail "clientCa.secret needs tls.secret" }}
+{{- end }}
+{{- $grace := int .Values.graceSeconds -}}
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  {{- include "shardfeed.metadata" . | nindent 2 }}
+spec:
+  {{- if not .Values.autoscaling.enabled }}
+  replicas: {{ int .Values.replicas }}
+  {{- end }}
+  selector:
+    matchLabels: {{ include "shardfeed.selector" . }}
+  template:
+    metadata:
+      labels: {{ merge (include "shardfeed.selector" . | fromJson) (.Values.podLabels | default dict) | toJson }}
+      annotations: {{ merge (dict "checksum/config" (sha256sum .Values.config)) (.Values.podAnnotations | default dict) | toJson }}
+    spec:
+      # Other Services could otherwise set variables that start with SHARDFEED_.
+      enableServiceLinks: false
+      automountServiceAccountToken: false
+      terminationGracePeriodSeconds: {{ add $grace 5 }}
+      securityContext: {{ toJson .Values.podSecurityContext }}
+      {{- range $key := list "imagePullSecrets" "serviceAccountName" "priorityClassName" "nodeSelector" "tolerations" "affinity" "topologySpreadConstraints" }}
+      {{- with get $.Values $key }}
+      {{ $key }}: {{ toJson . }}
+      {{- end }}
+      {{- end }}
+      containers:
+        - name: shardfeed
+          image: {{ required "set image to one that you have built from docker/ and pushed" .Values.image | toJson }}
+          args:
+            - serve
+            - --config=/etc/shardfeed/config/shardfeed.toml
+            - {{ printf "--listen=%s:7461" .Values.listenHost | toJson }}
+            - {{ printf "--admin=%s:7462" .Values.listenHost | toJson }}
+            - --grace={{ $grace }}s
+            - {{ printf "--log-format=%s" .Values.logFormat | toJson }}
+            {{- if $token }}
+            - --token-file=/etc/shardfeed/token/token
+            {{- end }}
+            {{- if $tls }}
+            - --tls-cert=/etc/shardfeed/tls/tls.crt
+            - --tls-key=/etc/shardfeed/tls/tls.key
+            {{- end }}
+            {{- if $clientCa }}
+            - --tls-client-ca=/etc/shardfeed/client-ca/ca.crt
+            {{- end }}
+            {{- if .Values.insecure }}
+            - --insecure
+            {{- end }}
+          {{- range $key := list "env" "envFrom" "resources" }}
+          {{- with get $.Values $key }}
+          {{ $key }}: {{ toJson . }}
+          {{- end }}
+          {{- end }}
+          ports:
+            - {name: grpc, containerPort: 7461}
+            - {name: admin, containerPort: 7462}
+          # Kubernetes' gRPC probes may not speak TLS. /healthz does not wait for the datasets, so
+          # a build may take as long as it needs. Workers keep the CPUs busy, hence the timeouts.
+          startupProbe:
+            httpGet: {path: /healthz, port: admin}
+            periodSeconds: 2
+            timeoutSeconds: 2
+            failureThreshold: 60
+          livenessProbe:
+            httpGet: {path: /healthz, port: admin}
+            periodSeconds: 10
+            timeoutSeconds: 5
+            failureThreshold: 6
+          readinessProbe:
+            httpGet: {path: /readyz, port: admin}
+            periodSeconds: 5
+            timeoutSeconds: 5
+            failureThreshold: 3
+          terminationMessagePolicy: FallbackToLogsOnError
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities:
+              drop: [ALL]
+          # Whole folders: a file mounted by subPath would not follow its Secret.
+          volumeMounts:
+            - {name: shardfeed-tmp, mountPath: /tmp}
+            - {name: shardfeed-config, mountPath: /etc/shardfeed/config, readOnly: true}
+            {{- if $token }}
+            - {name: shardfeed-token, mountPath: /etc/shardfeed/token, readOnly: true}
+            {{- end }}
+            {{- if $tls }}
+            - {name: shardfeed-tls, mountPath: /etc/shardfeed/tls, readOnly: true}
+            {{- end }}
+            {{- if $clientCa }}
+            - {name: shardfeed-client-ca, mountPath: /etc/shardfeed/client-ca, readOnly: true}
+            {{- end }}
+            {{- range .Values.volumeMounts }}
+            - {{ toJson . }}
+            {{- end }}
+      volumes:
+        - name: shardfeed-tmp
+          emptyDir:
+            sizeLimit: {{ toJson .Values.tmpSize }}
+        - name: shardfeed-config
+          configMap:
+            name: {{ include "shardfeed.name" . | toJson }}
+        {{- if $token }}
+        - name: shardfeed-token
+          secret:
+            secretName: {{ toJson $token }}
+            items:
+              - {key: {{ toJson .Values.token.key }}, path: token}
+        {{- end }}
+        {{- if $tls }}
+        - name: shardfeed-tls
+          secret:
+            secretName: {{ toJson $tls }}
+            items:
+              - {key: tls.crt, path: tls.crt}
+              - {key: tls.key, path: tls.key}
+        {{- end }}
+        {{- if $clientCa }}
+        - name: shardfeed-client-ca
+          secret:
+            secretName: {{ toJson $clientCa }}
+            items:
+              - {key: {{ toJson .Values.clientCa.key }}, path: ca.crt}
+        {{- end }}
+        {{- range .Values.volumes }}
+        - {{ toJson . }}
+        {{- end }}
