@@ -1,4 +1,6 @@
-"""A dataset of any length. It is kept apart from torch, whose import would hide what is timed."""
+"""Datasets of any length. They are kept apart from torch, whose import would hide what is timed."""
+
+import time
 
 
 class Counting:
@@ -10,3 +12,26 @@ class Counting:
 
     def __getitem__(self, index: int) -> int:
         return index
+
+
+class Sleeping(Counting):
+    def __init__(self, length: int, seconds: float) -> None:
+        super().__init__(length)
+        self.seconds = seconds
+
+    def __getitem__(self, index: int) -> int:
+        time.sleep(self.seconds)
+        return index
+
+
+class Padded:
+    """Each sample is its index and `size` bytes."""
+
+    def __init__(self, length: int, size: int) -> None:
+        self.length, self.padding = length, bytes(size)
+
+    def __len__(self) -> int:
+        return self.length
+
+    def __getitem__(self, index: int) -> tuple[int, bytes]:
+        return index, self.padding

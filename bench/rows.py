@@ -8,6 +8,7 @@ from bench.latency import FirstBatch, Respawn
 from bench.race import Race
 from bench.result import Result
 from bench.scaling import Scaling
+from bench.service import ManyTrainers, Replicas
 from bench.workloads import FASHION, JPEG, LARGE, STRAGGLER, TINY, Workload
 
 
@@ -34,4 +35,6 @@ ROWS: dict[str, Row] = {
     "files-scaling-parquet": Scaling(TOKENS),
     "first-batch": FirstBatch(short=1000, long=10**10, at_most=1.5),
     "respawn": Respawn(at_most_ms=100),
+    "replicas": Replicas(count=4, need=3.5),
+    "many-trainers": ManyTrainers(trainers=256, buffer_mib=8),
 }

@@ -70,10 +70,10 @@ class Scaling:
     def _run(self, folder: str, needed: int, expected: Census, costs: _Costs, check: bool) -> None:
         flags = [f"--{name}={value}" for name, value in self.workload.options.items()]
         with (
-            serving_source(folder, WORKERS, *LIMITS, *flags) as (address, pid),
-            self._ranks(address) as loaders,
+            serving_source(folder, WORKERS, *LIMITS, *flags) as served,
+            self._ranks(served.address) as loaders,
         ):
-            server = psutil.Process(pid)
+            server = psutil.Process(served.pid)
             processes = [server, *server.children(recursive=True)]
             before = _bytes_read(processes)
             with _watching_memory(processes, costs.memory):

@@ -7,26 +7,37 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import shardfeed
 
 
+@dataclass(frozen=True)
+class Server:
+    address: str
+    admin: str
+    pid: int
+
+
+def source_of(build: Callable[..., Any]) -> str:
+    return f"python:{build.__module__}:{build.__qualname__}"
+
+
 @contextmanager
 def serving(build: Callable[..., Any], workers: int, **args: Any) -> Iterator[str]:
     """Serves `build(**args)` on loopback TCP. Gives the address once every worker is ready."""
-    source = f"python:{build.__module__}:{build.__qualname__}"
-    with serving_source(source, workers, "--args", json.dumps(args)) as (address, _):
-        yield address
+    with serving_source(source_of(build), workers, "--args", json.dumps(args)) as server:
+        yield server.address
 
 
 @contextmanager
-def serving_source(source: str, workers: int, *flags: str) -> Iterator[tuple[str, int]]:
-    """As `serving`, for any source. Gives the address and the server's pid."""
+def serving_source(source: str, workers: int, *flags: str) -> Iterator[Server]:
+    """As `serving`, for any source."""
     command = [
         *(str(Path(sys.executable).with_name("shardfeed")), "serve", source),
-        *("--listen", "127.0.0.1:0", "--workers", str(workers), *flags),
+        *("--listen", "127.0.0.1:0", "--admin", "127.0.0.1:0", "--workers", str(workers), *flags),
     ]
     with (
         tempfile.TemporaryFile("w+") as log,
@@ -40,10 +51,10 @@ def serving_source(source: str, workers: int, *flags: str) -> Iterator[tuple[str
             if not line.startswith("listening on "):
                 log.seek(0)
                 raise RuntimeError(f"the server did not start:\n{log.read()}")
-            address = line.split()[-1]
+            address, admin = line.split()[-1], server.stdout.readline().split()[-1]
             with shardfeed.connect(address) as loader:
                 wait_until(lambda: len(loader.workers) == workers)
-            yield address, server.pid
+            yield Server(address, admin, server.pid)
         finally:
             server.terminate()
 

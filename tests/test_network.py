@@ -1,20 +1,12 @@
 """Servers that restart, are absent, or are not what the client expects."""
 
-import asyncio
-import datetime
-import ipaddress
 import signal
 import socket
-import ssl
-import threading
 import warnings
-from contextlib import closing, suppress
 
 import pytest
 import shardfeed
-from cryptography import x509
-from cryptography.hazmat.primitives import hashes, serialization
-from cryptography.hazmat.primitives.asymmetric import ec
+from certificates import Authority
 from harness import digests, held_worker, python_command, source
 
 OPTIONS = {"batch_size": 4, "shuffle": True}
@@ -114,63 +106,18 @@ def test_a_malformed_address_is_refused_at_once(address):
         shardfeed.connect(address)
 
 
-def certificate(path):
-    """Writes a self-signed certificate for 127.0.0.1, with its key."""
-    key, now = ec.generate_private_key(ec.SECP256R1()), datetime.datetime.now(datetime.timezone.utc)
-    name = x509.Name.from_rfc4514_string(f"CN={path.stem}")
-    day, host = datetime.timedelta(days=1), x509.IPAddress(ipaddress.ip_address("127.0.0.1"))
-    builder = x509.CertificateBuilder(name, name, key.public_key(), 1, now - day, now + day)
-    signed = builder.add_extension(x509.SubjectAlternativeName([host]), False).sign(
-        key, hashes.SHA256()
-    )
-    pem = serialization.Encoding.PEM
-    secret = key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
-    path.write_bytes(signed.public_bytes(pem) + secret)
-    return path
-
-
-@pytest.fixture
-def tls_proxy(serve, tmp_path):
-    """A server behind a proxy that ends TLS: its address, its certificate, and the server."""
-    server, pem = serve("plain:ten"), certificate(tmp_path / "proxy.pem")
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    context.load_cert_chain(pem)
-    context.set_alpn_protocols(["h2"])
-
-    async def copy(reader, writer):
-        with suppress(OSError), closing(writer):
-            while data := await reader.read(1 << 16):
-                writer.write(data)
-
-    async def relay(reader, writer):
-        back_reader, back_writer = await asyncio.open_connection(*server.address.split(":"))
-        await asyncio.gather(copy(reader, back_writer), copy(back_reader, writer))
-
-    listener, stop = socket.create_server(("127.0.0.1", 0)), threading.Event()
-
-    async def run():
-        await asyncio.start_server(relay, sock=listener, ssl=context)
-        await asyncio.to_thread(stop.wait)
-
-    thread = threading.Thread(target=asyncio.run, args=[run()])
-    thread.start()
-    yield address_of(listener), pem, server
-    stop.set()
-    thread.join()
-    listener.close()
-
-
-def test_tls_and_plaintext_tell_each_other_apart_at_once(tls_proxy, tmp_path):
-    address, pem, server = tls_proxy
-    assert len(list(shardfeed.connect(address, tls_ca=pem))) == 10
+def test_tls_and_plaintext_tell_each_other_apart_at_once(serve, tmp_path):
+    authority = Authority(tmp_path)
+    secured, plain = serve("plain:ten", *authority.issue("server").flags), serve("plain:ten")
+    assert len(list(secured.connect(tls_ca=authority.pem))) == 10
     with pytest.raises(shardfeed.Unavailable, match="speaks TLS, and this client does not"):
-        shardfeed.connect(address, reconnect_timeout=3600)
+        secured.connect(reconnect_timeout=3600)
     with pytest.raises(shardfeed.Unavailable, match="does not speak TLS"):
-        server.connect(tls_ca=pem, reconnect_timeout=3600)
+        plain.connect(tls_ca=authority.pem, reconnect_timeout=3600)
     with pytest.raises(shardfeed.Unauthenticated, match="certificate"):
-        shardfeed.connect(address, tls_ca=certificate(tmp_path / "other.pem"))
+        secured.connect(tls_ca=Authority(tmp_path, "other").pem)
     with pytest.raises(ValueError, match="absent"):
-        shardfeed.connect(address, tls_ca=tmp_path / "absent.pem")
+        secured.connect(tls_ca=tmp_path / "absent.pem")
 
 
 def test_ctrl_c_interrupts_a_wait_and_loses_nothing(serve, spawn, tmp_path):

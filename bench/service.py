@@ -1,0 +1,160 @@
+"""How a service scales: with more replicas for one trainer, and with many trainers for one."""
+
+import http.client
+import json
+import multiprocessing
+import re
+import time
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, wait
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+from threading import Barrier
+
+import shardfeed
+
+from bench.counting import Padded, Sleeping
+from bench.result import Result, Series
+from bench.server import Server, serving, serving_source, source_of
+
+MIB = 1 << 20
+PROBE_SECONDS = 0.01
+
+
+@dataclass(frozen=True)
+class Replicas:
+    """A new trainer's first epoch, of a dataset that only sleeps so that CPUs are no limit."""
+
+    count: int
+    need: float
+    workers: int = 4
+    length: int = 8000
+    sample_seconds: float = 0.005
+    batch_size: int = 8
+
+    def measure(self, runs: int) -> Result:
+        many, one = Series(f"{self.count} replicas", "samples/s"), Series("1 replica", "samples/s")
+        args = {"length": self.length, "seconds": self.sample_seconds}
+        with ExitStack() as servers:
+            addresses = [
+                servers.enter_context(serving(Sleeping, self.workers, **args))
+                for _ in range(self.count)
+            ]
+            for _ in range(runs):
+                many.values.append(self._rate(addresses))
+                one.values.append(self._rate(addresses[:1]))
+        ratio = many.median / one.median
+        return Result([many, one], f"{ratio:.2f}x one; needs {self.need}x", ratio >= self.need)
+
+    def _rate(self, addresses: list[str]) -> float:
+        size = self.batch_size
+        with shardfeed.connect(addresses, batch_size=size, shuffle=True, output="numpy") as loader:
+            start = time.perf_counter()
+            indices = [index for batch in loader for index in batch.tolist()]
+            seconds = time.perf_counter() - start
+        _check(indices, self.length)
+        return self.length / seconds
+
+
+@dataclass(frozen=True)
+class ManyTrainers:
+    """The ranks of one job start an epoch together, each with a connection of its own.
+
+    They are threads of a few processes, so this process is free to time the probes.
+    """
+
+    trainers: int
+    buffer_mib: int
+    processes: int = 4
+    workers: int = 2
+    steps: int = 8
+    batch_size: int = 16
+    sample_bytes: int = 16 << 10
+    # What Kubernetes allows a probe by default.
+    probe_at_most_ms: float = 1000
+
+    @property
+    def length(self) -> int:
+        return self.trainers * self.steps * self.batch_size
+
+    def measure(self, runs: int) -> Result:
+        series = [
+            Series(f"{self.trainers} trainers together", "samples/s"),
+            buffered := Series("peak buffer_bytes", "MiB"),
+            Series("the coordinator's peak memory (RSS)", "MiB"),
+            slowest := Series("the slowest answer of /readyz", "ms"),
+        ]
+        args = json.dumps({"length": self.length, "size": self.sample_bytes})
+        flags = "--args", args, "--buffer", f"{self.buffer_mib}MiB"
+        for _ in range(runs):
+            with serving_source(source_of(Padded), self.workers, *flags) as server:
+                for one, value in zip(series, self._run(server), strict=True):
+                    one.values.append(value)
+
+        most, longest = max(buffered.values), max(slowest.values)
+        conclusion = (
+            f"each sample once, {most:.1f} MiB buffered (at most {self.buffer_mib}), "
+            f"probes within {longest:.0f} ms (at most {self.probe_at_most_ms})"
+        )
+        enough = most <= self.buffer_mib and longest <= self.probe_at_most_ms
+        return Result(series, conclusion, enough)
+
+    def _run(self, server: Server) -> tuple[float, float, float, float]:
+        context = multiprocessing.get_context("spawn")
+        with context.Manager() as manager, ProcessPoolExecutor(self.processes, context) as pool:
+            together = manager.Barrier(self.processes + 1, timeout=120)
+            shares = [
+                range(first, self.trainers, self.processes) for first in range(self.processes)
+            ]
+            passes = [pool.submit(self._train, server.address, ranks, together) for ranks in shares]
+            together.wait()
+            start, buffered, slowest = time.perf_counter(), 0.0, 0.0
+            while wait(passes, PROBE_SECONDS).not_done:
+                asked = time.perf_counter()
+                _get(server, "/readyz")
+                slowest = max(slowest, time.perf_counter() - asked)
+                metrics = _get(server, "/metrics")
+                buffered = max(buffered, _number(r"^shardfeed_buffer_bytes (\S+)", metrics))
+            seconds = time.perf_counter() - start
+        _check([index for one in passes for index in one.result()], self.length)
+        kibibytes = _number(r"^VmHWM:\s*(\d+)", Path(f"/proc/{server.pid}/status").read_text())
+        return self.length / seconds, buffered / MIB, kibibytes / 1024, 1000 * slowest
+
+    def _train(self, address: str, ranks: range, together: Barrier) -> list[int]:
+        def connect(rank: int) -> shardfeed.Loader:
+            return shardfeed.connect(
+                address,
+                batch_size=self.batch_size,
+                shuffle=True,
+                rank=rank,
+                world_size=self.trainers,
+                output="numpy",
+            )
+
+        def read(loader: shardfeed.Loader) -> list[int]:
+            with loader:
+                return [index for indices, _ in loader for index in indices.tolist()]
+
+        with ThreadPoolExecutor(len(ranks)) as threads:
+            loaders = list(threads.map(connect, ranks))
+            together.wait()
+            return list(chain.from_iterable(threads.map(read, loaders)))
+
+
+def _check(indices: list[int], length: int) -> None:
+    if sorted(indices) != list(range(length)):
+        raise RuntimeError("an epoch did not have each sample once")
+
+
+def _get(server: Server, path: str) -> str:
+    with closing(http.client.HTTPConnection(server.admin, timeout=60)) as connection:
+        connection.request("GET", path)
+        response = connection.getresponse()
+        if response.status != 200:
+            raise RuntimeError(f"{path} answered {response.status}")
+        return response.read().decode()
+
+
+def _number(pattern: str, text: str) -> float:
+    return float(re.findall(pattern, text, re.MULTILINE)[0])

@@ -1,0 +1,59 @@
+"""Datasets for the tests of a running service."""
+
+import os
+import signal
+import sys
+import time
+
+from faulty import Faulty
+from plain import Gated, Numbers
+
+
+class Replica(Numbers):
+    """Replicas must have equal arguments, so what sets one apart is in its environment.
+
+    Each sample takes `DELAY` seconds. With a folder as `GATE`, a worker's twentieth sample is held
+    as in `Gated`.
+    """
+
+    def __init__(self, length=200):
+        super().__init__(length, delay=float(os.getenv("DELAY", "0")))
+        self.gate, self.loaded = os.getenv("GATE") and Gated(os.environ["GATE"], at=None), 0
+
+    def __getitem__(self, index):
+        self.loaded += 1
+        if self.gate and self.loaded == 20:
+            self.gate.hold()
+        return super().__getitem__(index)
+
+
+class SlowToFail(Faulty):
+    """Its first bad sample takes so long that other replicas meet later ones before it."""
+
+    def __getitem__(self, index):
+        if index == min(self.faults):
+            time.sleep(0.3)
+        return super().__getitem__(index)
+
+
+class Stubborn(Gated):
+    """A worker's child waits at the gate and disregards SIGTERM, which keeps the server up."""
+
+    def hold(self):
+        if os.fork() == 0:
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)
+            super().hold()
+            os._exit(0)
+        os.wait()
+
+
+class Talking(Faulty):
+    def __getitem__(self, index):
+        if index == 0:
+            print('a "quoted" \\ é\nsecond line', flush=True)
+            os.write(sys.stderr.fileno(), b"not \xff UTF-8\n")
+        return super().__getitem__(index)
+
+
+def broken():
+    raise FileNotFoundError("the index is missing")
