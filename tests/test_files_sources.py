@@ -54,7 +54,7 @@ def test_a_source_gives_its_files_in_bytewise_order(tree, pattern, expected):
         ("absent", "absent"),
         ("*.pt", "*.pt"),
         ("a-{08..11}.npy", "a-11.npy"),
-        ("a-{0..99999999999}.npy", "4194304"),
+        ("a-{0..99999999999}.npy", "1048576"),
         ("README.md", "format"),
     ],
 )

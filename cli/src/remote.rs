@@ -42,7 +42,7 @@ impl Credentials {
         );
         let tls = self.tls_ca.clone().map(|ca| Tls { ca, identity });
         let text = env::var("SHARDFEED_TOKEN").ok().filter(|text| !text.is_empty());
-        let token = self.token_file.clone().map(Token::File).or(text.map(Token::Text));
+        let token = self.token_file.clone().map(Token::file).or(text.map(Token::text));
         Ok(Connection { reconnect_timeout, tls, token, ..Connection::to(address) })
     }
 }

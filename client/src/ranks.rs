@@ -77,6 +77,7 @@ pub(crate) struct Schedule {
     last: Vec<(Range<u64>, u64)>,
     /// Whether the ranks count on each other to take equally many steps.
     pub lockstep: bool,
+    pub ranks: Ranks,
 }
 
 impl Schedule {
@@ -124,7 +125,14 @@ impl Schedule {
         }
         let first = start.saturating_add(rank * batch_size);
         let regular = Run { first, size: batch_size, stride: step, count };
-        Ok(Self { start, length, regular, last, lockstep: world_size > 1 && tail != Tail::Uneven })
+        Ok(Self {
+            start,
+            length,
+            regular,
+            last,
+            ranks,
+            lockstep: world_size > 1 && tail != Tail::Uneven,
+        })
     }
 
     pub fn steps(&self) -> u64 {

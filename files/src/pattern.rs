@@ -6,52 +6,60 @@ use globset::{GlobBuilder, GlobSet, GlobSetBuilder};
 
 use crate::{
     error::{Result, usage},
-    limits::{ELEMENTS, PIECE},
+    limits::PIECE,
 };
 
 pub fn is_glob(text: &str) -> bool {
     text.contains(['*', '?', '['])
 }
 
+/// The most names that braces may give.
+const NAMES: usize = 1 << 20;
+
 /// Expands `{a,b}` and `{000..127}` as a shell does, but not within each other. Other braces stay.
 pub fn expand_braces(pattern: &str) -> Result<Vec<String>> {
-    let (mut names, mut rest) = (vec![String::new()], pattern);
-    while !rest.is_empty() {
-        let end = rest.find('}').map_or(rest.len(), |close| close + 1);
-        let (piece, after) = rest.split_at(end);
+    let most = NAMES.min(PIECE as usize / pattern.len().max(1));
+    // Each choice with the plain text before it. They are all counted before any name is made.
+    let (mut groups, mut plain, mut count) = (Vec::new(), String::new(), 1);
+    for piece in pattern.split_inclusive('}') {
         let group = piece.strip_suffix('}').and_then(|piece| piece.rsplit_once('{'));
-        let room = (ELEMENTS / names.len()).min(4 * PIECE as usize / pattern.len() / names.len());
-        let (before, choices) = match group.map(|(before, inner)| (before, choices(inner, room))) {
-            Some((before, choices)) if !choices.is_empty() => (before, choices),
-            _ => (piece, vec![String::new()]),
-        };
-        if choices.len() > room {
-            return Err(usage!("its braces give more names than the limit of {ELEMENTS}"));
+        let (before, inner) = group.unwrap_or((piece, ""));
+        let choices = choices(inner, most / count)
+            .ok_or_else(|| usage!("its braces give more names than the limit of {most}"))?;
+        match &choices[..] {
+            [] => plain += piece,
+            [only] => plain.extend([before, only]),
+            _ => {
+                count *= choices.len();
+                groups.push((std::mem::take(&mut plain) + before, choices));
+            }
         }
-        if let [only] = &choices[..] {
-            names.iter_mut().for_each(|name| name.extend([before, only]));
-        } else {
-            let join = |name: &String| choices.iter().map(|c| [name, before, c].concat()).collect();
-            names = names.iter().flat_map::<Vec<_>, _>(join).collect();
-        }
-        rest = after;
     }
-    Ok(names)
+    let name = |number: usize| {
+        let (mut name, mut period) = (String::new(), count);
+        for (before, choices) in &groups {
+            period /= choices.len();
+            name.extend([before.as_str(), &choices[number / period % choices.len()]]);
+        }
+        name + &plain
+    };
+    Ok((0..count).map(name).collect())
 }
 
-/// At most one more than `room`.
-fn choices(inner: &str, room: usize) -> Vec<String> {
+/// Empty if these braces offer no choice. `None` if there are more than `room`.
+fn choices(inner: &str, room: usize) -> Option<Vec<String>> {
     if inner.contains(',') {
-        return inner.split(',').map(str::to_owned).collect();
+        return Some(inner.split(',').map(str::to_owned).collect::<Vec<_>>())
+            .filter(|all| all.len() <= room);
     }
-    let Some((from, to)) = inner.split_once("..") else { return Vec::new() };
-    let (Ok(first), Ok(last)) = (from.parse::<u64>(), to.parse::<u64>()) else { return Vec::new() };
+    let (from, to) = inner.split_once("..").unwrap_or_default();
+    let (Ok(first), Ok(last)) = (from.parse::<u64>(), to.parse::<u64>()) else {
+        return Some(Vec::new());
+    };
     let padded = [from, to].iter().any(|end| end.len() > 1 && end.starts_with('0'));
     let width = if padded { from.len().max(to.len()).min(255) } else { 0 };
-    if first.abs_diff(last) >= room as u64 {
-        return vec![String::new(); room + 1];
-    }
-    (first.min(last)..=first.max(last)).map(|number| format!("{number:0width$}")).collect()
+    let numbers = (first.min(last)..=first.max(last)).map(|number| format!("{number:0width$}"));
+    (first.abs_diff(last) < room as u64).then(|| numbers.collect())
 }
 
 /// Chooses among the paths below a folder. A folder that matches is taken with all that it holds.

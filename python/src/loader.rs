@@ -47,7 +47,7 @@ impl From<ConnectionArguments> for Connection {
             addresses: given.addresses,
             reconnect_timeout: Duration::try_from_secs_f64(given.reconnect_timeout)
                 .unwrap_or(Duration::MAX),
-            token: given.token.map(Token::Text).or(given.token_file.map(Token::File)),
+            token: given.token.map(Token::text).or(given.token_file.map(Token::file)),
             tls: given.tls_ca.map(|ca| Tls { ca, identity }),
         }
     }

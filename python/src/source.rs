@@ -33,7 +33,7 @@ fn dataset_module(py: Python<'_>) -> PyResult<Bound<'_, PyModule>> {
 fn describe(py: Python<'_>, error: PyErr) -> (String, String, String) {
     let described =
         dataset_module(py).and_then(|module| module.call_method1("describe", (&error,))?.extract());
-    described.unwrap_or_else(|_| ("Exception".into(), error.to_string(), String::new()))
+    described.unwrap_or_else(|_| ("Exception".into(), error.to_string(), error.to_string()))
 }
 
 #[derive(Default)]

@@ -91,6 +91,11 @@ impl Plan {
         length: u64,
         files: Option<&Files>,
     ) -> Result<Self, BadRequest> {
+        if request.deal.is_some() {
+            return Err(BadRequest(
+                "deal is for an iterable dataset; split this one with runs".into(),
+            ));
+        }
         let shuffle = match request.order {
             None | Some(read_request::Order::Sequential(_)) => false,
             Some(read_request::Order::Shuffled(order)) if order.version <= ORDER_VERSION => true,

@@ -75,8 +75,13 @@ impl Worker<'_> {
         output: &mut Output<'_>,
         done: &mut Done,
     ) -> Result<(), Fault> {
-        let mut progress =
-            Progress { slot: self.slot, channel: self.channel, task: 0, replaying: None };
+        let mut progress = Progress {
+            private: output.is_private(),
+            slot: self.slot,
+            channel: self.channel,
+            task: 0,
+            replaying: None,
+        };
         // Taken out, so that after a fault the worker counts as being nowhere.
         let (epoch, lane) = (self.epoch.take(), self.lane.take());
         progress.about_to(Activity::SetEpoch);

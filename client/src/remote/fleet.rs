@@ -4,6 +4,7 @@
 //! that are due.
 
 use std::{
+    mem::Discriminant,
     net::SocketAddr,
     sync::{Arc, Mutex, MutexGuard},
     time::{Duration, Instant},
@@ -64,8 +65,8 @@ pub struct Member {
     /// Its latest, if it has ever answered.
     pub answer: Option<Arc<DescribeResponse>>,
     pub last_death: Option<DeathId>,
-    /// Since when it has served nothing, and whether that has been warned of.
-    pub trouble: Option<(Instant, bool)>,
+    /// Since when it has served nothing, and which kind of trouble was last warned of.
+    pub trouble: Option<(Instant, Option<Discriminant<Health>>)>,
     pub due: Option<Instant>,
     busy: bool,
 }
@@ -82,6 +83,10 @@ pub enum Health {
 }
 
 impl Member {
+    pub fn is_ipv6(&self) -> bool {
+        self.target.starts_with('[')
+    }
+
     pub fn set(&mut self, health: Health) {
         let now = Instant::now();
         let share = if matches!(health, Health::Starting) { 20 } else { 4 };
@@ -95,7 +100,7 @@ impl Member {
             }
         };
         if !matches!(health, Health::Up) {
-            self.trouble.get_or_insert((now, false));
+            self.trouble.get_or_insert((now, None));
         }
         self.health = health;
     }

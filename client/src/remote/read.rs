@@ -2,7 +2,7 @@
 //! back in order.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, HashMap},
     sync::{Arc, Mutex, MutexGuard},
     time::{Duration, Instant},
 };
@@ -16,7 +16,7 @@ use tokio::task::{AbortHandle, JoinSet};
 use super::{
     fleet::{Fleet, Health},
     room::{Place, Room},
-    span::Span,
+    span::{Ended, Span},
     spread::{Action, Candidate, ReplicaId, SpanId, Spread},
     survey::{Replica, Survey},
 };
@@ -32,6 +32,9 @@ use crate::{
 const TICK: Duration = Duration::from_millis(20);
 const LONE_TICK: Duration = Duration::from_millis(500);
 
+/// Servers that come back in time would otherwise be asked for ever for a batch that ends them.
+const MAX_BREAKS: u32 = 12;
+
 /// What the spans of a pass share.
 pub struct Gathering {
     pub fleet: Arc<Fleet>,
@@ -39,8 +42,6 @@ pub struct Gathering {
     pub room: Arc<Room>,
     in_order: bool,
     state: Mutex<State>,
-    /// Each call that a server has accepted holds a clone.
-    open: Arc<()>,
 }
 
 pub struct State {
@@ -48,7 +49,7 @@ pub struct State {
     early: BTreeMap<u64, (Arrival, Option<Place>)>,
     /// How many more samples the pass may leave out.
     allowance: u64,
-    /// Whether any call has been accepted since the last look.
+    /// Whether a batch has come since the last look.
     heard: bool,
     outcome: Option<Result<(), Error>>,
 }
@@ -56,10 +57,6 @@ pub struct State {
 impl Gathering {
     pub fn state(&self) -> MutexGuard<'_, State> {
         self.state.lock().unwrap()
-    }
-
-    pub fn note_open(&self) -> Arc<()> {
-        self.open.clone()
     }
 
     pub fn arrive(&self, span: SpanId, arrival: Arrival, place: Option<Place>) {
@@ -104,11 +101,28 @@ struct Pass {
     gathering: Arc<Gathering>,
     wanted: Wanted,
     survey: Survey,
-    calls: JoinSet<(SpanId, ReplicaId, Result<(), Failed>)>,
+    calls: JoinSet<Ended>,
     handles: BTreeMap<SpanId, AbortHandle>,
     /// The errors of steps whose turn has not come.
     failures: BTreeMap<SpanId, Error>,
+    setbacks: Setbacks,
     knows_windows: bool,
+}
+
+/// What has gone wrong since a batch last came.
+#[derive(Default)]
+struct Setbacks {
+    breaks: u32,
+    refusals: HashMap<ReplicaId, u32>,
+}
+
+impl Setbacks {
+    /// Returns whether it may yet be that replica's fault alone. All its open calls may end so at once.
+    fn note_refusal(&mut self, replica: ReplicaId) -> bool {
+        let count = self.refusals.entry(replica).or_default();
+        *count += 1;
+        *count <= MAX_BREAKS
+    }
 }
 
 pub async fn read(
@@ -120,7 +134,10 @@ pub async fn read(
     let survey =
         Survey::new(fleet.clone(), dataset, fingerprint, fleet.connection.reconnect_timeout);
     let (divisible, paces) = (wanted.course.steps().is_some(), fleet.state().paces.clone());
-    let spread = Spread::new(wanted.missing.clone(), divisible, paces, Instant::now());
+    let mut spread = Spread::new(wanted.missing.clone(), divisible, paces, Instant::now());
+    if let Course::Positions(schedule) = &wanted.course {
+        spread.ranks = schedule.ranks;
+    }
     let state = State {
         spread,
         early: BTreeMap::new(),
@@ -128,10 +145,12 @@ pub async fn read(
         heard: false,
         outcome: None,
     };
-    let (room, in_order, state, open) = (Room::new(), !unordered, state.into(), Arc::new(()));
-    let gathering = Arc::new(Gathering { fleet, reporter, room, in_order, state, open });
-    let (calls, handles, failures) = Default::default();
-    Pass { gathering, wanted, survey, calls, handles, failures, knows_windows: false }.run().await
+    let (room, in_order, state) = (Room::new(), !unordered, state.into());
+    let gathering = Arc::new(Gathering { fleet, reporter, room, in_order, state });
+    let (calls, handles, failures, setbacks) = Default::default();
+    Pass { gathering, wanted, survey, calls, handles, failures, setbacks, knows_windows: false }
+        .run()
+        .await
 }
 
 impl Pass {
@@ -152,9 +171,11 @@ impl Pass {
                 return outcome;
             }
             self.plan(&replicas);
-            if std::mem::take(&mut gathering.state().heard)
-                || Arc::strong_count(&gathering.open) > 1
-            {
+            let progress = std::mem::take(&mut gathering.state().heard);
+            if progress {
+                self.setbacks = Setbacks::default();
+            }
+            if progress || gathering.state().spread.serving().next().is_some() {
                 self.survey.reset();
             } else if replicas.is_empty() {
                 self.survey.endure(&gathering.reporter)?;
@@ -163,7 +184,7 @@ impl Pass {
             let tick = if replicas.len() == 1 && self.calls.len() == 1 { LONE_TICK } else { TICK };
             tokio::select! {
                 Some(ended) = self.calls.join_next() => match ended {
-                    Ok((span, replica, result)) => self.ended(span, replica, result, replicas.len()),
+                    Ok(ended) => self.ended(ended, replicas.len())?,
                     Err(error) if error.is_panic() => return Err(Error::Other(error.to_string())),
                     Err(_) => {}
                 },
@@ -184,6 +205,7 @@ impl Pass {
             |one: &Replica| Candidate { id: one.id, workers: one.dataset().workers.len() as u64 };
         let candidates: Vec<_> = replicas.iter().map(candidate).collect();
         let mut state = self.gathering.state();
+        state.spread.starving = self.gathering.room.is_empty();
         for action in state.spread.plan(&candidates, Instant::now()) {
             match action {
                 Action::Cancel(span) => self.handles.remove(&span).map_or((), |call| call.abort()),
@@ -200,10 +222,7 @@ impl Pass {
                         wanted,
                         gathering: self.gathering.clone(),
                     };
-                    self.handles.insert(
-                        id,
-                        self.calls.spawn(async move { (id, replica, span.run().await) }),
-                    );
+                    self.handles.insert(id, self.calls.spawn(span.run()));
                 }
             }
         }
@@ -211,29 +230,45 @@ impl Pass {
 
     fn ended(
         &mut self,
-        span: SpanId,
-        replica: ReplicaId,
-        result: Result<(), Failed>,
+        Ended { span, replica, step, result }: Ended,
         replicas: usize,
-    ) {
+    ) -> Result<(), Error> {
         self.handles.remove(&span);
         let spread = &mut self.gathering.state().spread;
         let health = match result {
             Ok(()) => None,
-            Err(Failed::ForNow(cause)) => Some(Health::Away(cause)),
-            // Another replica may not have this fault.
+            Err(Failed::ForNow(cause)) => {
+                self.setbacks.breaks += u32::from(spread.serving().any(|serving| serving == span));
+                if self.setbacks.breaks > MAX_BREAKS {
+                    return Err(Error::Unavailable(format!(
+                        "{MAX_BREAKS} calls in a row broke off at step {}, the last with: {cause}; \
+                         if that batch brings servers down, their logs tell why",
+                        step.unwrap_or(0)
+                    )));
+                }
+                Some(Health::Away(cause))
+            }
+            // Another replica may not have this fault. But it could not tell whether an iterable
+            // dataset has repeated itself.
             Err(Failed::ForGood(
                 error @ (Error::Dataset(_) | Error::StateMismatch(_) | Error::Unauthenticated(_)),
-            )) if replicas > 1 => Some(Health::Refusing(error)),
-            Err(Failed::ForGood(error)) => {
-                self.failures.insert(span, error);
-                return spread.failed(span);
+            )) if replicas > 1
+                && self.wanted.course.steps().is_some()
+                && self.setbacks.note_refusal(replica) =>
+            {
+                Some(Health::Refusing(error))
             }
+            Err(Failed::ForGood(error)) if spread.failed(span, step) => {
+                self.failures.insert(span, error);
+                return Ok(());
+            }
+            Err(Failed::ForGood(_)) => None,
         };
         spread.ended(span, Instant::now());
         if let Some(health) = health {
             self.gathering.fleet.with(replica, |member| member.set(health));
         }
+        Ok(())
     }
 
     /// The first step of each shuffle window, from whichever replica answers first. Empty unless the

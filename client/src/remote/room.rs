@@ -68,6 +68,10 @@ impl Room {
         })
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.state.lock().unwrap().ready == 0
+    }
+
     /// The time since the last call.
     pub fn trainer_time(&self) -> TrainerTime {
         let mut state = self.state.lock().unwrap();

@@ -3,11 +3,16 @@
 use std::{sync::Arc, time::Instant};
 
 use shardfeed_proto::v1::{feed_service_client::FeedServiceClient, read_response::Kind};
-use tonic::{Code, Status};
+use tonic::Status;
 
-use super::{read::Gathering, room::Place, spread::SpanId, survey::Replica};
+use super::{
+    read::Gathering,
+    room::Place,
+    spread::{ReplicaId, SpanId},
+    survey::Replica,
+};
 use crate::{
-    Error, Warning,
+    Warning,
     dial::Failed,
     intake::{Intake, Intaken, Wanted},
 };
@@ -19,8 +24,21 @@ pub struct Span {
     pub gathering: Arc<Gathering>,
 }
 
+pub struct Ended {
+    pub span: SpanId,
+    pub replica: ReplicaId,
+    /// The first that it has not brought.
+    pub step: Option<u64>,
+    pub result: Result<(), Failed>,
+}
+
 impl Span {
-    pub async fn run(mut self) -> Result<(), Failed> {
+    pub async fn run(mut self) -> Ended {
+        let result = self.read().await;
+        Ended { span: self.id, replica: self.replica.id, step: self.wanted.missing.first(), result }
+    }
+
+    async fn read(&mut self) -> Result<(), Failed> {
         let (gathering, replica) = (self.gathering.clone(), self.replica.id);
         let fleet = &gathering.fleet;
         fleet.with(replica, |member| self.wanted.request.deaths_after = member.last_death);
@@ -30,7 +48,7 @@ impl Span {
             Ok(response) => response.into_inner(),
             Err(status) => return Err(self.judge(status).await),
         };
-        let _open = gathering.note_open();
+        gathering.state().spread.accepted(self.id);
 
         let (mut place, mut last, mut heard) = (None, None, false);
         loop {
@@ -97,9 +115,6 @@ impl Span {
         let Some((address, target)) = fleet.place(self.replica.id) else {
             return Failed::ForNow(status.message().into());
         };
-        if self.wanted.course.is_queue() && status.code() == Code::ResourceExhausted {
-            return Error::Unavailable(format!("{address} refuses: {}", status.message())).into();
-        }
         fleet.connection.judge(&address, &target, status).await
     }
 }

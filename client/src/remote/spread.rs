@@ -13,13 +13,15 @@ use std::{
 
 use shardfeed_proto::MAX_RUNS;
 
-use crate::missing::Missing;
+use crate::{Ranks, missing::Missing};
 
 /// With two, a replica's spans tend to end together, and its workers then wait for a round trip.
 const IN_FLIGHT: usize = 3;
 /// Long enough that a call costs little, and short enough that the shares follow a change of pace.
 const SPAN_TIME: Duration = Duration::from_millis(200);
 const SPAN_BYTES: u64 = 16 << 20;
+/// No span starts further ahead than this, unless it takes more to keep every worker busy.
+const REACH_BYTES: u64 = 256 << 20;
 /// A step is overdue after twice another replica's usual wait, and no sooner than this.
 const LEAST_PATIENCE: Duration = Duration::from_millis(50);
 /// For a replica that has not sent anything yet.
@@ -76,6 +78,8 @@ struct Span {
     part: bool,
     /// It was started for another's overdue steps.
     covers: bool,
+    /// Its server has accepted the call.
+    open: bool,
     opens_window: bool,
     started: Instant,
     heard: Instant,
@@ -93,6 +97,10 @@ pub struct Spread {
     pub windows: Vec<u64>,
     /// Whether several replicas can serve one pass at a time.
     divisible: bool,
+    /// Each of so many ranks needs only its share of the workers.
+    pub ranks: Ranks,
+    /// Whether the trainer has no batch ready.
+    pub starving: bool,
     missing: Missing,
     /// The missing steps that no span has.
     todo: Missing,
@@ -113,11 +121,13 @@ impl Spread {
             paces,
             windows: Vec::new(),
             divisible,
+            ranks: Ranks::ALONE,
+            starving: true,
             todo: missing.clone(),
             missing,
             spans: BTreeMap::new(),
             started: 0,
-            batch_bytes: 1,
+            batch_bytes: SPAN_BYTES,
             waited: (0, Duration::ZERO),
             opened: HashMap::new(),
             planned: now,
@@ -134,6 +144,17 @@ impl Spread {
     pub fn failure(&self) -> Option<SpanId> {
         let head = self.head()?;
         self.spans.iter().find(|(_, span)| span.failed_at == Some(head)).map(|(&id, _)| id)
+    }
+
+    pub fn accepted(&mut self, id: SpanId) {
+        self.spans.entry(id).and_modify(|span| span.open = true);
+    }
+
+    /// The accepted calls that are to bring the first missing step. Only these show that a server is
+    /// there: one that waits for room would not notice its end.
+    pub fn serving(&self) -> impl Iterator<Item = SpanId> {
+        let serves = |span: &Span| span.open && span.left.first() == self.head();
+        self.spans.iter().filter(move |(_, span)| serves(span)).map(|(&id, _)| id)
     }
 
     pub fn set_blocked(&mut self, id: SpanId, blocked: bool, now: Instant) {
@@ -189,11 +210,12 @@ impl Spread {
         }
     }
 
-    /// A span's call has ended with an error that any replica would give.
-    pub fn failed(&mut self, id: SpanId) {
-        if let Some(span) = self.spans.get_mut(&id) {
-            span.failed_at = span.left.first();
-        }
+    /// A span's call has ended at this step, with an error that any replica would give. Returns false if
+    /// another has brought the step all the same.
+    pub fn failed(&mut self, id: SpanId, step: Option<u64>) -> bool {
+        let span =
+            self.spans.get_mut(&id).filter(|span| step.is_some() && span.left.first() == step);
+        span.map(|span| span.failed_at = step).is_some()
     }
 
     fn cancel(&mut self, id: SpanId) {
@@ -222,10 +244,14 @@ impl Spread {
                 self.start(first.id, steps, false);
             }
             if self.divisible {
-                self.cover(head, &self.awake(candidates));
+                self.cover(head, candidates);
             }
         }
         std::mem::take(&mut self.actions)
+    }
+
+    fn share_of(&self, workers: u64) -> u64 {
+        workers.div_ceil(self.ranks.get().1.into())
     }
 
     fn pace(&self, replica: ReplicaId) -> Pace {
@@ -254,14 +280,17 @@ impl Spread {
         let begun = self.windows.get(window).is_some_and(|&first| first < head);
         if window != self.waited.0 {
             self.waited = (window, Duration::ZERO);
-        } else if begun && self.holders(head).all(|span| !span.blocked) {
+        } else if begun && self.starving {
             self.waited.1 += elapsed;
         }
     }
 
     /// Gives each replica in turn another span, for as long as any has room for one.
     fn share(&mut self, head: u64, awake: &[Candidate], all: &[Candidate]) {
-        while awake.iter().filter(|one| self.give(head, one, awake, all)).count() > 0 {}
+        // Where there are not enough steps for all, ranks and rounds start with different ones.
+        let first = (self.started as usize + self.ranks.get().0 as usize) % awake.len();
+        let in_turn = awake[first..].iter().chain(&awake[..first]);
+        while in_turn.clone().filter(|one| self.give(head, one, awake, all)).count() > 0 {}
     }
 
     fn give(&mut self, head: u64, to: &Candidate, awake: &[Candidate], all: &[Candidate]) -> bool {
@@ -278,7 +307,7 @@ impl Spread {
         // Enough for all its workers; and towards the end, no more than leaves the others their share.
         let even = self.todo.count().div_ceil(awake.len() as u64);
         let size = pace.steps.min(SPAN_BYTES / self.batch_bytes).min(even / IN_FLIGHT as u64);
-        let size = size.max(to.workers.min(even)).max(1);
+        let size = size.max(self.share_of(to.workers).min(even)).max(1);
         let steps = free.start..free.end.min(free.start.saturating_add(size));
         self.start(to.id, std::iter::once(steps).collect(), true);
         true
@@ -293,7 +322,9 @@ impl Spread {
         all: &[Candidate],
     ) -> Option<Range<u64>> {
         if self.windows.is_empty() {
-            return self.todo.first_within(0..u64::MAX);
+            let busy = IN_FLIGHT as u64 * self.share_of(all.iter().map(|one| one.workers).sum());
+            let reach = head.saturating_add(busy.max(REACH_BYTES / self.batch_bytes));
+            return self.todo.first_within(0..u64::MAX).filter(|steps| steps.start <= reach);
         }
         let home = |window: usize| {
             let in_turn = all.iter().cycle().skip(window % all.len());
@@ -310,16 +341,17 @@ impl Spread {
     }
 
     /// Asks the quickest other replica for the steps of an overdue span.
-    fn cover(&mut self, head: u64, awake: &[Candidate]) {
+    fn cover(&mut self, head: u64, all: &[Candidate]) {
         let holders: Vec<_> = self.holders(head).collect();
         let Some(latest) = holders.iter().max_by_key(|span| span.heard) else { return };
         if holders.iter().any(|span| span.blocked || span.failed_at.is_some()) {
             return;
         }
-        let others = awake.iter().filter(|one| holders.iter().all(|span| span.replica != one.id));
+        let is_other = |one: &Candidate| holders.iter().all(|span| span.replica != one.id);
+        let others = self.awake(&all.iter().copied().filter(is_other).collect::<Vec<_>>());
         let usual = |pace: Pace| pace.wait.unwrap_or(ASSUMED_WAIT) + pace.decoding;
         let Some((wait, replica)) =
-            others.map(|one| (usual(self.pace(one.id)), one.id)).min_by_key(|o| o.0)
+            others.iter().map(|one| (usual(self.pace(one.id)), one.id)).min_by_key(|o| o.0)
         else {
             return;
         };
@@ -346,6 +378,7 @@ impl Spread {
             left: steps,
             part,
             covers: false,
+            open: false,
             opens_window,
             started: now,
             heard: now,

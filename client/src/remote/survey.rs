@@ -178,11 +178,13 @@ pub fn unavailable(causes: &str, timeout: Duration) -> Error {
     ))
 }
 
-/// `localhost` has two addresses, and a server may listen on only one.
+/// A name such as `localhost` has an address of each family, and a server may listen on only one.
 fn matters(state: &State, member: &Member) -> bool {
     let answers = |m: &Member| m.answer.is_some() || matches!(m.health, Health::Refusing(_));
-    answers(member)
-        || !state.members.iter().any(|other| other.name == member.name && answers(other))
+    let stands_in = |other: &Member| {
+        other.name == member.name && other.is_ipv6() != member.is_ipv6() && answers(other)
+    };
+    answers(member) || member.checked.is_none() || !state.members.iter().any(stands_in)
 }
 
 fn causes(fleet: &Fleet, state: &State, members: &[&Member]) -> Option<String> {
@@ -200,9 +202,9 @@ fn causes(fleet: &Fleet, state: &State, members: &[&Member]) -> Option<String> {
 fn warn_of_the_rest<T>(state: &mut State, reporter: &Reporter<T>) {
     for index in 0..state.members.len() {
         let member = &state.members[index];
-        let Some((since, false)) = member.trouble.filter(|_| matters(state, member)) else {
-            continue;
-        };
+        let kind = Some(std::mem::discriminant(&member.health));
+        let news = member.trouble.filter(|(_, warned)| *warned != kind && matters(state, member));
+        let Some((since, _)) = news else { continue };
         let label = &member.label;
         let text = match &member.health {
             // It has been tried afresh, and not only through a connection that may have been old.
@@ -217,7 +219,7 @@ fn warn_of_the_rest<T>(state: &mut State, reporter: &Reporter<T>) {
             }
             _ => continue,
         };
-        state.members[index].trouble = Some((since, true));
+        state.members[index].trouble = Some((since, kind));
         reporter.warn(Warning::Other(text));
     }
 }

@@ -85,7 +85,10 @@ where
                 self.peer.refuse(Refused::Unauthenticated, why);
                 return Box::pin(ready(Ok(Status::unauthenticated(why).into_http())));
             }
-            self.peer.trust();
+            if let Err(why) = self.peer.trust() {
+                self.peer.refuse(Refused::Connections, &why);
+                return Box::pin(ready(Ok(Status::resource_exhausted(why).into_http())));
+            }
         }
         request.extensions_mut().insert(self.peer.clone());
         Box::pin(self.inner.call(request))

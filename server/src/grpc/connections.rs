@@ -14,6 +14,8 @@ use tokio::sync::Notify;
 
 /// From `accept` to the first call, the TLS handshake included.
 const FIRST_CALL: Duration = Duration::from_secs(10);
+/// Places that trainers never get, so that a server that is full of them still answers its probes.
+const FOR_PROBES: usize = 4;
 /// Each kind of refusal is logged at most this often, so that a flood cannot fill the log.
 const LOG_INTERVAL: Duration = Duration::from_secs(1);
 
@@ -39,6 +41,7 @@ pub struct Connections {
 #[derive(Default)]
 struct State {
     open: usize,
+    trusted: usize,
     admitted: u64,
     /// Those that have made no authorized call, oldest first.
     strangers: BTreeMap<u64, Arc<Notify>>,
@@ -54,6 +57,7 @@ pub struct Peer {
     id: u64,
     evicted: Arc<Notify>,
     called: AtomicBool,
+    trusted: AtomicBool,
     lacks_certificate: AtomicBool,
 }
 
@@ -62,20 +66,17 @@ impl Connections {
         Arc::new(Self { limit, state: Mutex::default() })
     }
 
-    /// `None` if there is no room, even at a stranger's cost.
-    pub fn admit(self: &Arc<Self>, label: String) -> Option<Arc<Peer>> {
-        if self.open() >= self.limit && !self.evict() {
-            let why =
-                format!("it is at its limit of {} connections; raise `ulimit -n`", self.limit);
-            self.refuse(Refused::Connections, &label, &why);
-            return None;
+    /// When it is full, a stranger makes room: trainers never have all the places.
+    pub fn admit(self: &Arc<Self>, label: String) -> Arc<Peer> {
+        if self.open() >= self.limit {
+            self.evict();
         }
         let (mut state, evicted) = (self.state.lock().unwrap(), Arc::new(Notify::new()));
         (state.open, state.admitted) = (state.open + 1, state.admitted + 1);
         let (connections, id) = (self.clone(), state.admitted);
         state.strangers.insert(id, evicted.clone());
-        let (called, lacks_certificate) = Default::default();
-        Some(Arc::new(Peer { label, connections, id, evicted, called, lacks_certificate }))
+        let (called, trusted, lacks_certificate) = Default::default();
+        Arc::new(Peer { label, connections, id, evicted, called, trusted, lacks_certificate })
     }
 
     /// Has the oldest stranger's connection closed, if there is one.
@@ -114,9 +115,21 @@ impl Peer {
         self.called.store(true, Relaxed);
     }
 
-    /// It has made an authorized call, so its connection stays.
-    pub fn trust(&self) {
-        self.connections.state.lock().unwrap().strangers.remove(&self.id);
+    /// It has made an authorized call, so its connection stays, if there is room.
+    pub fn trust(&self) -> Result<(), String> {
+        let mut state = self.connections.state.lock().unwrap();
+        let limit = self.connections.limit.saturating_sub(FOR_PROBES);
+        if !self.trusted.load(Relaxed) {
+            if state.trusted >= limit {
+                return Err(format!(
+                    "it is at its limit of {limit} connections; raise `ulimit -n`"
+                ));
+            }
+            self.trusted.store(true, Relaxed);
+            state.trusted += 1;
+            state.strangers.remove(&self.id);
+        }
+        Ok(())
     }
 
     pub fn note_lack_of_certificate(&self) {
@@ -149,7 +162,9 @@ impl Peer {
 
 impl Drop for Peer {
     fn drop(&mut self) {
-        self.trust();
-        self.connections.state.lock().unwrap().open -= 1;
+        let mut state = self.connections.state.lock().unwrap();
+        state.strangers.remove(&self.id);
+        state.open -= 1;
+        state.trusted -= usize::from(*self.trusted.get_mut());
     }
 }

@@ -111,7 +111,7 @@ impl Listener {
             let was_failing = std::mem::replace(&mut failing, accepted.is_err());
             match accepted {
                 Ok((stream, label)) => {
-                    let Some(peer) = connections.admit(label) else { continue };
+                    let peer = connections.admit(label);
                     let connection = each(stream, peer.clone());
                     open.spawn(async move {
                         tokio::select! {
