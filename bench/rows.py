@@ -37,4 +37,6 @@ ROWS: dict[str, Row] = {
     "respawn": Respawn(at_most_ms=100),
     "replicas": Replicas(count=4, need=3.5),
     "many-trainers": ManyTrainers(trainers=256, buffer_mib=8),
+    # The trainers hold 8 GiB between them.
+    "many-trainers-paused": ManyTrainers(trainers=256, buffer_mib=256, steps=144, pause_seconds=20),
 }

@@ -71,6 +71,8 @@ class ManyTrainers:
     steps: int = 8
     batch_size: int = 16
     sample_bytes: int = 16 << 10
+    # After the first batch, so that the trainers' prefetch and then the server's buffer fill up.
+    pause_seconds: float = 0
     # What Kubernetes allows a probe by default.
     probe_at_most_ms: float = 1000
 
@@ -134,7 +136,10 @@ class ManyTrainers:
 
         def read(loader: shardfeed.Loader) -> list[int]:
             with loader:
-                return [index for indices, _ in loader for index in indices.tolist()]
+                batches = (indices.tolist() for indices, _ in loader)
+                first: list[int] = next(batches)
+                time.sleep(self.pause_seconds)
+                return [*first, *chain.from_iterable(batches)]
 
         with ThreadPoolExecutor(len(ranks)) as threads:
             loaders = list(threads.map(connect, ranks))

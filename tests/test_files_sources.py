@@ -235,3 +235,12 @@ def test_inspect_prints_length_fields_and_bad_files_and_writes_nothing(tmp_path)
     text = without_folders(done.stdout)
     assert all(word in text for word in ["317", "values", "int64", "broken.safetensors"]), text
     assert sorted(tmp_path.iterdir()) == before
+
+
+def test_indexing_shows_its_progress_when_asked(tmp_path, capsys):
+    for name in "abc":
+        (tmp_path / f"{name}.csv").write_text("a\n1\n")
+    shardfeed.load(tmp_path, workers=1).close()
+    assert capsys.readouterr().err == ""
+    shardfeed.load(tmp_path, workers=1, progress=True).close()
+    assert "3/3" in capsys.readouterr().err

@@ -89,6 +89,12 @@ fn as_text(server: &StatusResponse) -> Result<String, std::fmt::Error> {
             }
             write!(text, ", {:.0} samples/s, {bytes}/s", status.samples_per_second)?;
         }
+        if let Some(files) = &dataset.files {
+            write!(text, "\n  {} of {} files indexed", files.indexed, files.count)?;
+            if !files.bad_files.is_empty() {
+                write!(text, ", {} left out as bad", files.bad_files.len())?;
+            }
+        }
         for line in dataset.error.iter().flat_map(|error| error.message.lines()) {
             write!(text, "\n  {line}")?;
         }

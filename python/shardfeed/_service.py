@@ -66,16 +66,19 @@ class Service:
         """Shows a bar if it is asked for, or on a terminal once indexing has taken a while."""
         start, bar = time.monotonic(), None
         with ExitStack() as stack:
-            while (files := self.native.indexing()) is not None:
+            while True:
+                building, done, files = self.native.indexing()
                 waited = time.monotonic() - start
-                if bar is None and files[1] and (progress or waited > 2):
+                if bar is None and files and (progress or waited > 2):
                     from tqdm.auto import tqdm
 
                     shown = tqdm(desc="indexing", unit="file", disable=False if progress else None)
                     bar = stack.enter_context(shown)
                 if bar is not None:
-                    bar.total = files[1]
-                    bar.update(files[0] - bar.n)
+                    bar.total = files
+                    bar.update(done - bar.n)
+                if not building:
+                    return
                 time.sleep(min(0.001 + waited / 50, 0.1))
 
     def __del__(self) -> None:

@@ -71,13 +71,15 @@ impl Service {
         crate::feed::describe(py, &self.0, seen)
     }
 
-    /// While the dataset is being built: how many files have been indexed, and how many there are.
-    fn indexing(&self, py: Python<'_>) -> PyResult<Option<(u64, u64)>> {
+    /// Whether the dataset is still being built, how many files have been indexed, and how many there are.
+    fn indexing(&self, py: Python<'_>) -> PyResult<(bool, u64, u64)> {
         let answer = blocking(py, |_| {
             self.0.tend()?.describe(&DescribeRequest::default()).map_err(refused)
         })?;
-        let dataset = answer.dataset.filter(|dataset| dataset.state() == DatasetState::Starting);
-        Ok(dataset.and_then(|dataset| dataset.files).map(|files| (files.indexed, files.count)))
+        let dataset = answer.dataset.unwrap_or_default();
+        let (building, files) =
+            (dataset.state() == DatasetState::Starting, dataset.files.unwrap_or_default());
+        Ok((building, files.indexed, files.count))
     }
 
     /// Ends its processes. With `wait`, returns when they are gone.

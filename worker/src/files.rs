@@ -11,6 +11,7 @@ use std::{
 use shardfeed_files::{Error, Form, Gathered, Index, Misread, Options, Reader, Row};
 use shardfeed_proto::{
     channel::{Catalog, Description, Indexing, Setup, Shard, Task},
+    text::clip,
     v1::{Node, SampleError},
 };
 use shardfeed_sys::slot::Activity;
@@ -19,6 +20,8 @@ use crate::{Fault, Loaded, Output, Progress, Source, shared_blocks::SharedBlocks
 
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
 const BAD_FILES_LISTED: usize = 1000;
+/// A message may quote a name from a file, which may be of any length.
+const MESSAGE_BYTES: usize = 1000;
 
 pub struct Files {
     index: Rc<Index>,
@@ -64,8 +67,8 @@ impl Files {
             direct: self.shared.is_none(),
             digest: self.index.digest(),
             bad_files: bad_files.collect(),
-            warnings: self.index.warnings.clone(),
-            remarks: self.index.remarks(),
+            warnings: self.index.warnings.iter().map(short).collect(),
+            remarks: self.index.remarks().iter().map(short).collect(),
             shuffle_warning: self.index.shuffle_warning().unwrap_or_default(),
         }
     }
@@ -112,9 +115,15 @@ impl Files {
     }
 }
 
+fn short(text: impl ToString) -> String {
+    let mut text = text.to_string();
+    clip(&mut text, MESSAGE_BYTES);
+    text
+}
+
 fn report(error: &Error) -> SampleError {
     let r#type = if matches!(error, Error::Unreachable(_)) { "ReadError" } else { "BadFile" };
-    SampleError { r#type: r#type.into(), message: error.to_string(), ..SampleError::default() }
+    SampleError { r#type: r#type.into(), message: short(error), ..SampleError::default() }
 }
 
 /// The coordinator adds the file's name.

@@ -106,7 +106,7 @@ fn prepare(
             Ok(indexed) => {
                 tell(control, Kind::Catalog(files.insert(indexed).catalog()), Vec::new())?
             }
-            Err(error) => return Ok(Err(Kind::BuildFailed(error.to_string()))),
+            Err(error) => return Ok(Err(Kind::BuildFailed(clipped(error.to_string())))),
         }
     }
     if setup.start() == Start::Spawn {
@@ -124,10 +124,12 @@ fn build(
     files: Option<Files>,
     factory: &mut dyn Factory,
 ) -> Result<Box<dyn Source>, String> {
-    factory.build(setup, files).map_err(|mut reason| {
-        clip(&mut reason, work::TEXT_LIMIT);
-        reason
-    })
+    factory.build(setup, files).map_err(clipped)
+}
+
+fn clipped(mut reason: String) -> String {
+    clip(&mut reason, work::TEXT_LIMIT);
+    reason
 }
 
 #[allow(unsafe_code)]

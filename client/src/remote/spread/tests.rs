@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use proptest::{collection::vec, prelude::*, test_runner::RngSeed};
 
-use super::*;
+use super::{plan::SPAN_BYTES, *};
 
 const FROZEN: u64 = u64::MAX;
 

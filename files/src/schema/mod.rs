@@ -1,0 +1,138 @@
+//! The type of a dataset's rows.
+
+mod join;
+mod summary;
+
+use serde::{Deserialize, Serialize};
+use shardfeed_proto::DType;
+
+pub use self::{join::Conflict, summary::Summary};
+use crate::{
+    number::{self, Class},
+    text::cell::Cells,
+};
+
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+pub struct Type {
+    pub kind: Kind,
+    pub nullable: bool,
+    /// Where it was first seen to be of this kind.
+    pub origin: Origin,
+    /// Its place in a decoded block. Set by [`settle`](Self::settle).
+    pub slot: usize,
+}
+
+#[derive(Clone, Copy, Debug, Default, Deserialize, Serialize)]
+pub struct Origin {
+    pub file: u32,
+    /// 0 where there are no lines.
+    pub line: u64,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+pub enum Kind {
+    /// Nothing but nulls has been seen, if anything.
+    #[default]
+    Null,
+    Number(Number),
+    Text,
+    Bytes,
+    /// The length is `None` if it varies.
+    List(Box<Type>, Option<u64>),
+    Struct(Vec<(String, Type)>, Style),
+    /// A CSV column, until all files have been seen.
+    Cells(Cells),
+}
+
+#[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
+pub struct Number {
+    pub dtype: DType,
+    /// Of one row. Only tensor files have any.
+    pub shape: Vec<u64>,
+    pub meaning: Meaning,
+}
+
+#[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
+pub enum Meaning {
+    Plain,
+    /// A row of a tensor.
+    Row,
+    /// A whole one-dimensional tensor.
+    Vector,
+    /// A count of units, of which 1000 to this power make a second.
+    Time(Clock, u8),
+    Days,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Serialize)]
+pub enum Clock {
+    Timestamp,
+    Time,
+    Duration,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Serialize)]
+pub enum Style {
+    Dict,
+    /// The entry of a map.
+    Tuple,
+    /// Of a tar sample: a field that is null is absent.
+    Members,
+    /// Of a tensor file: every file has every field.
+    Tensors,
+}
+
+impl Number {
+    pub fn plain(dtype: DType) -> Self {
+        Self { dtype, shape: Vec::new(), meaning: Meaning::Plain }
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.shape.iter().product::<u64>() as usize * self.dtype.size()
+    }
+}
+
+impl Type {
+    pub fn new(kind: Kind, origin: Origin) -> Self {
+        Self { kind, origin, ..Self::default() }
+    }
+
+    pub fn fields(&self) -> &[(String, Type)] {
+        if let Kind::Struct(fields, _) = &self.kind { fields } else { &[] }
+    }
+
+    /// Once all files are joined: decides what CSV columns are, casts, and numbers the slots.
+    pub fn settle(&mut self, cast: Option<DType>, slots: &mut usize) {
+        self.slot = *slots;
+        *slots += 1;
+        if let Kind::Cells(cells) = self.kind {
+            (self.kind, self.nullable) = (cells.kind(), self.nullable || cells.has_nulls());
+        }
+        match &mut self.kind {
+            Kind::Number(number) if number.meaning == Meaning::Plain => {
+                number.dtype = cast_among_fields(number.dtype, cast);
+            }
+            Kind::List(item, _) => item.settle(cast, slots),
+            Kind::Struct(fields, _) => fields.iter_mut().for_each(|(_, field)| {
+                field.nullable |= self.nullable;
+                field.settle(cast, slots);
+            }),
+            _ => {}
+        }
+    }
+}
+
+/// Among named fields, `cast` is for those of its own sort.
+pub fn cast_among_fields(dtype: DType, cast: Option<DType>) -> DType {
+    let sort = |dtype| match Class::of(dtype) {
+        Some(Class::Unsigned) => Some(Class::Signed),
+        class => class.or(number::is_float8(dtype).then_some(Class::Float)),
+    };
+    cast.filter(|&cast| sort(cast) == sort(dtype)).unwrap_or(dtype)
+}
+
+/// Where a field is. Files and lines mostly keep to one order, so it is looked for at `guess` first.
+pub fn position<T>(fields: &[(String, T)], name: &str, guess: usize) -> Option<usize> {
+    let guess = guess.min(fields.len());
+    (guess..fields.len()).chain(0..guess).find(|&index| fields[index].0 == name)
+}
