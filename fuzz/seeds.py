@@ -52,11 +52,16 @@ def seeds() -> Iterator[tuple[str, bytes]]:
         "a": [[[1, 2]], [[3, 4]], [[5, 6]]],
         "b": pa.array(["x", None, "y"]).dictionary_encode(),
         "c": [{"d": 1.5, "e": [b"f"]}, None, {"d": None, "e": []}],
+        "h": [[1] * 20, [2, 3], [4]],
         "g": pa.array([1, 2, None], pa.timestamp("ms")),
     }
     for compression in (None, "zstd"):
         table = pa.table(columns)
         yield "parquet", written(partial(pq.write_table, table, compression=compression))
+        yield (
+            "parquet",
+            written(partial(pq.write_table, table.select(["h"]), data_page_version="2.0")),
+        )
         for new in (pa.ipc.new_file, pa.ipc.new_stream):
             yield "arrow", written(partial(write_arrow, new, table, compression))
 

@@ -319,3 +319,28 @@ def test_an_unclear_file_is_named_with_the_option_or_the_line(tmp_path, name):
     (tmp_path / name).write_bytes(content)
     message = refusal(tmp_path)
     assert name in message and word in message, message
+
+
+@pytest.mark.parametrize("version", ["1.0", "2.0"])
+@pytest.mark.parametrize("dictionary", [True, False])
+def test_lists_of_numbers_equal_pyarrows_however_the_pages_are_cut(tmp_path, version, dictionary):
+    chance = np.random.default_rng(0)
+
+    def lists(dtype, lengths, required=False):
+        limit = np.iinfo(dtype) if "int" in dtype else np.iinfo("int16")
+        whole = dtype if "int" in dtype else "int16"
+        rows = [chance.integers(limit.min, limit.max, n, whole).astype(dtype) for n in lengths]
+        return pa.array(rows, pa.list_(pa.field("item", dtype, nullable=not required)))
+
+    types = ["int8", "uint16", "int32", "uint32", "int64", "uint64", "float32", "float64"]
+    columns = {dtype: lists(dtype, chance.integers(1, 40, 300)) for dtype in types}
+    columns["ones"] = lists("int32", [1] * 300, required=True)
+    columns["long"] = lists("int32", [700] * 300)
+    columns["one empty"] = lists("int32", [*[3] * 299, 0])
+    table = pa.table({"id": range(300), **columns})
+    pages = {"data_page_version": version, "data_page_size": 500, "write_batch_size": 37}
+    pq.write_table(table, tmp_path / "a.parquet", 200, use_dictionary=dictionary, **pages)
+
+    with shardfeed.load(tmp_path, batch_size=None, output="numpy", workers=1) as loader:
+        got = [{name: np.asarray(value).tolist() for name, value in row.items()} for row in loader]
+    assert got == table.to_pylist()

@@ -38,7 +38,7 @@ pub fn as_lists(array: &ArrayRef) -> Option<(ArrayRef, Starts<'_>)> {
     })
 }
 
-/// Adds rows of a struct, from those of its fields that a file has.
+/// Adds to those of a struct's fields that a file has. The caller ends the rows.
 pub fn append_fields<'a>(
     fields: impl Iterator<Item = (&'a String, &'a ArrayRef)>,
     rows: Range<usize>,
@@ -49,7 +49,7 @@ pub fn append_fields<'a>(
         let at = |error: Error| error.at(format_args!("field {name:?}"));
         append(array, rows.clone(), &mut into.parts[index]).map_err(at)?;
     }
-    into.end_struct(rows.len() as u64)
+    Ok(())
 }
 
 /// What lies under a null is never looked at, since it may be anything.
@@ -110,7 +110,8 @@ fn append_valid(array: &ArrayRef, mut rows: Range<usize>, into: &mut Column<'_>)
         }
         Struct(fields) => {
             let names = fields.iter().map(|field| field.name());
-            append_fields(names.zip(array.as_struct().columns()), rows, into)
+            append_fields(names.zip(array.as_struct().columns()), rows.clone(), into)?;
+            into.end_struct(rows.len() as u64)
         }
         _ => match as_lists(array) {
             Some((items, start_of)) => {

@@ -218,7 +218,10 @@ pub fn decode(
     cut: &Cut,
     into: &mut Column<'_>,
 ) -> Result<()> {
-    read(input, schema, dictionaries, cut, &mut |batch| super::append(batch, into))
+    read(input, schema, dictionaries, cut, &mut |batch| {
+        super::append(batch, into)?;
+        into.end_struct(batch.num_rows() as u64)
+    })
 }
 
 fn read(

@@ -3,6 +3,8 @@
 //! A footer grows with the number of row groups, so it is not read again for each. Indexing keeps
 //! the schema and the places of the wanted column chunks, and decoding makes a footer of those.
 
+mod lists;
+
 use std::sync::Arc;
 
 use arrow_schema::{DataType, Field, FieldRef};
@@ -25,10 +27,11 @@ use serde::{Deserialize, Serialize};
 
 use super::{Sink, types::Leaf};
 use crate::{
-    column::Column,
+    column::{Column, unexpected},
     error::{Error, Result, bad},
     format::{Contents, Cut, Input, Outline},
     limits::{self, Allowance},
+    schema,
 };
 
 const TAIL: u64 = 8;
@@ -132,7 +135,8 @@ pub fn outline(input: &Input<'_>) -> Result<Outline> {
     ParquetMetaDataWriter::new(&mut footer, &ParquetMetaData::new(bare, Vec::new())).finish()?;
     footer.truncate(footer.len() - TAIL as usize);
 
-    let probe = |cut: &Cut, sink: Sink<'_>| read(input, &footer, &chunks, cut, sink);
+    let probe =
+        |cut: &Cut, sink: Sink<'_>| Group::read(input, &footer, &chunks, cut)?.batches(cut, sink);
     let (schema, unwanted) = super::row_type(input, &arrow, leaves, &cuts, probe)?;
     Ok(Outline {
         warnings: Vec::new(),
@@ -150,55 +154,90 @@ pub fn decode(
     cut: &Cut,
     into: &mut Column<'_>,
 ) -> Result<()> {
-    if cut.range.is_empty() {
-        return into.end_struct(cut.rows);
+    let mut group = Group::read(input, footer, chunks, cut)?;
+    let (metadata, mut others) = (group.metadata.clone(), Vec::new());
+    for &leaf in &group.leaves {
+        let field = metadata.schema().field(metadata.parquet_schema().get_column_root_idx(leaf));
+        let index = schema::position(into.of.fields(), field.name(), 0).ok_or_else(unexpected)?;
+        let (chunk, column) =
+            (metadata.metadata().row_group(0).column(leaf), &mut into.parts[index]);
+        let done = lists::append(&group.stored, chunk, field.data_type(), cut.rows, column);
+        if !done.map_err(|error| error.at(format_args!("field {:?}", field.name())))? {
+            others.push(leaf);
+        }
     }
-    read(input, footer, chunks, cut, &mut |batch| super::append(batch, into))
+    group.leaves = others;
+    group.batches(cut, &mut |batch| super::append(batch, into))?;
+    into.end_struct(cut.rows)
 }
 
-fn read(
-    input: &Input<'_>,
-    footer: &[u8],
-    chunks: &[Chunk],
-    cut: &Cut,
-    sink: Sink<'_>,
-) -> Result<()> {
-    let chunks = &chunks[cut.range.start as usize..cut.range.end as usize];
-    let mut stored = vec![0; chunks.iter().map(|chunk| chunk.size as usize).sum()];
-    let mut rest = &mut stored[..];
-    let mut room = |size| rest.split_off_mut(..size as usize).expect("it is their sum");
-    input.object.fill(&mut chunks.iter().map(|c| (c.start, room(c.size))).collect::<Vec<_>>())?;
+/// The wanted chunks of a row group, as a file of their own.
+struct Group {
+    stored: Bytes,
+    metadata: ArrowReaderMetadata,
+    leaves: Vec<usize>,
+}
 
-    let bare = ParquetMetaDataReader::decode_metadata(footer)?;
-    let (file, schema) = (bare.file_metadata(), bare.file_metadata().schema_descr_ptr());
-    let wanted = wanted_leaves(input, &schema);
-    let (mut placed, mut offset) = (wanted.iter().zip(chunks).peekable(), 0);
-    let columns = schema.columns().iter().enumerate().map(|(leaf, descriptor)| {
-        let column = ColumnChunkMetaData::builder(descriptor.clone());
-        let Some((_, chunk)) = placed.next_if(|(own, _)| **own == leaf) else {
-            return column.build();
-        };
-        offset += chunk.size as i64;
-        column
-            .set_data_page_offset(offset - chunk.size as i64)
-            .set_total_compressed_size(chunk.size as i64)
-            .set_num_values(chunk.values)
-            .set_compression_codec(CODECS[chunk.codec as usize])
-            .build()
-    });
-    let group = RowGroupMetaData::builder(schema.clone())
-        .set_num_rows(cut.rows as i64)
-        .set_column_metadata(columns.collect::<Result<_, _>>()?)
-        .build()?;
-    let hint = file.key_value_metadata().cloned();
-    let file = FileMetaData::new(file.version(), cut.rows as i64, None, hint, schema.clone(), None);
-    let metadata = Arc::new(ParquetMetaData::new(file, vec![group]));
-    let metadata = ArrowReaderMetadata::try_new(metadata, Default::default())?;
+impl Group {
+    fn read(input: &Input<'_>, footer: &[u8], chunks: &[Chunk], cut: &Cut) -> Result<Self> {
+        let chunks = &chunks[cut.range.start as usize..cut.range.end as usize];
+        let mut stored = vec![0; chunks.iter().map(|chunk| chunk.size as usize).sum()];
+        let mut rest = &mut stored[..];
+        let mut room = |size| rest.split_off_mut(..size as usize).expect("it is their sum");
+        input
+            .object
+            .fill(&mut chunks.iter().map(|c| (c.start, room(c.size))).collect::<Vec<_>>())?;
 
-    let mut batches =
-        ParquetRecordBatchReaderBuilder::new_with_metadata(Bytes::from(stored), metadata)
-            .with_projection(ProjectionMask::leaves(&schema, wanted))
-            .with_batch_size((STEP * cut.rows / cut.weight).clamp(1, 8192) as usize)
+        let bare = ParquetMetaDataReader::decode_metadata(footer)?;
+        let (file, schema) = (bare.file_metadata(), bare.file_metadata().schema_descr_ptr());
+        let wanted = wanted_leaves(input, &schema);
+        let (mut placed, mut offset) = (wanted.iter().zip(chunks).peekable(), 0);
+        let columns = schema.columns().iter().enumerate().map(|(leaf, descriptor)| {
+            let column = ColumnChunkMetaData::builder(descriptor.clone());
+            let Some((_, chunk)) = placed.next_if(|(own, _)| **own == leaf) else {
+                return column.build();
+            };
+            offset += chunk.size as i64;
+            column
+                .set_data_page_offset(offset - chunk.size as i64)
+                .set_total_compressed_size(chunk.size as i64)
+                .set_num_values(chunk.values)
+                .set_compression_codec(CODECS[chunk.codec as usize])
+                .build()
+        });
+        let group = RowGroupMetaData::builder(schema.clone())
+            .set_num_rows(cut.rows as i64)
+            .set_column_metadata(columns.collect::<Result<_, _>>()?)
             .build()?;
-    batches.try_for_each(|batch| sink(&batch?))
+        let hint = file.key_value_metadata().cloned();
+        let file =
+            FileMetaData::new(file.version(), cut.rows as i64, None, hint, schema.clone(), None);
+        let metadata = Arc::new(ParquetMetaData::new(file, vec![group]));
+        let metadata = ArrowReaderMetadata::try_new(metadata, Default::default())?;
+        Ok(Self { stored: stored.into(), metadata, leaves: wanted })
+    }
+
+    fn batches(self, cut: &Cut, sink: Sink<'_>) -> Result<()> {
+        if self.leaves.is_empty() {
+            return Ok(());
+        }
+        let projection = ProjectionMask::leaves(self.metadata.parquet_schema(), self.leaves);
+        let batches =
+            ParquetRecordBatchReaderBuilder::new_with_metadata(self.stored, self.metadata)
+                .with_projection(projection)
+                .with_batch_size((STEP * cut.rows / cut.weight).clamp(1, 8192) as usize)
+                .build()?;
+        let mut rows = 0;
+        for batch in batches {
+            let batch = batch?;
+            rows += batch.num_rows() as u64;
+            sink(&batch)?;
+        }
+        match rows == cut.rows {
+            true => Ok(()),
+            false => {
+                Err(bad!("it is damaged: a row group has {rows} rows in place of {}", cut.rows))
+            }
+        }
+    }
 }
