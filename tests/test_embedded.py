@@ -237,7 +237,9 @@ def test_a_private_loader_can_be_pickled_forked_and_closed():
 @pytest.mark.parametrize(
     ("arguments", "error", "text"),
     [
-        ({"source": "data.csv"}, ValueError, "neither python:"),
+        ({"source": "data.py:train"}, ValueError, "neither python:"),
+        ({"source": "absent.csv"}, shardfeed.DatasetError, "there is no .*absent.csv"),
+        ({"source": [1], "select": 3}, ValueError, "for files"),
         ({"source": 7}, shardfeed.DatasetError, "has no __getitem__"),
         ({"source": [1], "workers": 0}, ValueError, "workers"),
         ({"source": [1], "sample_timeout": "soon"}, ValueError, "sample_timeout"),
