@@ -32,7 +32,8 @@ def open_stream(request, serve):
 def read_through_a_kill(loader, folder, background):
     reading = background(list, loader)
     os.kill(held_worker(folder), signal.SIGKILL)
-    wait_until(lambda: loader.failures)
+    # A death that has ended the pass is no longer listed as survived.
+    wait_until(lambda: loader.failures or reading.done())
     (folder / "open").touch()
     return reading.result(60)
 

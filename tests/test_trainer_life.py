@@ -102,8 +102,12 @@ def test_abandoned_loaders_leave_nothing_and_the_exit_is_clean(trainer, serve, t
 
         remote = lambda: shardfeed.connect(sys.argv[1], output="numpy")
         next(iter(make(plain.Numbers(), 4)))
-        assert settle(lambda: not any("shardfeed" in open(f"/proc/self/task/{t}/comm").read()
-                                      for t in os.listdir("/proc/self/task")))
+        def is_ours(thread):
+            try:
+                return "shardfeed" in open(f"/proc/self/task/{thread}/comm").read()
+            except OSError:  # It has just ended.
+                return False
+        assert settle(lambda: not any(map(is_ours, os.listdir("/proc/self/task"))))
         before = held()
         for _ in range(200):
             next(iter(make(plain.Numbers(), 4)))
