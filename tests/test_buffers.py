@@ -84,7 +84,7 @@ def test_a_paused_and_a_vanished_trainer_hold_up_nobody_and_memory_stays_flat(se
         for step, batch in enumerate(other):
             assert digests([batch]) == [expected[step]]
             time.sleep(0.05)  # A training step.
-        assert server.status()["buffer_used"] <= 32 << 20
+        assert server.status()["buffer_bytes"] <= 32 << 20
         sizes.append(coordinator.memory_info().rss)
 
     assert max(sizes) - min(sizes) < 48 << 20
@@ -92,4 +92,4 @@ def test_a_paused_and_a_vanished_trainer_hold_up_nobody_and_memory_stays_flat(se
         lambda: len(server.status()["datasets"][0]["trainers"]) == 1, "the vanished one to go"
     )
     assert got + digests(paused) == expected
-    wait_until(lambda: server.status()["buffer_used"] == 0)
+    wait_until(lambda: server.status()["buffer_bytes"] == 0)

@@ -66,7 +66,7 @@ def test_status_tells_who_is_waiting(serve, background, tmp_path):
     assert re.search(r"trainer 127.0.0.1:\d+: epoch 0, 0 of 1000 batches", text)
     assert f"(pid {killed} on" in text
     assert [w["pid"] for w in dataset()["workers"]] == [worker.pid for worker in loader.workers]
-    assert [(f["pid"], f["sample"]) for f in dataset()["failures"]] == [(killed, 0)]
+    assert [(f["pid"], f["sample"]) for f in dataset()["recent_deaths"]] == [(killed, 0)]
 
     (tmp_path / "open").touch()
     first.result(60)
@@ -112,7 +112,7 @@ def test_flags_beat_variables_which_beat_the_file(start_server, tmp_path):
         second = server.process.stdout.readline().split()[-1]
         assert list(shardfeed.connect(second, "words", batch_size=3)) == [["é"] * 3]
         assert len(server.connect().workers) == workers
-        assert server.status()["buffer_limit"] == mebibytes << 20
+        assert server.status()["buffer_limit_bytes"] == mebibytes << 20
         server.stop()
 
 

@@ -227,4 +227,4 @@ def test_workers_and_buffer_follow_the_containers_limits(serve_files):
         assert len(list(loader)) == 40
     status = server.status()
     assert len(status["datasets"][0]["workers"]) == 1
-    assert status["buffer_limit"] == 128 << 20
+    assert status["buffer_limit_bytes"] == 128 << 20

@@ -316,7 +316,7 @@ def test_a_reader_killed_in_inspect_is_reported_with_its_file_alone(spawn, tmp_p
     report = json.load(process.stdout)
     (bad,) = report["bad_files"]
     assert (process.returncode, report["samples"], Path(bad["file"]).name) == (0, 22, paths[5].name)
-    assert "SIGKILL" in bad["error"]
+    assert "SIGKILL" in bad["message"]
 
 
 def test_a_reader_killed_in_indexing_is_a_dataset_error_with_its_file(

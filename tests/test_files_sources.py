@@ -210,7 +210,8 @@ def test_a_state_fits_moved_files_but_no_other_files_or_options(tmp_path):
 
 def test_inspect_describes_a_tensor_and_counts_what_it_ignores(tree):
     report = inspect(tree)
-    assert [report[key] for key in ("format", "files", "samples", "ignored")] == ["npy", 8, 8, 3]
+    keys = "format", "files", "samples", "ignored_files"
+    assert [report[key] for key in keys] == ["npy", 8, 8, 3]
     assert report["fields"] == [{"name": "", "type": "int64", "shape": [8], "nullable": False}]
 
 

@@ -150,8 +150,8 @@ def test_the_listener_does_not_spin_while_it_cannot_accept(serve):
     assert reads_an_epoch(running) and reads_an_epoch(server.connect())
 
 
-def test_max_streams_holds_while_bodies_stream(serve, background, stack):
-    flags = *ADMIN, "--max-streams", 4, "--buffer", "16MiB"
+def test_max_calls_holds_while_bodies_stream(serve, background, stack):
+    flags = *ADMIN, "--max-calls", 4, "--buffer", "16MiB"
     server = serve("plain:Numbers", *flags, length=10**9, width=1 << 20)
     running = iter(stack.enter_context(server.connect()))
     next(running)
@@ -159,14 +159,14 @@ def test_max_streams_holds_while_bodies_stream(serve, background, stack):
     flood = [call(channel, READ, read_request(batch_size=1)) for channel in channels * 20]
     assert sorted(map(outcome, flood)) == ["OK"] * 3 + ["RESOURCE_EXHAUSTED"] * 97
     assert outcome(call(channels[0], DESCRIBE)) == "RESOURCE_EXHAUSTED"
-    assert metric(server, "refusals_total", reason="streams") == 98
+    assert metric(server, "refusals_total", reason="calls") == 98
 
     # More than it can have fetched ahead.
     assert flat(indices(islice(running, 64))) == list(range(1, 65))
     assert metric(server, "reads") == 4
     assert all(map(is_serving, channels))
     waiting = background(server.connect)
-    with pytest.raises(shardfeed.Unavailable, match="max_streams"):
+    with pytest.raises(shardfeed.Unavailable, match="max_calls"):
         server.connect(reconnect_timeout=0.2)
     for responses in flood:
         responses.cancel()
@@ -217,7 +217,7 @@ def test_absurd_requests_are_refused_and_harm_nothing(serve, stack):
     assert garbage <= {"INTERNAL", "INVALID_ARGUMENT", "NOT_FOUND"}
 
     for value in (math.nan, math.inf, -1, 1e300):
-        times = {"seconds": value, "waited": value}
+        times = {"seconds": value, "waited_seconds": value}
         request = read_request(batch_size=10, seed=MOST, epoch=MOST, trainer=times)
         assert outcome(call(channel, READ, request)) == "OK"
     total = metrics(server)

@@ -106,7 +106,7 @@ def test_the_metrics_count_what_each_dataset_has_sent(start_server):
     wait_until(lambda: metric(server, "workers", dataset="read") == 2, "both workers")
 
     total = metrics(server)
-    assert (total("samples_total", dataset="read"), total("batches_total")) == (200, 26)
+    assert (total("sent_samples_total", dataset="read"), total("sent_batches_total")) == (200, 26)
     assert 200 * 1000 < total("sent_bytes_total", dataset="read") < 200 * 2000
     assert total("worker_busy_seconds_total", dataset="read") >= 200 * 0.002
     for name in ("samples", "sent_bytes", "worker_busy_seconds", "trainer_seconds"):
@@ -219,7 +219,7 @@ def test_the_servers_options_are_keys_and_variables_too(start_server, tmp_path, 
     own = authority.issue("server")
     (token := tmp_path / "token").write_text("sesame")
     files = {"token_file": token, "tls_client_ca": authority.pem, **own.keywords}
-    values = {"admin": "127.0.0.1:0", "log_format": "json", "max_streams": 2, "max_batch_size": 5}
+    values = {"admin": "127.0.0.1:0", "log_format": "json", "max_calls": 2, "max_batch_size": 5}
     arguments = numbers, *ONE_WORKER, "--args", '{"length": 1000000, "delay": 0.01}'
     if given_in == "file":
         keys = values | {key: file.name for key, file in files.items()}

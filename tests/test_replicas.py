@@ -58,7 +58,7 @@ def release(servers):
 
 
 def sent(servers):
-    return [metric(server, "samples_total") for server in servers]
+    return [metric(server, "sent_samples_total") for server in servers]
 
 
 def about(server, warned):

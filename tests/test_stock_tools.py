@@ -28,7 +28,7 @@ def test_grpcurl_lists_and_calls_the_service_only_with_the_token(grpcurl):
     services = output(grpcurl("list", flags=WITH_TOKEN)).split()
     assert {"shardfeed.v1.FeedService", "grpc.health.v1.Health"} <= set(services)
     answer = output(grpcurl("shardfeed.v1.FeedService/Describe", flags=WITH_TOKEN))
-    assert json.loads(answer)["dataset"]["length"] == "10"
+    assert json.loads(answer)["dataset"]["samples"] == "10"
 
     for flags in (), ("-H", "authorization: Bearer another"):
         refused = grpcurl("list", flags=flags)
@@ -69,7 +69,7 @@ def test_promtool_accepts_the_metrics_after_traffic_and_a_death(serve, backgroun
     assert run(promtool, "check", "metrics", input=f"{page}undescribed 1\n").returncode
 
     values = dict(line.rsplit(" ", 1) for line in page.splitlines() if not line.startswith("#"))
-    assert values['shardfeed_samples_total{dataset="Gated"}'] == "100"
+    assert values['shardfeed_sent_samples_total{dataset="Gated"}'] == "100"
     assert values['shardfeed_deaths_total{dataset="Gated",signal="SIGKILL",cause="other"}'] == "1"
     names = re.findall(r"shardfeed_\w+", autoscaling_query())
     waited, spent = (float(values[f'{name}{{dataset="Gated"}}']) for name in names)

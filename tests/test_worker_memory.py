@@ -22,7 +22,7 @@ def test_running_out_of_memory_reads_differently_from_a_kill(cgroup, start_serve
     assert "ran out of memory" in str(death)
     assert "400.0 MiB" in death.hint
     assert [earlier.out_of_memory for earlier in loader.failures] == [True, True]
-    assert server.status()["buffer_limit"] == 100 << 20
+    assert server.status()["buffer_limit_bytes"] == 100 << 20
 
     os.kill(wait_until(lambda: loader.workers)[0].pid, signal.SIGKILL)
     killed = wait_until(lambda: loader.failures[2:])[0]

@@ -55,7 +55,7 @@ fn as_json(index: &Index) -> String {
         "samples": index.samples(),
         "blocks": index.blocks.len(),
         "windows": index.windows(),
-        "ignored": index.ignored.len(),
+        "ignored_files": index.ignored.len(),
         "fields": index.fields(),
         "bad_files": index.bad_files,
     })
@@ -84,7 +84,7 @@ fn as_text(index: &Index) -> String {
         lines.push(format!("{label:9}{name}{type}{shape}{nulls}"));
     }
     lines.extend(
-        index.bad_files.iter().map(|bad| format!("bad      {:?}: {}", bad.file, bad.error)),
+        index.bad_files.iter().map(|bad| format!("bad      {:?}: {}", bad.file, bad.message)),
     );
     lines.extend(index.remarks().into_iter().map(|remark| format!("note     {remark}")));
     lines.join("\n")

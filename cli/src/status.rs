@@ -66,14 +66,14 @@ fn state(state: DatasetState) -> &'static str {
 
 /// Which side waits for the other, if there are two.
 fn waiting(status: &DatasetStatus) -> Option<&'static str> {
-    let total: f64 = status.trainers.iter().map(|trainer| trainer.waiting).sum();
+    let total: f64 = status.trainers.iter().map(|trainer| trainer.waiting_share).sum();
     let held_up = total > WAITING * status.trainers.len() as f64;
     (!status.trainers.is_empty()).then_some(if held_up { "trainers" } else { "workers" })
 }
 
 fn as_text(server: &StatusResponse) -> Result<String, std::fmt::Error> {
     let uptime = humantime::format_duration(Duration::from_secs(server.uptime_seconds as u64));
-    let (used, limit) = (ByteSize(server.buffer_used), ByteSize(server.buffer_limit));
+    let (used, limit) = (ByteSize(server.buffer_bytes), ByteSize(server.buffer_limit_bytes));
     let StatusResponse { version, pid, host, .. } = server;
     let mut text =
         format!("shardfeed {version}, pid {pid} on {host}, up {uptime}, buffer {used} of {limit}");
@@ -84,7 +84,7 @@ fn as_text(server: &StatusResponse) -> Result<String, std::fmt::Error> {
         if dataset.state() == DatasetState::Ready {
             let bytes = ByteSize(status.bytes_per_second as u64).display().si();
             match dataset.lanes {
-                0 => write!(text, ", {} samples", dataset.length())?,
+                0 => write!(text, ", {} samples", dataset.samples())?,
                 lanes => write!(text, ", iterable in {lanes} lanes")?,
             }
             write!(text, ", {:.0} samples/s, {bytes}/s", status.samples_per_second)?;
@@ -113,9 +113,7 @@ fn as_text(server: &StatusResponse) -> Result<String, std::fmt::Error> {
             )?;
         }
         for trainer in &status.trainers {
-            let total = Some(trainer.batches)
-                .filter(|&n| n > 0)
-                .map_or(String::new(), |n| format!(" of {n}"));
+            let total = trainer.batches.map_or(String::new(), |n| format!(" of {n}"));
             write!(
                 text,
                 "\n  trainer {}: epoch {}, {}{total} batches, {:.0} samples/s, {:.0}% waiting",
@@ -123,7 +121,7 @@ fn as_text(server: &StatusResponse) -> Result<String, std::fmt::Error> {
                 trainer.epoch,
                 trainer.batches_sent,
                 trainer.samples_per_second,
-                100.0 * trainer.waiting
+                100.0 * trainer.waiting_share
             )?;
         }
         if status.deaths > 0 {
@@ -142,8 +140,8 @@ fn as_json(server: &StatusResponse) -> Value {
         "host": server.host,
         "pid": server.pid,
         "uptime_seconds": server.uptime_seconds,
-        "buffer_used": server.buffer_used,
-        "buffer_limit": server.buffer_limit,
+        "buffer_bytes": server.buffer_bytes,
+        "buffer_limit_bytes": server.buffer_limit_bytes,
         "datasets": server.datasets.iter().map(dataset_json).collect::<Value>(),
     })
 }
@@ -160,19 +158,19 @@ fn dataset_json(status: &DatasetStatus) -> Value {
             "batches_sent": trainer.batches_sent,
             "batches": trainer.batches,
             "samples_per_second": trainer.samples_per_second,
-            "waiting": trainer.waiting,
+            "waiting_share": trainer.waiting_share,
         })
     });
-    let failures = status.recent_deaths.iter().map(|death| {
-        let mut failure = death_json(death);
-        failure["message"] = death.message.clone().into();
-        failure
+    let deaths = status.recent_deaths.iter().map(|death| {
+        let mut report = death_json(death);
+        report["message"] = death.message.clone().into();
+        report
     });
     json!({
         "name": dataset.name,
         "state": state(dataset.state()),
         "error": dataset.error.as_ref().map(|error| &error.message),
-        "samples": dataset.length,
+        "samples": dataset.samples,
         "epoch_bytes": dataset.files.as_ref().map(|files| files.epoch_bytes),
         "decoded_bytes": dataset.files.as_ref().map(|files| files.decoded_bytes),
         "lanes": Some(dataset.lanes).filter(|&lanes| lanes > 0),
@@ -183,7 +181,7 @@ fn dataset_json(status: &DatasetStatus) -> Value {
         "workers": workers.collect::<Value>(),
         "trainers": trainers.collect::<Value>(),
         "deaths": status.deaths,
-        "failures": failures.collect::<Value>(),
+        "recent_deaths": deaths.collect::<Value>(),
     })
 }
 

@@ -1,6 +1,6 @@
 //! What a pass asks the server for, for each kind of read.
 
-use shardfeed_proto::v1::{Deal, Leftover, Queue, ReadRequest};
+use shardfeed_proto::v1::{self, Deal, Queue, ReadRequest};
 
 use crate::{Error, Ranks, Tail, cursor::Place, missing::Missing, ranks::Schedule};
 
@@ -16,7 +16,7 @@ pub(crate) enum Course {
 impl Course {
     pub fn turns(first: u64, ranks: Ranks, tail: Tail) -> Result<Self, Error> {
         let (rank, world_size) = ranks.get();
-        let leftover = match tail {
+        let tail = match tail {
             Tail::Spread if world_size > 1 => {
                 return Err(Error::Invalid(format!(
                     "an iterable dataset's last batches cannot be spread over {world_size} ranks; \
@@ -24,11 +24,11 @@ impl Course {
                      tail=\"uneven\" to let ranks differ by a step"
                 )));
             }
-            Tail::Spread | Tail::Uneven => Leftover::Unspecified,
-            Tail::Drop => Leftover::Drop,
-            Tail::Pad => Leftover::Pad,
+            Tail::Spread | Tail::Uneven => v1::Tail::Uneven,
+            Tail::Drop => v1::Tail::Drop,
+            Tail::Pad => v1::Tail::Pad,
         };
-        Ok(Self::Turns(Deal { first, rank, world_size, leftover: leftover.into() }))
+        Ok(Self::Turns(Deal { first, rank, world_size, tail: tail.into() }))
     }
 
     /// `None` if only the server's `End` tells.

@@ -130,11 +130,11 @@ impl Loader {
             return Err(Error::Invalid(message.into()));
         }
         let shuffle = if options.shuffle { ORDER_VERSION } else { 0 };
-        let samples = dataset.length.filter(|_| batching.is_none());
+        let samples = dataset.samples.filter(|_| batching.is_none());
         let origin = State::at_start(dataset.fingerprint, samples, batching, shuffle, options.seed);
         let instance = ready.last_death.unwrap_or_default().instance;
         let facts =
-            Facts { dataset: dataset.name, options, origin, length: dataset.length, instance };
+            Facts { dataset: dataset.name, options, origin, length: dataset.samples, instance };
         let loader = Self::new(transport, facts, Cursor::default());
         loader.journal().last_death = ready.last_death;
         let files = dataset.files.unwrap_or_default();

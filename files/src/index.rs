@@ -58,7 +58,7 @@ impl Block {
 #[derive(Debug, serde::Serialize)]
 pub struct BadFile {
     pub file: String,
-    pub error: String,
+    pub message: String,
 }
 
 impl Index {
@@ -107,7 +107,8 @@ impl Index {
             return Ok(());
         }
         let (count, shown) = (self.bad_files.len(), self.bad_files.iter().take(10));
-        let lines: String = shown.map(|bad| format!("\n  {:?}: {}", bad.file, bad.error)).collect();
+        let lines: String =
+            shown.map(|bad| format!("\n  {:?}: {}", bad.file, bad.message)).collect();
         let hint =
             if all_bad { "" } else { "\nhint: mend or remove them, or pass bad_files=\"skip\"" };
         Err(Error::Bad(format!("bad files, {count} of {}:{lines}{hint}", self.files.len())))
@@ -223,7 +224,7 @@ impl Sum {
         let Outline { schema, unwanted, warnings, cuts, mut contents } = match outline {
             Ok(outline) => outline,
             Err(Error::Bad(error)) => {
-                self.bad_files.push(BadFile { file: name(number), error });
+                self.bad_files.push(BadFile { file: name(number), message: error });
                 self.contents.push(None);
                 return Ok(());
             }

@@ -74,7 +74,8 @@ impl Dataset {
     }
 
     /// The numbers are a client's, and may be anything.
-    pub fn note_trainer(&mut self, TrainerTime { seconds, waited }: TrainerTime, now: Instant) {
+    pub fn note_trainer(&mut self, time: TrainerTime, now: Instant) {
+        let TrainerTime { seconds, waited_seconds: waited } = time;
         if (0.0..=LONGEST_REPORT).contains(&seconds) && waited >= 0.0 {
             let waited = waited.min(seconds);
             self.trainers = self.trainers + Waiting { seconds, waited };

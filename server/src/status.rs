@@ -53,7 +53,7 @@ pub fn dataset(engine: &Engine, state: &State, pool: PoolId, now: Instant) -> Da
         Condition::Ready { length, lanes, fingerprint } => {
             dataset.set_state(DatasetState::Ready);
             dataset.lanes = lanes.unwrap_or(0);
-            (dataset.length, dataset.fingerprint) = (*length, fingerprint.clone());
+            (dataset.samples, dataset.fingerprint) = (*length, fingerprint.clone());
         }
         Condition::Failed(reason) => {
             dataset.set_state(DatasetState::Failed);
@@ -71,9 +71,9 @@ pub fn server(engine: &Engine, state: &State, now: Instant) -> StatusResponse {
             peer: reader.label.clone(),
             epoch: reader.plan.epoch,
             batches_sent: reader.sent,
-            batches: reader.plan.batches.unwrap_or(0),
+            batches: reader.plan.batches,
             samples_per_second: reader.samples.get(now),
-            waiting: if reader.is_part {
+            waiting_share: if reader.is_part {
                 waited / seconds.max(f64::MIN_POSITIVE)
             } else {
                 reader.waiting.get(now)
@@ -93,8 +93,8 @@ pub fn server(engine: &Engine, state: &State, now: Instant) -> StatusResponse {
         host: engine.host.clone(),
         pid: std::process::id(),
         uptime_seconds: now.duration_since(engine.started).as_secs_f64(),
-        buffer_used: state.scheduler.stored(),
-        buffer_limit: engine.config.buffer,
+        buffer_bytes: state.scheduler.stored(),
+        buffer_limit_bytes: engine.config.buffer,
         datasets: datasets.collect(),
     }
 }

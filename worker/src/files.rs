@@ -56,7 +56,7 @@ impl Files {
         let Index { blocks, bad_files, .. } = &*self.index;
         let bad_files = bad_files.iter().take(BAD_FILES_LISTED).map(|bad| SampleError {
             file: Some(bad.file.clone()),
-            ..report(&Error::Bad(bad.error.clone()))
+            ..report(&Error::Bad(bad.message.clone()))
         });
         Catalog {
             files: self.index.names().collect(),

@@ -58,7 +58,7 @@ pub struct DatasetSettings {
     start: Option<Start>,
 
     /// Your label for the data; a saved state fits only the same label
-    #[arg(long, env = "SHARDFEED_VERSION", value_name = "LABEL")]
+    #[arg(long, env = "SHARDFEED_DATA_VERSION", value_name = "LABEL")]
     version: Option<String>,
 
     /// Keywords for the factory, as a JSON object

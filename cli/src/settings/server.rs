@@ -49,9 +49,9 @@ pub struct ServerSettings {
     insecure: Option<bool>,
 
     /// The most calls that may be open at a time [default: 8192]
-    #[arg(long, env = "SHARDFEED_MAX_STREAMS", value_name = "N")]
+    #[arg(long, env = "SHARDFEED_MAX_CALLS", value_name = "N")]
     #[serde(deserialize_with = "parsed")]
-    max_streams: Option<NonZero<u32>>,
+    max_calls: Option<NonZero<u32>>,
 
     /// The most samples in a batch [default: 4194304]
     #[arg(long, env = "SHARDFEED_MAX_BATCH_SIZE", value_name = "N")]
@@ -89,7 +89,7 @@ impl ServerSettings {
             tls_key: self.tls_key.or(other.tls_key),
             tls_client_ca: self.tls_client_ca.or(other.tls_client_ca),
             insecure: self.insecure.or(other.insecure),
-            max_streams: self.max_streams.or(other.max_streams),
+            max_calls: self.max_calls.or(other.max_calls),
             max_batch_size: self.max_batch_size.or(other.max_batch_size),
             buffer: self.buffer.or(other.buffer),
             grace: self.grace.or(other.grace),
@@ -127,8 +127,8 @@ impl ServerSettings {
             max_batch_size <= MAX_BATCH_SIZE,
             "max_batch_size is above the limit of {MAX_BATCH_SIZE}"
         );
-        let max_streams = self.max_streams.map_or(defaults.max_streams, NonZero::get);
-        Ok(Policy { token_file: self.token_file.clone(), tls, max_streams, max_batch_size })
+        let max_calls = self.max_calls.map_or(defaults.max_calls, NonZero::get);
+        Ok(Policy { token_file: self.token_file.clone(), tls, max_calls, max_batch_size })
     }
 
     pub fn listen(&self) -> anyhow::Result<Vec<Address>> {

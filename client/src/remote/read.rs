@@ -8,7 +8,7 @@ use std::{
 };
 
 use shardfeed_proto::v1::{
-    DescribeRequest, Epoch, ReadRequest, feed_service_client::FeedServiceClient,
+    DescribeRequest, Epoch, ReadRequest, epoch, feed_service_client::FeedServiceClient,
     read_request::Order,
 };
 use tokio::task::{AbortHandle, JoinSet};
@@ -280,12 +280,14 @@ impl Pass {
             return Vec::new();
         };
         let ReadRequest { dataset, seed, epoch, order, .. } = self.wanted.request.clone();
-        let shuffled =
-            if let Some(Order::Shuffled(shuffled)) = order { Some(shuffled) } else { None };
+        let order = order.map(|order| match order {
+            Order::Sequential(order) => epoch::Order::Sequential(order),
+            Order::Shuffled(order) => epoch::Order::Shuffled(order),
+        });
         let request = DescribeRequest {
             dataset,
             deaths_after: None,
-            windows_of: Some(Epoch { seed, epoch, shuffled }),
+            windows_of: Some(Epoch { seed, epoch, order }),
         };
         let (connection, mut answers) = (&self.gathering.fleet.connection, JoinSet::new());
         for replica in replicas {

@@ -78,7 +78,7 @@ impl Room {
         state.count_wait();
         let seconds = (state.counted - state.reported).as_secs_f64();
         state.reported = state.counted;
-        TrainerTime { seconds, waited: std::mem::take(&mut state.waited).as_secs_f64() }
+        TrainerTime { seconds, waited_seconds: std::mem::take(&mut state.waited).as_secs_f64() }
     }
 }
 

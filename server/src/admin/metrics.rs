@@ -68,8 +68,8 @@ fn datasets(page: &mut Page, engine: &Engine, state: &State, now: Instant) {
         &|pool| Some(workers(pool).count() as f64),
     );
     each("reads", "Open reads.", &|pool| Some(readers(pool).count() as f64));
-    each("samples_total", "Samples sent.", &|pool| Some(of(pool).samples.total()));
-    each("batches_total", "Batches sent.", &|pool| Some(of(pool).batches as f64));
+    each("sent_samples_total", "Samples sent.", &|pool| Some(of(pool).samples.total()));
+    each("sent_batches_total", "Batches sent.", &|pool| Some(of(pool).batches as f64));
     each("sent_bytes_total", "Bytes of batches sent.", &|pool| Some(of(pool).bytes.total()));
     each("trainer_seconds_total", "Time that trainers spent in a pass.", &|pool| {
         Some(time(pool).seconds)

@@ -12,7 +12,10 @@ use std::{
 };
 
 use nix::fcntl::{FallocateFlags, fallocate};
-use shardfeed_proto::{channel::Catalog, v1::Epoch};
+use shardfeed_proto::{
+    channel::Catalog,
+    v1::{Epoch, epoch},
+};
 use tokio::sync::watch;
 
 pub use self::{
@@ -98,10 +101,11 @@ impl Files {
         })
     }
 
-    pub fn window_starts(&self, Epoch { seed, epoch, shuffled }: Epoch) -> Vec<u64> {
-        let windows = self.order(&Order::new(1, seed, epoch, shuffled.is_some()));
+    pub fn window_starts(&self, Epoch { seed, epoch, order }: Epoch) -> Vec<u64> {
+        let shuffled = matches!(order, Some(epoch::Order::Shuffled(_)));
+        let windows = self.order(&Order::new(1, seed, epoch, shuffled));
         // Without a shuffle each block is a window, and several are taken together.
-        let least = if shuffled.is_some() {
+        let least = if shuffled {
             0
         } else {
             self.catalog.samples_in(self.catalog.listed.shuffle_window / 8)

@@ -23,13 +23,13 @@ const LOG_INTERVAL: Duration = Duration::from_secs(1);
 pub enum Refused {
     Unauthenticated,
     Handshake,
-    Streams,
+    Calls,
     Connections,
 }
 
 impl Refused {
     pub const ALL: [Self; 4] =
-        [Self::Unauthenticated, Self::Handshake, Self::Streams, Self::Connections];
+        [Self::Unauthenticated, Self::Handshake, Self::Calls, Self::Connections];
 }
 
 /// Those of all listeners.

@@ -1,12 +1,12 @@
 //! The coordinator over gRPC: `shardfeed.v1`, health and reflection.
 
 mod authentication;
+mod call_limit;
 pub(crate) mod connections;
 mod feed;
 pub(crate) mod health;
 mod listener;
 mod rotating;
-mod stream_limit;
 mod tls;
 
 use std::{path::PathBuf, sync::Arc, time::Duration};
@@ -24,8 +24,8 @@ use tower::ServiceBuilder;
 
 use self::{
     authentication::{Authentication, Tokens},
+    call_limit::{CallLimit, Places},
     connections::{Peer, Refused},
-    stream_limit::{Places, StreamLimit},
     tls::Tls,
 };
 pub use self::{
@@ -46,13 +46,13 @@ const MAX_HEADERS: u32 = 16 << 10;
 pub struct Policy {
     pub token_file: Option<PathBuf>,
     pub tls: Option<TlsFiles>,
-    pub max_streams: u32,
+    pub max_calls: u32,
     pub max_batch_size: u64,
 }
 
 impl Default for Policy {
     fn default() -> Self {
-        Self { token_file: None, tls: None, max_streams: 8192, max_batch_size: MAX_BATCH_SIZE }
+        Self { token_file: None, tls: None, max_calls: 8192, max_batch_size: MAX_BATCH_SIZE }
     }
 }
 
@@ -60,7 +60,7 @@ impl Default for Policy {
 pub struct Guard {
     tokens: Option<Arc<Tokens>>,
     tls: Option<Tls>,
-    streams: Places,
+    calls: Places,
     max_batch_size: u64,
 }
 
@@ -69,7 +69,7 @@ impl Guard {
         Ok(Self {
             tokens: policy.token_file.map(Tokens::new).transpose()?.map(Arc::new),
             tls: policy.tls.map(Tls::new).transpose()?,
-            streams: Places::new(policy.max_streams as usize, "open calls (max_streams)"),
+            calls: Places::new(policy.max_calls as usize, "open calls (max_calls)"),
             max_batch_size: policy.max_batch_size,
         })
     }
@@ -134,10 +134,10 @@ impl Server {
             }
             stream = Box::new(secured);
         }
-        let (tokens, streams) = (&self.guard.tokens, &self.guard.streams);
+        let (tokens, calls) = (&self.guard.tokens, &self.guard.calls);
         let service = ServiceBuilder::new()
             .layer_fn(|inner| Authentication { inner, tokens: tokens.clone(), peer: peer.clone() })
-            .layer_fn(|inner| StreamLimit::new(inner, streams.clone(), peer.clone()))
+            .layer_fn(|inner| CallLimit::new(inner, calls.clone(), peer.clone()))
             .service(self.routes.clone());
         let connection = http2::Builder::new(TokioExecutor::new())
             .timer(TokioTimer::new())
@@ -145,8 +145,8 @@ impl Server {
             .keep_alive_timeout(PING_TIMEOUT)
             .max_header_list_size(MAX_HEADERS)
             // Above the layer's limit, so that a client is refused and does not silently queue.
-            .max_concurrent_streams(2 * stream_limit::PER_CONNECTION as u32)
-            .max_pending_accept_reset_streams(stream_limit::PER_CONNECTION)
+            .max_concurrent_streams(2 * call_limit::PER_CONNECTION as u32)
+            .max_pending_accept_reset_streams(call_limit::PER_CONNECTION)
             .serve_connection(TokioIo::new(stream), TowerToHyperService::new(service));
         tokio::pin!(connection);
         // A broken connection is the peer's to report.

@@ -13,7 +13,7 @@ use std::{
 };
 
 use shardfeed_proto::v1::{
-    Batch, Deal, End, Leftover, ReadRequest, read_request::Order, read_response::Kind,
+    Batch, Deal, End, ReadRequest, Tail, read_request::Order, read_response::Kind,
 };
 
 use self::merge::{Found, Key, Merge};
@@ -62,7 +62,7 @@ impl Iterations {
             epoch: request.epoch,
             batch_size: request.batch_size,
             uncollated: request.uncollated,
-            drop_last: deal.leftover() == Leftover::Drop,
+            drop_last: deal.tail() == Tail::Drop,
         };
         let outbox = Outbox::new(opening.engine, opening.pool, opening.deaths_after);
         Ok(Dealt {
@@ -135,7 +135,7 @@ impl Read for Dealt {
 
 impl Dealt {
     fn next(&mut self, cx: &Context<'_>) -> Result<Poll<Kind>, Stopping> {
-        let (ranks, leftover) = (u64::from(self.deal.world_size), self.deal.leftover());
+        let (ranks, tail) = (u64::from(self.deal.world_size), self.deal.tail());
         let end = Poll::Ready(Kind::End(End { batches: self.sent }));
         let round = self.deal.first + self.sent * ranks;
         let own = round + u64::from(self.deal.rank);
@@ -145,7 +145,7 @@ impl Dealt {
                 Some((batch, sent)) if sent == self.sent => batch,
                 Some(_) => return Ok(end),
             };
-            let needed = if leftover == Leftover::Drop { round + ranks - 1 } else { wanted };
+            let needed = if tail == Tail::Drop { round + ranks - 1 } else { wanted };
             let merge = self.merge.take().unwrap_or_else(|| self.iterations.find(self, wanted));
             match self.merge.insert(merge).get(wanted, needed, ranks, cx)? {
                 Found::Gone => self.merge = None,
@@ -156,7 +156,7 @@ impl Dealt {
                     return Ok(Poll::Ready(Kind::Batch(Batch { index: self.sent - 1, ..batch })));
                 }
                 Found::End { batches }
-                    if leftover == Leftover::Pad && round < batches && self.padding.is_none() =>
+                    if tail == Tail::Pad && round < batches && self.padding.is_none() =>
                 {
                     self.padding = Some((own % batches, self.sent));
                 }

@@ -37,14 +37,14 @@ impl Places {
 }
 
 #[derive(Clone)]
-pub struct StreamLimit<S> {
+pub struct CallLimit<S> {
     inner: S,
     peer: Arc<Peer>,
     calls: [Places; 2],
     health: [Places; 1],
 }
 
-impl<S> StreamLimit<S> {
+impl<S> CallLimit<S> {
     /// For one connection. `server` is shared with all others.
     pub fn new(inner: S, server: Places, peer: Arc<Peer>) -> Self {
         let calls = [Places::new(PER_CONNECTION, "calls on one connection"), server];
@@ -53,7 +53,7 @@ impl<S> StreamLimit<S> {
     }
 }
 
-impl<S, B> Service<Request<B>> for StreamLimit<S>
+impl<S, B> Service<Request<B>> for CallLimit<S>
 where
     S: Service<
             Request<B>,
@@ -80,7 +80,7 @@ where
         let held: Vec<_> = match places.iter().map(take).collect() {
             Ok(held) => held,
             Err(why) => {
-                self.peer.refuse(Refused::Streams, &why);
+                self.peer.refuse(Refused::Calls, &why);
                 return Box::pin(ready(Ok(Status::resource_exhausted(why).into_http())));
             }
         };
