@@ -1,46 +1,59 @@
 """The trainer's side of a race: touching batches while timed, and checking them while not."""
 
-import mmap
-import zlib
-from collections import Counter
+import ctypes
+import sys
 from collections.abc import Iterable, Sequence
+from mmap import PAGESIZE
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from xxhash import xxh3_64_intdigest
 
+# Contiguous tensors with one row for each sample.
 Batch = Sequence[Tensor]
-# How often each sample occurs, a sample being the checksums of its fields.
-Census = Counter[tuple[int, ...]]
+# For each sample in the order of delivery, the checksums of its fields.
+Census = list[tuple[int, ...]]
+
+# This process's memory by address. A view of a tensor would cost more than loading a tiny sample.
+_MEMORY = np.frombuffer((ctypes.c_uint8 * sys.maxsize).from_address(1), np.uint8)
+_BYTES = _MEMORY.data.cast("B")
 
 
-def consume(batches: Iterable[Batch]) -> tuple[int, int]:
-    """Reads one value from every page of every batch. Returns the counts of samples and bytes."""
-    samples = size = 0
+def consume(batches: Iterable[Batch]) -> int:
+    """Reads one value from every page of every batch. Returns the number of bytes in them."""
+    total = 0
     for batch in batches:
-        samples += len(batch[0])
         for field in batch:
-            data = _bytes_of(field)
-            data[:: mmap.PAGESIZE].tobytes()
-            size += data.size
-    return samples, size
+            # `_MEMORY` starts at address 1, since NumPy refuses a null pointer.
+            start, size = field.data_ptr() - 1, field.nbytes
+            if size > PAGESIZE:
+                _MEMORY[start : start + size : PAGESIZE].copy()
+            else:
+                _BYTES[start]
+            _BYTES[start + size - 1]
+            total += size
+    return total
 
 
 def census_of_dataset(dataset: Any, fields: slice) -> Census:
-    return Counter(_checksums(dataset[index][fields]) for index in range(len(dataset)))
+    samples = (dataset[index][fields] for index in range(len(dataset)))
+    return [tuple(xxh3_64_intdigest(_array(field).data) for field in one) for one in samples]
 
 
 def census_of_batches(batches: Iterable[Batch], fields: slice) -> Census:
-    samples = (sample for batch in batches for sample in zip(*batch[fields], strict=True))
-    return Counter(map(_checksums, samples))
+    census: Census = []
+    for batch in batches:
+        if not all(field.is_contiguous() for field in batch):
+            raise RuntimeError("the consumer can read only contiguous tensors")
+        rows = (_array(field).reshape(len(field), -1) for field in batch[fields])
+        census += zip(*(map(xxh3_64_intdigest, field) for field in rows), strict=True)
+    return census
 
 
-def _checksums(sample: Iterable[Tensor | int]) -> tuple[int, ...]:
-    return tuple(zlib.crc32(_bytes_of(torch.as_tensor(field)).data) for field in sample)
-
-
-def _bytes_of(tensor: Tensor) -> np.typing.NDArray[np.uint8]:
-    # NumPy's views cost a fraction of torch's, but it lacks this type.
-    array = (tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
-    return array.reshape(-1).view(np.uint8)
+def _array(field: Tensor | int) -> Any:
+    if isinstance(field, int):
+        return np.array(field, np.int64)
+    # NumPy lacks this type.
+    return (field.view(torch.int16) if field.dtype == torch.bfloat16 else field).numpy()

@@ -1,4 +1,4 @@
-"""Waits that should be short: for the first batch, and for a dead worker's replacement."""
+"""Waits that should be short: for the first batch, a resume, and a dead worker's replacement."""
 
 import os
 import signal
@@ -10,48 +10,101 @@ import shardfeed
 
 from bench.consumer import consume
 from bench.counting import Counting
-from bench.result import Result, Series
+from bench.memory import proportional_mb
+from bench.result import Result, Series, no_growth, under
 from bench.server import serving, wait_until
 from bench.workloads import FASHION
 
 # These waits are short and scatter widely, so a run takes several.
 TRIALS_PER_RUN = 4
+BATCH_SIZE = 256
+
+
+class _Start:
+    """What it costs to get the first shuffled batch of a dataset from a new server."""
+
+    def __init__(self, length: int) -> None:
+        self.length = length
+        self.launch = Series(f"{length:,} samples, from launch", "ms")
+        self.connect = Series(f"{length:,} samples, from connect", "ms")
+        self.memory = Series(f"{length:,} samples, anonymous memory", "MB")
+
+    def trial(self) -> None:
+        launched = time.perf_counter()
+        with serving(Counting, workers=2, length=self.length) as server:
+            ready = time.perf_counter()
+            with shardfeed.connect(server.address, batch_size=BATCH_SIZE, shuffle=True) as loader:
+                batch = next(iter(loader))
+                end = time.perf_counter()
+                self.memory.values.append(proportional_mb(server.pids(), buffers=False))
+        self.launch.values.append(1000 * (end - launched))
+        self.connect.values.append(1000 * (end - ready))
+        indices = set(batch.tolist())
+        if len(indices) != BATCH_SIZE or not self.length / 2 < max(indices) < self.length:
+            raise RuntimeError(f"this is no shuffled batch of {self.length:,} samples: {batch}")
 
 
 @dataclass(frozen=True)
-class FirstBatch:
-    """The first shuffled batch of a long dataset beside that of a short one, from a new server."""
+class Length:
+    """A dataset of `10**power` samples beside a short one."""
 
     short: int
-    long: int
+    power: int
     at_most: float
 
     def measure(self, runs: int) -> Result:
-        lengths = self.long, self.short
-        launches = [Series(f"{length:,} samples, from launch", "ms") for length in lengths]
-        connects = [Series(f"{length:,} samples, from connect", "ms") for length in lengths]
+        long, short = _Start(10**self.power), _Start(self.short)
         for _ in range(runs * TRIALS_PER_RUN):
-            for length, launch, connect in zip(lengths, launches, connects, strict=True):
-                self._trial(length, launch, connect)
+            long.trial()
+            short.trial()
+        pairs = {
+            "the first batch, from launch": (long.launch, short.launch),
+            "the first batch, from `connect`": (long.connect, short.connect),
+            "the service's memory beyond its buffers": (long.memory, short.memory),
+        }
+        start = f"10^{self.power} samples over {self.short:,}"
+        return Result(
+            [series for pair in pairs.values() for series in pair],
+            [no_growth(f"{start}: {what}", *pair, self.at_most) for what, pair in pairs.items()],
+        )
 
-        ratios = [long.median / short.median for long, short in (launches, connects)]
-        conclusion = "{:.2f}x and {:.2f}x the short one's; needs at most {}x"
-        enough = max(ratios) <= self.at_most
-        return Result([*launches, *connects], conclusion.format(*ratios, self.at_most), enough)
+
+@dataclass(frozen=True)
+class Resume:
+    """From `load_state_dict` to the next batch, late and early in a shuffled epoch."""
+
+    power: int
+    at_most: float
+
+    def measure(self, runs: int) -> Result:
+        length = 10**self.power
+        steps = length // BATCH_SIZE
+        # The late one has enough steps left for as much to be read ahead.
+        waits = {step: Series(f"from step {step:,}", "ms") for step in (steps - steps // 100, 1)}
+        with serving(Counting, workers=2, length=length) as server:
+            for _ in range(runs * TRIALS_PER_RUN * 4):
+                for step, wait in waits.items():
+                    wait.values.append(1000 * self._trial(server.address, step))
+        late, early = waits.values()
+        subject = f"A resume at 99% of 10^{self.power} samples, over one at their start"
+        return Result([late, early], [no_growth(subject, late, early, self.at_most)])
 
     @staticmethod
-    def _trial(length: int, launch: Series, connect: Series) -> None:
-        launched = time.perf_counter()
-        with serving(Counting, workers=2, length=length) as address:
-            ready = time.perf_counter()
-            with shardfeed.connect(address, batch_size=256, shuffle=True) as loader:
-                batch = next(iter(loader))
-                end = time.perf_counter()
-        launch.values.append(1000 * (end - launched))
-        connect.values.append(1000 * (end - ready))
-        indices = set(batch.tolist())
-        if len(indices) != 256 or not length / 2 < max(indices) < length:
-            raise RuntimeError(f"this is no shuffled batch of {length:,} samples: {batch}")
+    def _trial(address: str, step: int) -> float:
+        with shardfeed.connect(address, batch_size=BATCH_SIZE, shuffle=True) as loader:
+            loader.set_epoch(0, step - 1)
+            batches = iter(loader)
+            next(batches)
+            state, expected = loader.state_dict(), next(batches).tolist()
+        with shardfeed.connect(address, batch_size=BATCH_SIZE, shuffle=True) as loader:
+            start = time.perf_counter()
+            loader.load_state_dict(state)
+            batches = iter(loader)
+            batch = next(batches)
+            seconds = time.perf_counter() - start
+        if batch.tolist() != expected:
+            raise RuntimeError(f"a resume at step {step} gave another batch")
+        return seconds
 
 
 @dataclass(frozen=True)
@@ -64,16 +117,16 @@ class Respawn:
         waits = Series("from SIGKILL to a listed replacement", "ms")
         with (
             warnings.catch_warnings(),
-            serving(FASHION.build, FASHION.workers) as address,
-            shardfeed.connect(address, batch_size=FASHION.batch_size) as loader,
+            serving(FASHION.build, FASHION.workers) as server,
+            shardfeed.connect(server.address, batch_size=FASHION.batch_size) as loader,
         ):
             warnings.filterwarnings("ignore", "worker ", RuntimeWarning)
             for _ in range(runs * TRIALS_PER_RUN):
                 # The victim has then worked, and has memory of its own to give back.
                 consume(loader)
                 waits.values.append(1000 * self._trial(loader))
-        conclusion = f"needs at most {self.at_most_ms} ms"
-        return Result([waits], conclusion, waits.median <= self.at_most_ms)
+        subject = "From SIGKILL of a worker to its listed replacement"
+        return Result([waits], [under(subject, waits.median, "ms", self.at_most_ms)])
 
     @staticmethod
     def _trial(loader: shardfeed.Loader) -> float:

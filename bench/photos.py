@@ -1,12 +1,13 @@
 """An `ImageFolder` of made-up JPEG photos, with the usual training transforms."""
 
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
-FOLDER = Path(__file__).parent / ".data" / "photos"
+from bench import DATA
+
+FOLDER = DATA / "photos"
 COUNT, CLASSES, SIZE = 2000, 100, (500, 375)
 
 
@@ -22,6 +23,11 @@ def photos() -> Any:
         transforms.Normalize([0.485, 0.456, 0.406], [0.229, 0.224, 0.225]),
     ]
     return datasets.ImageFolder(FOLDER, transforms.Compose(steps))
+
+
+def labels() -> list[tuple[None, int]]:
+    """The samples of `photos`, with no image decoded."""
+    return [(None, label) for label in photos().targets]
 
 
 def _write() -> None:

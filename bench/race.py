@@ -1,61 +1,117 @@
-"""Throughput beside a peer's, as a ratio of medians of runs taken in turn."""
+"""Throughput beside the peers', in runs that the sides take in turn."""
 
+import math
 import time
-from collections.abc import Iterable
+from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import chain
-from typing import Generic
+from functools import partial
+from itertools import chain, islice, repeat
 
+from bench.child import confinement, forked, launched
 from bench.consumer import Batch, Census, census_of_batches, census_of_dataset, consume
-from bench.feeds import Feed, W
-from bench.result import Result, Series
+from bench.feeds import Side
+from bench.result import Pace, Series
+from bench.workloads import Workload
 
-# A run is as many whole epochs as it takes to last this long.
+WARM_SECONDS = 0.5
+# A run lasts for as many epochs as it takes to pass this.
 RUN_SECONDS = 2.0
 
 
 @dataclass(frozen=True)
-class Race(Generic[W]):
-    workload: W
-    ours: Feed[W]
-    peer: Feed[W]
-    need: float
+class Race:
+    workload: Workload
+    ours: Side
+    peer: Side
+    # The least ratio of our rate to the peer's.
+    target: float | None = None
 
-    def measure(self, runs: int) -> Result:
-        expected = census_of_dataset(self.workload.build(), self.workload.checked)
-        feeds = self.ours, self.peer
-        names = f"shardfeed, {self.ours.__name__}", f"peer, {self.peer.__name__}"
-        rates = [Series(name, self.workload.unit) for name in names]
-        waits = [Series(f"{name}: first batch", "ms") for name in names]
-        for _ in range(runs):
-            for feed, rate, wait in zip(feeds, rates, waits, strict=True):
-                self._run(feed, expected, rate, wait)
+    @property
+    def title(self) -> str:
+        return self.workload.name + self.ours.name.removeprefix("shardfeed")
 
-        ratio = rates[0].median / rates[1].median
-        conclusion = f"{ratio:.2f}x the peer; needs {self.need}x"
-        return Result([*rates, *waits], conclusion, ratio >= self.need)
+    @property
+    def possible(self) -> bool:
+        return not self.peer.confined or confinement() is not None
 
-    def _run(self, feed: Feed[W], expected: Census, rate: Series, wait: Series) -> None:
-        """Each run has processes of its own, so that one side never works during the other's."""
-        with feed(self.workload) as open_loader:
-            start = time.perf_counter()
-            loader = open_loader()
-            batches = iter(loader)
-            first = next(batches)
-            wait.values.append(1000 * (time.perf_counter() - start))
 
-            if census_of_batches(chain([first], batches), self.workload.checked) != expected:
-                raise RuntimeError(f"{rate.label} did not deliver each sample once, unchanged")
-            del first
-            # The check is slow. This epoch warms up at full speed, and uses up any head start.
-            consume(loader)
-            rate.values.append(self._steady_rate(loader, expected.total()))
+@dataclass(frozen=True)
+class Epoch:
+    samples: int
+    bytes: int
 
-    def _steady_rate(self, loader: Iterable[Batch], length: int) -> float:
-        amount, start = 0.0, time.perf_counter()
-        while (seconds := time.perf_counter() - start) < RUN_SECONDS:
-            samples, size = consume(loader)
-            if samples != length:
-                raise RuntimeError(f"an epoch had {samples} samples instead of {length}")
-            amount += size / 1e9 if self.workload.unit == "GB/s" else samples
-        return amount / seconds
+
+@dataclass(frozen=True)
+class Run:
+    first_batch_seconds: float
+    epochs_per_second: float
+    census: Census | None
+
+
+def measure(workload: Workload, sides: list[Side], runs: int) -> dict[Side, Pace]:
+    """The first run of each side also checks every sample of one epoch."""
+    expected, epoch = forked(partial(_expect, workload))
+    amount = epoch.bytes / 1e9 if workload.unit == "GB/s" else epoch.samples
+    paces = {
+        side: Pace(Series(side.name, workload.unit), Series("first batch", "ms")) for side in sides
+    }
+    for number in range(runs):
+        for side, pace in paces.items():
+            run = _in_child(workload, side, epoch, check=number == 0)
+            if run.census is not None:
+                _check(side, run.census, expected, workload.shuffle and side.shuffles)
+            pace.rate.values.append(amount * run.epochs_per_second)
+            pace.first_batch.values.append(1000 * run.first_batch_seconds)
+            print(f"  run {number + 1}: {side.name:<48}{pace.rate.latest}", flush=True)
+    return paces
+
+
+def _expect(workload: Workload) -> tuple[Census, Epoch]:
+    dataset = workload.build()
+    # A label is delivered as an int64.
+    size = sum(8 if isinstance(field, int) else field.nbytes for field in dataset[0])
+    reference = workload.reference() if workload.reference else dataset
+    return census_of_dataset(reference, workload.checked), Epoch(len(dataset), len(dataset) * size)
+
+
+def _check(side: Side, census: Census, expected: Census, shuffled: bool) -> None:
+    if sorted(census) != sorted(expected):
+        raise RuntimeError(f"{side.name} did not deliver each sample once, unchanged")
+    if shuffled == (census == expected):
+        raise RuntimeError(f"{side.name} did not {'shuffle' if shuffled else 'keep the order'}")
+
+
+def _in_child(workload: Workload, side: Side, epoch: Epoch, check: bool) -> Run:
+    call = partial(_run, workload, side, epoch, check)
+    if side.environment or side.confined:
+        return launched(call, side.environment, side.confined)
+    return forked(call)
+
+
+def _run(workload: Workload, side: Side, epoch: Epoch, check: bool) -> Run:
+    steps = math.ceil(epoch.samples / workload.batch_size)
+    with side.feed(workload) as open_loader:
+        start = time.perf_counter()
+        batches = chain.from_iterable(repeat(open_loader()))
+        first = next(batches)
+        waited = time.perf_counter() - start
+
+        census = None
+        if check:
+            census = census_of_batches(chain([first], islice(batches, steps - 1)), workload.checked)
+        del first
+        # This also uses up the head start that the loader got during the check.
+        warm = time.perf_counter() + WARM_SECONDS
+        while time.perf_counter() < warm:
+            consume(islice(batches, 1))
+        return Run(waited, _epochs_per_second(batches, steps, epoch), census)
+
+
+def _epochs_per_second(batches: Iterator[Batch], steps: int, epoch: Epoch) -> float:
+    """From a step of one epoch to the same step of a later one, so the starts of epochs count."""
+    epochs, start = 0, time.perf_counter()
+    while (seconds := time.perf_counter() - start) < RUN_SECONDS:
+        if (size := consume(islice(batches, steps))) != epoch.bytes:
+            raise RuntimeError(f"an epoch had {size} bytes instead of {epoch.bytes}")
+        epochs += 1
+    return epochs / seconds

@@ -1,7 +1,21 @@
-"""What a row found, and how it is printed."""
+"""What a row found."""
 
+import math
 import statistics
 from dataclasses import dataclass, field
+
+TIMES = "\N{MULTIPLICATION SIGN}"
+
+
+def rounded(value: float) -> str:
+    """To three significant digits."""
+    value = float(f"{value:.3g}")
+    decimals = max(0, 2 - math.floor(math.log10(value))) if value else 0
+    return f"{value:,.{decimals}f}"
+
+
+def times(ratio: float) -> str:
+    return f"{rounded(ratio)}{TIMES}"
 
 
 @dataclass
@@ -16,20 +30,59 @@ class Series:
     def median(self) -> float:
         return statistics.median(self.values)
 
+    @property
+    def latest(self) -> str:
+        return f"{rounded(self.values[-1]):>10} {self.unit}"
+
     def __str__(self) -> str:
-        digits = 0 if self.median >= 100 else 2
-        median, least, most = (
-            f"{value:,.{digits}f}" for value in (self.median, min(self.values), max(self.values))
-        )
-        return f"{self.label:<44}{median:>10} {self.unit} ({least} to {most})"
+        median, least, most = map(rounded, (self.median, min(self.values), max(self.values)))
+        return f"{self.label:<55}{median:>10} {self.unit} ({least} to {most})"
+
+
+@dataclass(frozen=True)
+class Pace:
+    """One side's runs in a race."""
+
+    rate: Series
+    first_batch: Series
+
+
+@dataclass(frozen=True)
+class Comparison:
+    ours: Pace
+    peer: Pace
+
+    @property
+    def ratio(self) -> float:
+        return self.ours.rate.median / self.peer.rate.median
+
+    def meets(self, target: float | None) -> bool:
+        return target is None or self.ratio >= target
+
+
+@dataclass(frozen=True)
+class Finding:
+    """A line of the "Also" table."""
+
+    subject: str
+    figure: str
+    target: str
+    met: bool
 
 
 @dataclass(frozen=True)
 class Result:
-    series: list[Series]
-    conclusion: str
-    enough: bool
+    """Of a row that is no race."""
 
-    def __str__(self) -> str:
-        verdict = f"{self.conclusion}: {'ok' if self.enough else 'TOO SLOW'}"
-        return "\n".join(f"  {line}" for line in [*self.series, verdict])
+    series: list[Series]
+    findings: list[Finding]
+
+
+def no_growth(subject: str, grown: Series, base: Series, at_most: float) -> Finding:
+    ratio = grown.median / base.median
+    figure = f"{times(ratio)} ({rounded(grown.median)} and {rounded(base.median)} {base.unit})"
+    return Finding(subject, figure, f"at most {at_most}{TIMES}", ratio <= at_most)
+
+
+def under(subject: str, value: float, unit: str, limit: float) -> Finding:
+    return Finding(subject, f"{rounded(value)} {unit}", f"at most {limit:,} {unit}", value <= limit)

@@ -1,42 +1,64 @@
-"""The table of benchmarks. A new comparison is a row here, and a feed if its peer is new."""
+"""The table of benchmarks. A new comparison is a row here, and a side in `peers` if that is new."""
 
 from typing import Protocol
 
-from bench import feeds, files, tcp
+from bench.feeds import LOCAL, NATIVE, REMOTE
 from bench.files import ACTIVATIONS_ALL, ACTIVATIONS_LAST, TOKENS
-from bench.latency import FirstBatch, Respawn
+from bench.latency import Length, Respawn, Resume
+from bench.overhead import Coordinator, Idle
+from bench.peers.flight import FLIGHT
+from bench.peers.parquet import PYARROW, RAY
+from bench.peers.pytorch import MAPPED, NO_WORKERS, WORKERS
+from bench.peers.tcp import TCP
+from bench.peers.tfdata import TF_DATA
+from bench.peers.threads import NODES, SPDL
 from bench.race import Race
 from bench.result import Result
 from bench.scaling import Scaling
 from bench.service import ManyTrainers, Replicas
-from bench.workloads import FASHION, JPEG, LARGE, STRAGGLER, TINY, Workload
+from bench.workloads import FASHION, JPEG, LARGE, STRAGGLER, TINY
+
+COORDINATOR_MB = 50
 
 
-class Row(Protocol):
+class Check(Protocol):
     def measure(self, runs: int) -> Result: ...
 
 
-def _beside_torch(workload: Workload) -> Race[Workload]:
-    return Race(workload, feeds.local, feeds.torch_workers, need=1)
+# The rows of a workload stand together, and share the runs of any side that they have in common.
+RACES = {
+    "tiny-local-torch": Race(TINY, LOCAL, NO_WORKERS, 1.5),
+    "tiny-local-workers": Race(TINY, LOCAL, WORKERS),
+    "tiny-remote-tfdata": Race(TINY, REMOTE, TF_DATA, 5),
+    "fashion-local-torch": Race(FASHION, LOCAL, NO_WORKERS, 1.2),
+    "fashion-local-workers": Race(FASHION, LOCAL, WORKERS),
+    "fashion-remote-workers": Race(FASHION, REMOTE, WORKERS, 2.5),
+    "large-local-nodes": Race(LARGE, LOCAL, NODES, 1.2),
+    "large-local-workers": Race(LARGE, LOCAL, WORKERS),
+    "large-remote-tcp": Race(LARGE, REMOTE, TCP, 0.8),
+    "large-remote-flight": Race(LARGE, REMOTE, FLIGHT, 1.1),
+    "large-remote-tfdata": Race(LARGE, REMOTE, TF_DATA, 4),
+    "straggler-local-workers": Race(STRAGGLER, LOCAL, WORKERS, 1.35),
+    "straggler-local-spdl": Race(STRAGGLER, LOCAL, SPDL, 1),
+    "jpeg-local-workers": Race(JPEG, LOCAL, WORKERS, 1.15),
+    "activations-last-torch": Race(ACTIVATIONS_LAST, NATIVE, MAPPED, 30),
+    "activations-all-torch": Race(ACTIVATIONS_ALL, NATIVE, MAPPED, 5),
+    "tokens-local-pyarrow": Race(TOKENS, NATIVE, PYARROW, 1),
+    "tokens-local-ray": Race(TOKENS, NATIVE, RAY, 8),
+}
 
-
-ROWS: dict[str, Row] = {
-    "tiny-local-torch": _beside_torch(TINY),
-    "fashion-local-torch": _beside_torch(FASHION),
-    "large-local-torch": _beside_torch(LARGE),
-    "straggler-local-torch": _beside_torch(STRAGGLER),
-    "jpeg-local-torch": _beside_torch(JPEG),
-    "fashion-remote-torch": Race(FASHION, feeds.remote, feeds.torch_workers, need=1.5),
-    "large-remote-tcp": Race(LARGE, feeds.remote, tcp.bare_stream, need=0.5),
-    "activations-last-torch": Race(ACTIVATIONS_LAST, files.native, files.torch_mmap, need=30),
-    "activations-all-torch": Race(ACTIVATIONS_ALL, files.native, files.torch_mmap, need=5),
-    "tokens-local-pyarrow": Race(TOKENS, files.native, files.pyarrow_dataset, need=1),
-    "files-scaling-pt": Scaling(ACTIVATIONS_ALL),
-    "files-scaling-parquet": Scaling(TOKENS),
-    "first-batch": FirstBatch(short=1000, long=10**10, at_most=1.5),
+CHECKS: dict[str, Check] = {
+    "coordinator": Coordinator(COORDINATOR_MB),
+    "idle": Idle(at_most_percent=1),
+    "length": Length(short=1000, power=10, at_most=1.5),
+    "resume": Resume(power=10, at_most=1.5),
     "respawn": Respawn(at_most_ms=100),
-    "replicas": Replicas(count=4, need=3.5),
-    "many-trainers": ManyTrainers(trainers=256, buffer_mib=8),
+    "replicas": Replicas(count=4, target=3.5),
+    "trainers-reading": ManyTrainers(256, buffer_mib=8, at_most_mb=COORDINATOR_MB),
     # The trainers hold 8 GiB between them.
-    "many-trainers-paused": ManyTrainers(trainers=256, buffer_mib=256, steps=144, pause_seconds=20),
+    "trainers-paused": ManyTrainers(
+        256, buffer_mib=256, at_most_mb=COORDINATOR_MB, steps=144, pause_seconds=20, most_runs=1
+    ),
+    "files-scaling-pt": Scaling(ACTIVATIONS_ALL, "`.pt`"),
+    "files-scaling-parquet": Scaling(TOKENS, "Parquet"),
 }

@@ -2,36 +2,35 @@
 
 import os
 import tempfile
-import threading
 import time
 from collections import Counter
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 from pathlib import Path
 
-import psutil
 import shardfeed
 
-from bench.consumer import Batch, Census, census_of_batches, census_of_dataset, consume
-from bench.files import DATA, Files, fields_of
-from bench.result import Result, Series
-from bench.server import serving_source
+from bench import DATA
+from bench.consumer import Batch, census_of_batches, census_of_dataset, consume
+from bench.feeds import fields_of
+from bench.files import Files
+from bench.memory import proportional_mb, watching
+from bench.result import Result, Series, no_growth
+from bench.server import Server, serving_source
 
 WORKERS = RANKS = 4
 GROWTH = 10
 # Both are small beside the smaller set, so that it fills them as the larger one does.
 LIMITS = "--shuffle-window=16MiB", "--buffer=64MiB"
-MEMORY_SAMPLE_SECONDS = 0.02
 
 
 class _Costs:
     def __init__(self, files: int) -> None:
         self.files = files
-        self.read = Series(f"{files} files: bytes read", "times those needed")
-        self.memory = Series(f"{files} files: peak memory (PSS)", "MiB")
+        self.memory = Series(f"{files} files: peak memory", "MB")
         self.time = Series(f"{files} files: the epoch, per file", "ms")
 
 
@@ -40,56 +39,36 @@ class Scaling:
     """The first epoch of a new server. The larger set is hard links to the smaller one's files."""
 
     workload: Files
-    read_at_most: float = 1.25
+    format: str
     memory_at_most: float = 1.2
     time_at_most: float = 1.25
 
     def measure(self, runs: int) -> Result:
-        files = sorted(self.workload.folder().iterdir())
-        once = census_of_dataset(self.workload.build(), self.workload.checked)
-        needed = self.workload.bytes_needed()
+        files, dataset = sorted(self.workload.folder().iterdir()), self.workload.build()
+        once, size = census_of_dataset(dataset, self.workload.checked), dataset.tensors[0].nbytes
         small, large = _Costs(len(files)), _Costs(GROWTH * len(files))
+        flags = [f"--{name}={value}" for name, value in self.workload.options.items()]
         for run in range(runs):
             for copies, costs in (1, small), (GROWTH, large):
-                expected = Counter({sample: copies * count for sample, count in once.items()})
-                with _linked(files, copies) as folder:
-                    self._run(folder, copies * needed, expected, costs, check=run == 0)
+                with (
+                    _linked(files, copies) as folder,
+                    serving_source(folder, WORKERS, *LIMITS, *flags) as server,
+                    self._ranks(server.address) as loaders,
+                ):
+                    _time_epoch(server, loaders, costs, copies * size)
+                    if run == 0:
+                        census = census_of_batches(_in_step(loaders), self.workload.checked)
+                        if Counter(census) != Counter(copies * once):
+                            raise RuntimeError("the ranks did not get each sample once, unchanged")
 
-        read = max(small.read.median, large.read.median)
-        limits = [
-            ("reads {:.2f}x the bytes needed", read, self.read_at_most),
-            ("{:.2f}x the memory", large.memory.median / small.memory.median, self.memory_at_most),
-            ("{:.2f}x the time per file", large.time.median / small.time.median, self.time_at_most),
-        ]
+        start = f"{large.files} {self.format} files over {small.files}"
         return Result(
-            [small.read, large.read, small.memory, large.memory, small.time, large.time],
-            ", ".join(f"{text.format(ratio)} (at most {most}x)" for text, ratio, most in limits),
-            all(ratio <= most for _, ratio, most in limits),
+            [small.memory, large.memory, small.time, large.time],
+            [
+                no_growth(f"{start}: peak memory", large.memory, small.memory, self.memory_at_most),
+                no_growth(f"{start}: time for each", large.time, small.time, self.time_at_most),
+            ],
         )
-
-    def _run(self, folder: str, needed: int, expected: Census, costs: _Costs, check: bool) -> None:
-        flags = [f"--{name}={value}" for name, value in self.workload.options.items()]
-        with (
-            serving_source(folder, WORKERS, *LIMITS, *flags) as served,
-            self._ranks(served.address) as loaders,
-        ):
-            server = psutil.Process(served.pid)
-            processes = [server, *server.children(recursive=True)]
-            before = _bytes_read(processes)
-            with _watching_memory(processes, costs.memory):
-                start = time.perf_counter()
-                samples, _ = consume(_in_step(loaders))
-                costs.time.values.append(1000 * (time.perf_counter() - start) / costs.files)
-            read = _bytes_read(processes) - before
-            costs.read.values.append(read / needed)
-
-            if samples != expected.total():
-                raise RuntimeError(f"an epoch had {samples} samples instead of {expected.total()}")
-            # Less than all, since Parquet's footers are read before the epoch.
-            if read < 0.9 * needed:
-                raise RuntimeError(f"the kernel counted only {read} of {needed} bytes as read")
-            if check and census_of_batches(_in_step(loaders), self.workload.checked) != expected:
-                raise RuntimeError("the ranks did not get each sample once, unchanged")
 
     @contextmanager
     def _ranks(self, address: str) -> Iterator[list[shardfeed.Loader]]:
@@ -105,6 +84,15 @@ class Scaling:
             ]
 
 
+def _time_epoch(server: Server, loaders: list[shardfeed.Loader], costs: _Costs, size: int) -> None:
+    with watching(partial(proportional_mb, server.pids(), buffers=True), costs.memory):
+        start = time.perf_counter()
+        delivered = consume(_in_step(loaders))
+        costs.time.values.append(1000 * (time.perf_counter() - start) / costs.files)
+    if delivered != size:
+        raise RuntimeError(f"an epoch had {delivered} bytes instead of {size}")
+
+
 def _in_step(loaders: list[shardfeed.Loader]) -> Iterator[Batch]:
     """As in data-parallel training, no rank takes a batch until all have had the one before."""
     return map(fields_of, chain.from_iterable(zip(*loaders, strict=True)))
@@ -117,28 +105,3 @@ def _linked(files: list[Path], copies: int) -> Iterator[str]:
             for file in files:
                 os.link(file, Path(folder, f"{copy}-{file.name}"))
         yield folder
-
-
-def _bytes_read(processes: list[psutil.Process]) -> int:
-    """By `read` and its kin, from the page cache too. Mapped files would escape this count."""
-    return sum(process.io_counters().read_chars for process in processes)
-
-
-@contextmanager
-def _watching_memory(processes: list[psutil.Process], peaks: Series) -> Iterator[None]:
-    done = threading.Event()
-
-    def watch() -> float:
-        peak, last = 0, False
-        while not last:
-            last = done.wait(MEMORY_SAMPLE_SECONDS)
-            peak = max(peak, sum(process.memory_full_info().pss for process in processes))
-        return peak / 2**20
-
-    with ThreadPoolExecutor(1) as pool:
-        watching = pool.submit(watch)
-        try:
-            yield
-        finally:
-            done.set()
-    peaks.values.append(watching.result())

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import psutil
 import shardfeed
 
 
@@ -20,16 +21,20 @@ class Server:
     admin: str
     pid: int
 
+    def pids(self) -> list[int]:
+        """The coordinator and every process under it."""
+        return [self.pid, *(one.pid for one in psutil.Process(self.pid).children(recursive=True))]
+
 
 def source_of(build: Callable[..., Any]) -> str:
     return f"python:{build.__module__}:{build.__qualname__}"
 
 
 @contextmanager
-def serving(build: Callable[..., Any], workers: int, **args: Any) -> Iterator[str]:
-    """Serves `build(**args)` on loopback TCP. Gives the address once every worker is ready."""
+def serving(build: Callable[..., Any], workers: int, **args: Any) -> Iterator[Server]:
+    """Serves `build(**args)` on loopback TCP. Returns once every worker is ready."""
     with serving_source(source_of(build), workers, "--args", json.dumps(args)) as server:
-        yield server.address
+        yield server
 
 
 @contextmanager

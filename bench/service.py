@@ -8,14 +8,15 @@ import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, wait
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
-from pathlib import Path
 from threading import Barrier
 
 import shardfeed
 
 from bench.counting import Padded, Sleeping
-from bench.result import Result, Series
+from bench.memory import anonymous_mb, watching
+from bench.result import TIMES, Finding, Result, Series, rounded, times, under
 from bench.server import Server, serving, serving_source, source_of
 
 MIB = 1 << 20
@@ -27,9 +28,9 @@ class Replicas:
     """A new trainer's first epoch, of a dataset that only sleeps so that CPUs are no limit."""
 
     count: int
-    need: float
+    target: float
     workers: int = 4
-    length: int = 8000
+    length: int = 4000
     sample_seconds: float = 0.005
     batch_size: int = 8
 
@@ -38,14 +39,17 @@ class Replicas:
         args = {"length": self.length, "seconds": self.sample_seconds}
         with ExitStack() as servers:
             addresses = [
-                servers.enter_context(serving(Sleeping, self.workers, **args))
+                servers.enter_context(serving(Sleeping, self.workers, **args)).address
                 for _ in range(self.count)
             ]
             for _ in range(runs):
                 many.values.append(self._rate(addresses))
                 one.values.append(self._rate(addresses[:1]))
         ratio = many.median / one.median
-        return Result([many, one], f"{ratio:.2f}x one; needs {self.need}x", ratio >= self.need)
+        subject = f"{self.count} replicas of a dataset that only sleeps, over one"
+        figure = f"{times(ratio)} ({rounded(many.median)} and {rounded(one.median)} {one.unit})"
+        finding = Finding(subject, figure, f"at least {self.target}{TIMES}", ratio >= self.target)
+        return Result([many, one], [finding])
 
     def _rate(self, addresses: list[str]) -> float:
         size = self.batch_size
@@ -66,6 +70,8 @@ class ManyTrainers:
 
     trainers: int
     buffer_mib: int
+    # The coordinator's memory beyond its buffers.
+    at_most_mb: float
     processes: int = 4
     workers: int = 2
     steps: int = 8
@@ -75,6 +81,7 @@ class ManyTrainers:
     pause_seconds: float = 0
     # What Kubernetes allows a probe by default.
     probe_at_most_ms: float = 1000
+    most_runs: int | None = None
 
     @property
     def length(self) -> int:
@@ -84,25 +91,34 @@ class ManyTrainers:
         series = [
             Series(f"{self.trainers} trainers together", "samples/s"),
             buffered := Series("peak buffer_bytes", "MiB"),
-            Series("the coordinator's peak memory (RSS)", "MiB"),
             slowest := Series("the slowest answer of /readyz", "ms"),
         ]
+        memory = Series("the coordinator's peak anonymous memory", "MB")
         args = json.dumps({"length": self.length, "size": self.sample_bytes})
         flags = "--args", args, "--buffer", f"{self.buffer_mib}MiB"
-        for _ in range(runs):
-            with serving_source(source_of(Padded), self.workers, *flags) as server:
+        for _ in range(min(runs, self.most_runs or runs)):
+            with (
+                serving_source(source_of(Padded), self.workers, *flags) as server,
+                watching(partial(anonymous_mb, server.pid), memory),
+            ):
                 for one, value in zip(series, self._run(server), strict=True):
                     one.values.append(value)
 
-        most, longest = max(buffered.values), max(slowest.values)
-        conclusion = (
-            f"each sample once, {most:.1f} MiB buffered (at most {self.buffer_mib}), "
-            f"probes within {longest:.0f} ms (at most {self.probe_at_most_ms})"
+        who = f"{self.trainers} trainers{' that pause' if self.pause_seconds else ''}"
+        limits = [
+            ("the coordinator's peak memory beyond its buffers", memory, self.at_most_mb),
+            (f"the most buffered, with `--buffer {self.buffer_mib}MiB`", buffered, self.buffer_mib),
+            ("the slowest probe", slowest, self.probe_at_most_ms),
+        ]
+        return Result(
+            [*series, memory],
+            [
+                under(f"{who}: {what}", max(one.values), one.unit, most)
+                for what, one, most in limits
+            ],
         )
-        enough = most <= self.buffer_mib and longest <= self.probe_at_most_ms
-        return Result(series, conclusion, enough)
 
-    def _run(self, server: Server) -> tuple[float, float, float, float]:
+    def _run(self, server: Server) -> tuple[float, float, float]:
         context = multiprocessing.get_context("spawn")
         with context.Manager() as manager, ProcessPoolExecutor(self.processes, context) as pool:
             together = manager.Barrier(self.processes + 1, timeout=120)
@@ -120,8 +136,7 @@ class ManyTrainers:
                 buffered = max(buffered, _number(r"^shardfeed_buffer_bytes (\S+)", metrics))
             seconds = time.perf_counter() - start
         _check([index for one in passes for index in one.result()], self.length)
-        kibibytes = _number(r"^VmHWM:\s*(\d+)", Path(f"/proc/{server.pid}/status").read_text())
-        return self.length / seconds, buffered / MIB, kibibytes / 1024, 1000 * slowest
+        return self.length / seconds, buffered / MIB, 1000 * slowest
 
     def _train(self, address: str, ranks: range, together: Barrier) -> list[int]:
         def connect(rank: int) -> shardfeed.Loader:

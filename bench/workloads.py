@@ -14,11 +14,12 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset, TensorDataset
 
-from bench.photos import photos
+from bench.photos import labels, photos
 
 
 @dataclass(frozen=True)
 class Workload:
+    name: str
     # A class or function at the top of a module, so that a server can import it by name.
     build: Callable[[], Any]
     batch_size: int
@@ -27,6 +28,8 @@ class Workload:
     unit: Literal["samples/s", "rows/s", "GB/s"] = "samples/s"
     # The fields that are the same each time a sample is loaded.
     checked: slice = field(default_factory=lambda: slice(None))
+    # A dataset with the same checked fields, where `build`'s is slow to read.
+    reference: Callable[[], Any] | None = None
 
 
 class Fashion(Dataset[tuple[Tensor, int]]):
@@ -80,11 +83,21 @@ class Straggler(Dataset[tuple[Tensor, int]]):
 
     def __getitem__(self, index: int) -> tuple[Tensor, int]:
         time.sleep(0.15 if index in self.slow else 0.001)
-        return torch.full((8,), index), index
+        return _straggler_sample(index)
 
 
-TINY = Workload(tiny, batch_size=2)
-STRAGGLER = Workload(Straggler, batch_size=16, shuffle=False, workers=8)
-JPEG = Workload(photos, batch_size=64, checked=slice(1, None))
-FASHION = Workload(Fashion, batch_size=256)
-LARGE = Workload(Large, batch_size=64, unit="GB/s")
+def _straggler_sample(index: int) -> tuple[Tensor, int]:
+    return torch.full((8,), index), index
+
+
+def _straggler_samples() -> list[tuple[Tensor, int]]:
+    return [_straggler_sample(index) for index in range(len(Straggler()))]
+
+
+TINY = Workload("`tiny`", tiny, batch_size=2)
+STRAGGLER = Workload(
+    "`straggler`", Straggler, batch_size=16, shuffle=False, workers=8, reference=_straggler_samples
+)
+JPEG = Workload("`jpeg`", photos, batch_size=64, checked=slice(1, None), reference=labels)
+FASHION = Workload("`fashion`", Fashion, batch_size=256)
+LARGE = Workload("`large`", Large, batch_size=64, unit="GB/s")

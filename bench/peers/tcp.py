@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from bench.consumer import Batch
-from bench.feeds import Opener
+from bench.feeds import Opener, Side
 from bench.workloads import Workload
 
 
@@ -75,3 +75,6 @@ class _Receiver:
             if not (count := self._connection.recv_into(room, 0, socket.MSG_WAITALL)):
                 raise EOFError("the sender has gone")
             room = room[count:]
+
+
+TCP = Side("One bare TCP stream", bare_stream)

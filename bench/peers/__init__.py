@@ -1,0 +1,1 @@
+"""The loaders that shardfeed is raced against. Each says which settings won, and over what."""

@@ -1,0 +1,91 @@
+"""Readers of Parquet files."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import pyarrow.dataset as ds
+import torch
+from pyarrow.fs import LocalFileSystem
+
+from bench.child import require_confinement
+from bench.consumer import Batch
+from bench.feeds import Epochs, Opener, Side
+from bench.files import Files, token_rows
+
+SHUFFLE_BUFFER = 8192
+
+
+@contextmanager
+def pyarrow_dataset(
+    workload: Files, mmap: bool = True, pre: bool = False, **kw: Any
+) -> Iterator[Opener]:
+    """From mapped files, on every CPU. Batches are views of decoded row groups."""
+    folder, mapped = workload.folder(), LocalFileSystem(use_mmap=mmap)
+    unbuffered = ds.ParquetFragmentScanOptions(pre_buffer=pre)
+
+    def read(dataset: Any) -> Iterator[Batch]:
+        for group in dataset.to_batches(fragment_scan_options=unbuffered, **kw):
+            for rows in torch.split(token_rows(group["tokens"]), workload.batch_size):
+                yield [rows]
+
+    yield lambda: Epochs(partial(read, ds.dataset(folder, filesystem=mapped)))
+
+
+@contextmanager
+def ray_data(
+    workload: Files, blocks: Any = None, prefetch: int = 1, fmt: str = "pyarrow"
+) -> Iterator[Opener]:
+    folder = workload.folder()
+
+    def read(dataset: Any) -> Iterator[Batch]:
+        for table in dataset.iter_batches(
+            batch_size=workload.batch_size,
+            batch_format=fmt,
+            local_shuffle_buffer_size=SHUFFLE_BUFFER,
+            prefetch_batches=prefetch,
+        ):
+            yield [token_rows(table["tokens"].combine_chunks())]
+
+    with _ray_started(workload.workers) as ray:
+        yield lambda: Epochs(
+            partial(read, ray.data.read_parquet(str(folder), override_num_blocks=blocks))
+        )
+
+
+@contextmanager
+def _ray_started(cpus: int) -> Iterator[Any]:
+    require_confinement()
+    # Without this file Ray asks three metadata services which cloud it is in, even with usage
+    # statistics off. A confined child's home is a temporary folder.
+    home = Path(os.environ["HOME"])
+    (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+    import ray.data
+
+    # With no accelerators, it asks nobody for their kind.
+    ray.init(
+        "local",
+        num_cpus=cpus,
+        num_gpus=0,
+        resources={"TPU": 0},
+        include_dashboard=False,
+        _temp_dir=str(home),
+    )
+    ray.data.DataContext.get_current().enable_progress_bars = False
+    try:
+        yield ray
+    finally:
+        ray.shutdown()
+
+
+PYARROW = Side("`pyarrow.dataset`, unshuffled", pyarrow_dataset, shuffles=False)
+RAY = Side(
+    f"Ray Data, shuffle buffer of {SHUFFLE_BUFFER:,}",
+    ray_data,
+    # The second makes it take the loopback address, where it would look for a route outwards.
+    environment={"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"},
+    confined=True,
+)
