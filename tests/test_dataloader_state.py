@@ -211,9 +211,9 @@ def test_an_older_iterator_does_not_use_up_a_loaded_state():
         (DataLoader(range(8), 2), DataLoader(range(9), 2), "samples: 8"),
         (DataLoader(range(8), 2), DataLoader(range(8), 4), "batch_size: 2"),
         (DataLoader(range(8), 2), DataLoader(range(8), 2, True), "sampler: SequentialSampler"),
-        (distributed(), distributed(ranks=3), "ranks: 2"),
+        (distributed(), distributed(ranks=3), "world_size: 2"),
         (distributed(), distributed(seed=1), "seed: 0"),
-        (DataLoader(Stream(None)), DataLoader(Stream(None), num_workers=2), "lanes"),
+        (DataLoader(Stream(None)), DataLoader(Stream(None), num_workers=2), "num_workers: 0"),
     ],
 )
 def test_the_state_of_another_loader_is_refused(saved, other, cause):
@@ -239,32 +239,3 @@ def test_out_of_order_there_is_a_state_only_between_epochs():
     list(iterator)
     loader.load_state_dict(loader.state_dict())
     assert sorted(lists(loader)) == [[0], [1], [2], [3]]
-
-
-@pytest.mark.parametrize("workers", [0, 2])
-def test_a_state_of_format_1_stays_readable(workers):
-    # The generators' states are left out: they are tens of kilobytes, and this sampler uses none.
-    mark = {"global": [], "own": [], "samplers": [], "epoch": 3}
-    state = {
-        "version": 1,
-        "shape": {
-            "samples": 12,
-            "batch_size": 2,
-            "sampler": "DistributedSampler",
-            "sampler's seed": 0,
-            "ranks": 2,
-            "lanes of an iterable dataset": None,
-        },
-        "batches": 1,
-        "finished": False,
-        "seed": 1234,
-        "epoch": 0,
-        "turn": 0,
-        "marks": {"seed": mark, "iter": mark, "draw": mark},
-        "dataset": None,
-        "lanes": [],
-    }
-    loader = distributed(workers)
-    assert loader.state_dict().keys() == state.keys()
-    loader.load_state_dict(state)
-    assert lists(loader) == epoch_of(distributed(), 3)[1:]

@@ -6,12 +6,15 @@ from typing import Any
 
 from shardfeed._epochs import EpochAttributes
 from shardfeed._lanes import Lane, WorkerInfo
+from shardfeed._libraries import unless_short_of_shards, unshare_epoch
 from shardfeed._native import mix
 from shardfeed._recipe import is_iterable
 from shardfeed._seeding import Seeder
 
 
 class Built:
+    """Its public attributes and methods are what `python/src` looks up by name."""
+
     like_torch = False
 
     def __init__(self, dataset: Any, collate: Any, transform: Any, seeder: Seeder) -> None:
@@ -34,10 +37,7 @@ class Built:
 
     def start_worker(self, index: int) -> None:
         """A served dataset cannot tell which worker it is in, since that must not matter."""
-        # Hugging Face keeps the epoch in shared memory, but our workers may be in different ones.
-        epoch: Any = getattr(self.dataset, "__dict__", {}).get("_epoch")
-        if hasattr(epoch, "is_shared") and epoch.is_shared():
-            self.dataset._epoch = epoch.clone()
+        if unshare_epoch(self.dataset):
             self._as_built = EpochAttributes(self.dataset)
 
     def describe(self, try_splitting: bool) -> tuple[int | None, bool, bool]:
@@ -68,16 +68,7 @@ class Built:
         self._seeder.seed_globals(seed)
         self._info.publish(index, count, seed >> 1)
         items = self._lane.enter(state)
-        return _unless_short_of_shards(items) if items and index > 0 else items
+        return unless_short_of_shards(items) if items and index > 0 else items
 
     def snapshot(self) -> tuple[bool, bytes] | None:
         return self._lane.snapshot()
-
-
-def _unless_short_of_shards(items: Iterator[Any]) -> Iterator[Any]:
-    """WebDataset takes a worker with no shard for a mistake. For a lane it is none."""
-    try:
-        yield from items
-    except ValueError as error:
-        if "fewer shards than workers" not in str(error):
-            raise

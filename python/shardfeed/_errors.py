@@ -32,6 +32,7 @@ class WorkerDied(Error):
     sample: int | None
     """The dataset index that it was loading."""
     file: str | None
+    """The file that it was reading, in a source made of files."""
     shard: int | None
     """The serial number of the work that it held."""
     attempts: int
@@ -41,6 +42,7 @@ class WorkerDied(Error):
     stderr: str
     """The last lines that it wrote there."""
     hint: str
+    """What to do about it. May be empty."""
 
 
 class SampleError(Error):
@@ -52,7 +54,7 @@ class SampleError(Error):
     """The dataset index. None if no one sample is to blame, as when `collate` raises."""
     file: str | None
     type: str
-    """The name of the original exception's class."""
+    """The original exception's class, with its module unless it is built in."""
     message: str
     traceback: str
 
@@ -70,7 +72,7 @@ class StateMismatch(Error):
 
 
 class Unavailable(Error):
-    """No server could be reached."""
+    """No server could be reached, or the process that held a queue has gone."""
 
     __module__ = "shardfeed"
 
@@ -82,6 +84,7 @@ class Unauthenticated(Error):
 
 
 def make(name: str, text: str, attributes: str) -> Error:
+    """For the native code, which gives the attributes as JSON."""
     error: Error = globals()[name](text)
     vars(error).update(json.loads(attributes) or {})
     return error

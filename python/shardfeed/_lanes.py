@@ -1,4 +1,7 @@
-"""A worker's lane: its share of an iterable dataset, and what another needs to take it over."""
+"""A worker's lane: its share of an iterable dataset, and what another needs to take it over.
+
+A `DataLoader`'s saved state holds the snapshots, so their keys are a stored format.
+"""
 
 import pickle
 from collections.abc import Iterator

@@ -16,6 +16,20 @@ from shardfeed._service import Service
 def load(
     source: Any,
     *,
+    batch_size: int | None = 1,
+    shuffle: bool = False,
+    seed: int = 0,
+    rank: int | None = None,
+    world_size: int | None = None,
+    tail: Literal["spread", "drop", "pad", "uneven"] | None = None,
+    drop_last: bool = False,
+    in_order: bool = True,
+    queue: None = None,
+    on_error: Literal["raise", "skip"] = "raise",
+    max_skipped: int = 100,
+    output: Literal["torch", "numpy"] | None = None,
+    pin_memory: bool = False,
+    progress: bool = False,
     workers: int | None = None,
     retries: int = 2,
     sample_timeout: float | str | None = "2m",
@@ -39,9 +53,10 @@ def load(
     encoding: str | None = None,
     shuffle_window: int | str | None = None,
     bad_files: Literal["raise", "skip"] = "raise",
-    **options: Any,
 ) -> Loader:
     """Returns a loader whose workers belong to this process, and end with it.
+
+    The keywords from `batch_size` to `progress` are those of `connect`. A `queue` needs a server.
 
     Args:
         source: A dataset, a callable that returns one, or the name of either. Or a file, folder,
@@ -49,13 +64,16 @@ def load(
         workers: The pool's size. By default, the CPUs allowed to this process.
         retries: Further tries of a sample whose worker died.
         sample_timeout: Seconds, or a time such as "30s", after which a stuck worker is replaced.
+            None turns that off.
         worker_memory: Bytes, or a size such as "2GiB", above which a worker is recycled.
-        start: "spawn" gives each worker a dataset of its own making, in a new interpreter.
+        start: "fork" builds the dataset once and forks the workers. With "spawn", each worker
+            builds or unpickles its own. "auto" forks, unless building starts threads or CUDA.
         version: Your label for the data. A saved state fits only the same label.
         args: Keywords for a callable source.
         collate: Makes a batch of a list of samples. By default, as torch does it.
         transform: Is applied to each sample.
-        lanes: The number of processes among which an iterable dataset is split.
+        lanes: Processes among which an iterable dataset is split. By default 8 if it splits
+            itself by `get_worker_info`, else 1.
         format: The files' format. By default it goes by their extension.
         columns: The fields to read. By default, all.
         select: An index or key to apply to each element of a tensor file's list, such as a layer.
@@ -69,13 +87,27 @@ def load(
         encoding: Of a text file. By default UTF-8. A byte-order mark wins.
         shuffle_window: Decoded bytes among which rows are shuffled. By default "256MiB".
         bad_files: "skip" leaves out the files that are found bad at indexing.
-        options: The keywords of `connect`, but for those of the connection and `queue`.
     """
-    if options.get("queue") is not None:
+    if queue is not None:
         raise ValueError(
             "a queue needs a server that its consumers share; see connect and DataQueue"
         )
-    reading = Reading(**options)
+    reading = Reading(
+        batch_size=batch_size,
+        shuffle=shuffle,
+        seed=seed,
+        rank=rank,
+        world_size=world_size,
+        tail=tail,
+        drop_last=drop_last,
+        in_order=in_order,
+        queue=queue,
+        on_error=on_error,
+        max_skipped=max_skipped,
+        output=output,
+        pin_memory=pin_memory,
+        progress=progress,
+    )
     source, name, is_files = _locate(source)
     collate, transform = (_locate(part, files=False)[0] for part in (collate, transform))
     settings = {
@@ -122,6 +154,7 @@ def load(
 
 
 def _name(thing: Any) -> Any:
+    """An object is named like a source, since the fingerprint takes the last part."""
     if thing is None or isinstance(thing, str):
         return thing
     return f"python:object:{getattr(thing, '__name__', type(thing).__name__)}"

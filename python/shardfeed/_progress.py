@@ -2,6 +2,7 @@
 
 A sampler's order cannot be computed from a position. So the state holds the generators as they were
 when the sampler started, and a resume draws the consumed keys again, without loading them.
+It is a stored format: every later release must read it.
 """
 
 import copy
@@ -30,7 +31,7 @@ class LaneProgress:
 
 
 class Progress:
-    """`saved` is a state to carry on from."""
+    """One pass. `saved` is a state to carry on from."""
 
     def __init__(self, loader: Any, saved: Mapping[str, Any] | None) -> None:
         self._dataset = loader.dataset
@@ -48,13 +49,14 @@ class Progress:
         iterable = is_iterable(self._dataset)
         source = getattr(loader._index_sampler, "sampler", loader._index_sampler)
         self._split = next((s for s in self._samplers if isinstance(s, DistributedSampler)), None)
+        # What must be the same on resuming.
         self._shape = {
             "samples": None if iterable else _length(self._dataset),
             "batch_size": _number(loader.batch_sampler, "batch_size"),
             "sampler": None if iterable else type(source).__name__,
-            "sampler's seed": _number(self._split, "seed"),
-            "ranks": _number(self._split, "num_replicas"),
-            "lanes of an iterable dataset": loader.num_workers if iterable else None,
+            "sampler_seed": _number(self._split, "seed"),
+            "world_size": _number(self._split, "num_replicas"),
+            "num_workers": loader.num_workers if iterable else None,
         }
         self._in_process = iterable and loader.num_workers == 0
 

@@ -24,15 +24,17 @@ _T = TypeVar("_T")
 class DataQueue(Generic[_T]):
     """Hands each item of a dataset to whichever consumer asks first. It has Qlib's signature.
 
-    The queue lives in the process that made it, and can be handed to others on the same machine.
-    An item is claimed when a consumer takes it, so a consumer that dies loses at most that one.
+    The queue lives in the process that made it, and can be handed to others of the same user on
+    the same machine. An item is claimed when a consumer takes it, so a consumer that dies loses at
+    most that one.
 
     Args:
         dataset: Anything with `__len__` and `__getitem__`, whose items can be pickled.
         repeat: How often to go through it. -1 never ends.
         shuffle: Whether each round has a random order, seeded from torch's generator.
         producer_num_workers: Supervised worker processes. With 0, a thread loads the items.
-        queue_maxsize: How many items may be made ahead. By default, as many as there are CPUs.
+        queue_maxsize: How many items may be made ahead. By default, one for each CPU or two
+            for each worker, whichever is more.
     """
 
     __module__ = "shardfeed"
@@ -45,17 +47,17 @@ class DataQueue(Generic[_T]):
         producer_num_workers: int = 0,
         queue_maxsize: int = 0,
     ) -> None:
-        self.dataset = dataset
-        self.repeat = integer("repeat", repeat, -1)
-        self.shuffle = shuffle
-        self.producer_num_workers = integer("producer_num_workers", producer_num_workers)
-        self._maxsize = integer("queue_maxsize", queue_maxsize) or max(
-            os.cpu_count() or 1, 2 * producer_num_workers
+        self._dataset = dataset
+        self._repeat = integer("repeat", repeat, -1)
+        self._shuffle = shuffle
+        self._workers = integer("producer_num_workers", producer_num_workers)
+        ahead = integer("queue_maxsize", queue_maxsize) or max(
+            os.cpu_count() or 1, 2 * self._workers
         )
         # Of those made ahead, this many are with the workers, and the rest in the store.
-        self._with_workers = min(self._maxsize - 1, self.producer_num_workers)
+        self._with_workers = min(ahead - 1, self._workers)
         self._seed = int(torch.empty((), dtype=torch.int64).random_())
-        self._store: Store | None = Store(self._maxsize - self._with_workers)
+        self._store: Store | None = Store(ahead - self._with_workers)
         self._address, self._owner = self._store.address, os.getpid()
         self._links = threading.local()
         weakref.finalize(self, self._store.close).atexit = False
@@ -66,11 +68,12 @@ class DataQueue(Generic[_T]):
         if store is None or store.is_active:
             raise ValueError("a DataQueue is activated once, by the process that made it")
         generator = torch.Generator().manual_seed(self._seed)
+        seed = self._seed if self._shuffle else None
         loader: Any = DataLoader(
-            self.dataset,
+            self._dataset,
             batch_size=None,
-            sampler=_Rounds(len(self.dataset), self.repeat, self._seed if self.shuffle else None),
-            num_workers=self.producer_num_workers,
+            sampler=_Rounds(len(self._dataset), self._repeat, seed),
+            num_workers=self._workers,
             collate_fn=pickle.dumps,
             generator=generator,
         )
@@ -129,7 +132,7 @@ class DataQueue(Generic[_T]):
                 yield self.get()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "dataset": None, "_store": None, "_links": None}
+        return {**vars(self), "_dataset": None, "_store": None, "_links": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _links=threading.local())
@@ -164,6 +167,8 @@ def _is_alive(pid: int) -> bool:
 
 
 class _Rounds:
+    """The sampler. With no seed, each round is in order."""
+
     def __init__(self, length: int, repeat: int, seed: int | None) -> None:
         self._length, self._repeat, self._seed = length, repeat, seed
 

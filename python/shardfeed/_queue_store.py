@@ -1,5 +1,7 @@
-"""The items of a `DataQueue`, in its owner's memory. Consumers share no lock with it or with each
-other, so killing one hurts nobody."""
+"""The items of a `DataQueue`, in its owner's memory.
+
+Consumers share no lock with the owner or with each other, so killing one hurts nobody.
+"""
 
 import collections
 import os
@@ -12,6 +14,8 @@ from shardfeed._local_socket import Link, Listener
 
 
 class Store:
+    """Other processes call its methods by name, through its listener."""
+
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
         self._items: collections.deque[bytes] = collections.deque()

@@ -4,6 +4,8 @@ import sys
 from dataclasses import dataclass, field
 from typing import Any
 
+from shardfeed._libraries import has_inexact_state
+
 
 @dataclass
 class Recipe:
@@ -44,6 +46,5 @@ def is_factory(source: Any) -> bool:
 
 def has_state(dataset: Any) -> bool:
     """Whether it can be put back exactly where it was."""
-    # A Hugging Face dataset has both methods, but its state leaves out the shuffle buffer.
-    inexact = type(dataset).__module__.startswith("datasets.")
-    return hasattr(dataset, "state_dict") and hasattr(dataset, "load_state_dict") and not inexact
+    has_methods = hasattr(dataset, "state_dict") and hasattr(dataset, "load_state_dict")
+    return has_methods and not has_inexact_state(dataset)

@@ -1,5 +1,7 @@
-"""For an iterable dataset whose threads are running in this process. No fork or pickle could take
-them along, so it is iterated here, and a worker fetches its items."""
+"""For an iterable dataset whose threads are running in this process.
+
+No fork or pickle could take them along, so it is iterated here, and a worker fetches its items.
+"""
 
 import pickle
 import threading
@@ -32,6 +34,8 @@ def _held_by(thread: threading.Thread) -> Iterator[Any]:
 
 
 class Relay:
+    """The dataset as the worker sees it."""
+
     def __init__(self, dataset: Any) -> None:
         self._listener = Listener(lambda link: _iterate(dataset, link))
         self._epoch: int | None = None

@@ -86,6 +86,7 @@ class Service:
             file.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
+        """The copy starts workers of its own."""
         import cloudpickle
 
         return _unpickle, (cloudpickle.dumps(self._arguments),)

@@ -1,4 +1,4 @@
-"""What the server runs to get a template process for a Python source."""
+"""The entry point of a template that is a new interpreter."""
 
 import sys
 
