@@ -17,8 +17,8 @@ Batch = Sequence[Tensor]
 Census = list[tuple[int, ...]]
 
 # This process's memory by address. A view of a tensor would cost more than loading a tiny sample.
-_MEMORY = np.frombuffer((ctypes.c_uint8 * sys.maxsize).from_address(1), np.uint8)
-_BYTES = _MEMORY.data.cast("B")
+_BYTES = memoryview((ctypes.c_uint8 * sys.maxsize).from_address(1)).cast("B")
+_MEMORY = np.frombuffer(_BYTES, np.uint8)
 
 
 def consume(batches: Iterable[Batch]) -> int:
@@ -26,7 +26,7 @@ def consume(batches: Iterable[Batch]) -> int:
     total = 0
     for batch in batches:
         for field in batch:
-            # `_MEMORY` starts at address 1, since NumPy refuses a null pointer.
+            # The views start at address 1, since a buffer cannot start at the null pointer.
             start, size = field.data_ptr() - 1, field.nbytes
             if size > PAGESIZE:
                 _MEMORY[start : start + size : PAGESIZE].copy()

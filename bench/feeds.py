@@ -28,6 +28,8 @@ class Side:
     environment: Mapping[str, str] = field(default_factory=dict, compare=False)
     # Whether it needs a network with loopback only.
     confined: bool = False
+    # From the first batch, or the end of the check, to the start of the timing.
+    warm_seconds: float = 0.5
 
 
 @dataclass(frozen=True)

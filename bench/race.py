@@ -13,7 +13,6 @@ from bench.feeds import Side
 from bench.result import Pace, Series
 from bench.workloads import Workload
 
-WARM_SECONDS = 0.5
 # A run lasts for as many epochs as it takes to pass this.
 RUN_SECONDS = 2.0
 
@@ -101,7 +100,7 @@ def _run(workload: Workload, side: Side, epoch: Epoch, check: bool) -> Run:
             census = census_of_batches(chain([first], islice(batches, steps - 1)), workload.checked)
         del first
         # This also uses up the head start that the loader got during the check.
-        warm = time.perf_counter() + WARM_SECONDS
+        warm = time.perf_counter() + side.warm_seconds
         while time.perf_counter() < warm:
             consume(islice(batches, 1))
         return Run(waited, _epochs_per_second(batches, steps, epoch), census)

@@ -20,15 +20,16 @@ SHUFFLE_BUFFER = 8192
 
 
 @contextmanager
-def pyarrow_dataset(
-    workload: Files, mmap: bool = True, pre: bool = False, **kw: Any
-) -> Iterator[Opener]:
-    """From mapped files, on every CPU. Batches are views of decoded row groups."""
-    folder, mapped = workload.folder(), LocalFileSystem(use_mmap=mmap)
-    unbuffered = ds.ParquetFragmentScanOptions(pre_buffer=pre)
+def pyarrow_dataset(workload: Files) -> Iterator[Opener]:
+    """From mapped files, on every CPU. Batches are views of decoded row groups.
+
+    Plain reads with `pre_buffer` were as fast but later to start, and less read-ahead was slower.
+    """
+    folder, mapped = workload.folder(), LocalFileSystem(use_mmap=True)
+    unbuffered = ds.ParquetFragmentScanOptions(pre_buffer=False)
 
     def read(dataset: Any) -> Iterator[Batch]:
-        for group in dataset.to_batches(fragment_scan_options=unbuffered, **kw):
+        for group in dataset.to_batches(fragment_scan_options=unbuffered):
             for rows in torch.split(token_rows(group["tokens"]), workload.batch_size):
                 yield [rows]
 
@@ -36,24 +37,30 @@ def pyarrow_dataset(
 
 
 @contextmanager
-def ray_data(
-    workload: Files, blocks: Any = None, prefetch: int = 1, fmt: str = "pyarrow"
-) -> Iterator[Opener]:
-    folder = workload.folder()
+def ray_data(workload: Files) -> Iterator[Opener]:
+    """Batches stay Arrow tables, and there is one block for each CPU.
+
+    That was the best of 2, 16, 128 and Ray's own choice, by a little. Prefetching 0, 1 or 8
+    batches made no clear difference.
+    """
+    folder = str(workload.folder())
 
     def read(dataset: Any) -> Iterator[Batch]:
         for table in dataset.iter_batches(
             batch_size=workload.batch_size,
-            batch_format=fmt,
+            batch_format="pyarrow",
             local_shuffle_buffer_size=SHUFFLE_BUFFER,
-            prefetch_batches=prefetch,
+            prefetch_batches=8,
         ):
-            yield [token_rows(table["tokens"].combine_chunks())]
+            column = table["tokens"]
+            # `combine_chunks` would copy even a single one.
+            yield [
+                token_rows(column.chunk(0) if column.num_chunks == 1 else column.combine_chunks())
+            ]
 
     with _ray_started(workload.workers) as ray:
-        yield lambda: Epochs(
-            partial(read, ray.data.read_parquet(str(folder), override_num_blocks=blocks))
-        )
+        dataset = partial(ray.data.read_parquet, folder, override_num_blocks=workload.workers)
+        yield lambda: Epochs(partial(read, dataset()))
 
 
 @contextmanager
@@ -85,7 +92,9 @@ PYARROW = Side("`pyarrow.dataset`, unshuffled", pyarrow_dataset, shuffles=False)
 RAY = Side(
     f"Ray Data, shuffle buffer of {SHUFFLE_BUFFER:,}",
     ray_data,
-    # The second makes it take the loopback address, where it would look for a route outwards.
+    # The second, on Linux too, makes it take the loopback address and seek no route outwards.
     environment={"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"},
     confined=True,
+    # Its second epoch is still slower than the later ones.
+    warm_seconds=3,
 )

@@ -10,19 +10,21 @@ from bench.child import require_confinement
 
 
 @contextmanager
-def service(workers: int) -> Iterator[str]:
+def service() -> Iterator[str]:
     """In another process, since a worker in the consumer's own would bypass gRPC."""
-    command = [sys.executable, "-m", __name__, str(workers)]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as one:
+    command = [sys.executable, "-m", __name__]
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+    ) as server:
         try:
-            assert one.stdout is not None
+            assert server.stdout is not None
             # The two imports overlap.
             tensorflow()
-            if not (target := one.stdout.readline().strip()):
+            if not (target := server.stdout.readline().strip()):
                 raise RuntimeError("the tf.data service did not start")
             yield target
         finally:
-            one.kill()
+            server.kill()
 
 
 def tensorflow() -> Any:
@@ -36,11 +38,11 @@ def _serve() -> None:
     api = tensorflow().data.experimental.service
     dispatcher = api.DispatchServer()
     config = api.WorkerConfig(dispatcher.target.removeprefix("grpc://"), heartbeat_interval_ms=100)
-    workers = [api.WorkerServer(config) for _ in range(int(sys.argv[1]))]
+    worker = api.WorkerServer(config)
     print(dispatcher.target, flush=True)
+    # It ends with its parent.
     sys.stdin.read()
-    for worker in workers:
-        worker.stop()
+    worker.stop()
 
 
 if __name__ == "__main__":

@@ -9,53 +9,51 @@ import torch
 from torch.utils.data import BatchSampler, RandomSampler, SequentialSampler, default_collate
 
 from bench.consumer import Batch
-from bench.feeds import Epochs, Opener, Side
+from bench.feeds import Opener, Side
+from bench.peers import RECYCLING
 from bench.workloads import Workload
+
+AHEAD = 128
 
 
 @contextmanager
-def torchdata_nodes(workload: Workload, threads: int = 1, prefetch: int = 0) -> Iterator[Opener]:
+def torchdata_nodes(workload: Workload) -> Iterator[Opener]:
+    """Each thread loads and collates whole batches, into huge pages.
+
+    `RECYCLING` adds about a quarter. A `Prefetcher` adds nothing, and a second thread for torch's
+    own copies little or nothing.
+    """
     from torchdata import nodes
 
-    torch.set_num_threads(threads)
+    torch.set_num_threads(1)
     dataset = workload.build()
 
     def open_loader() -> Any:
         keys = nodes.SamplerWrapper(_keys(dataset, workload))
-        batches = nodes.ParallelMapper(keys, partial(_load, dataset), workload.workers)
-        if prefetch:
-            batches = nodes.Prefetcher(batches, prefetch)
-        return nodes.Loader(batches)
+        return nodes.Loader(nodes.ParallelMapper(keys, partial(_load, dataset), workload.workers))
 
     yield open_loader
 
 
 @contextmanager
-def spdl_pipeline(
-    workload: Workload, ahead: int = 128, continuous: bool = False
-) -> Iterator[Opener]:
+def spdl_pipeline(workload: Workload) -> Iterator[Opener]:
+    """Each thread loads whole batches, and up to `AHEAD` are begun beyond the one that is due.
+
+    The source is `continuous`, so the threads go on into the next epoch while the last batches of
+    one are finished. That is a sixth faster than a pipeline for each epoch.
+    """
     from spdl.pipeline import PipelineBuilder
 
     dataset = workload.build()
 
-    def build() -> Any:
-        return (
+    def open_loader() -> Any:
+        pipeline = (
             PipelineBuilder()
-            .add_source(_keys(dataset, workload), continuous=continuous)
-            .pipe(partial(_load, dataset), concurrency=ahead, output_order="input")
-            .add_sink(ahead)
+            .add_source(_keys(dataset, workload), continuous=True)
+            .pipe(partial(_load, dataset), concurrency=AHEAD, output_order="input")
+            .add_sink(AHEAD)
             .build(num_threads=workload.workers)
         )
-
-    def read() -> Iterator[Batch]:
-        pipeline = build()
-        with pipeline.auto_stop():
-            yield from pipeline
-
-    def open_loader() -> Any:
-        if not continuous:
-            return Epochs(read)
-        pipeline = build()
         pipelines.enter_context(pipeline.auto_stop())
         return pipeline
 
@@ -76,6 +74,6 @@ def _load(dataset: Any, indices: list[int]) -> Batch:
 NODES = Side(
     "`torchdata.nodes`, threads, huge pages",
     torchdata_nodes,
-    environment={"THP_MEM_ALLOC_ENABLE": "1"},
+    environment={"THP_MEM_ALLOC_ENABLE": "1", **RECYCLING},
 )
-SPDL = Side("SPDL, 128 batches ahead", spdl_pipeline)
+SPDL = Side(f"SPDL, threads, {AHEAD} batches ahead", spdl_pipeline)
