@@ -150,7 +150,7 @@ class WithWorkers(Base):
             self._draw(0)
         elif factor is not None:
             for lane in self._turns:
-                self._feed.supply(lane, [], factor, False)
+                self._feed.supply(lane, [], factor)
 
     def _draw(self, taking: int) -> None:
         wanted = self._appetite
@@ -172,7 +172,7 @@ class WithWorkers(Base):
         finally:
             for offset in range(min(lanes, len(packed))):
                 own = packed[offset::lanes]
-                self._feed.supply((self._drawn + offset) % lanes, own, len(own), False)
+                self._feed.supply((self._drawn + offset) % lanes, own, len(own))
             self._drawn += len(packed)
 
     def __next__(self) -> Any:
@@ -226,7 +226,7 @@ class WithWorkers(Base):
         own.batches += 1
         own.checkpoint = self._feed.checkpoint(lane) or own.checkpoint
         if self._iterable:
-            self._feed.supply(lane, [], 1, False)
+            self._feed.supply(lane, [], 1)
             if progress.batches == 1 and lanes > 1 and own.checkpoint:
                 self._warn_if_repeating(pickle.loads(own.checkpoint[1]))
 

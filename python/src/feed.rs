@@ -141,7 +141,6 @@ impl Feed {
         lane: usize,
         keys: Vec<Keys<'_>>,
         count: u64,
-        last: bool,
     ) -> PyResult<()> {
         let task = |Keys(seed, samples, pickled): Keys<'_>| Task {
             seed,
@@ -150,7 +149,7 @@ impl Feed {
             probe: false,
         };
         let reads = own(&mut self.reads).map_err(|error| exception(py, &error))?;
-        reads[lane].0.supply(keys.into_iter().map(task).collect(), count, last);
+        reads[lane].0.supply(keys.into_iter().map(task).collect(), count);
         Ok(())
     }
 

@@ -55,8 +55,6 @@ pub struct Reader {
     pub notices: VecDeque<read_response::Kind>,
     pub waker: Option<Waker>,
     pub sent: u64,
-    /// How many batches it has been given, if it is open-ended.
-    pub supplied: u64,
     pub samples: Rate,
     pub waiting: Share,
     /// It is one of many that make up a pass, whose trainer says how long it waits.

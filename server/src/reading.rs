@@ -136,7 +136,6 @@ impl Opening<'_> {
                 notices: VecDeque::new(),
                 waker: None,
                 sent: 0,
-                supplied: 0,
                 samples: Rate::new(now),
                 waiting: Share::new(now),
                 is_part: trainer.is_some(),
@@ -156,13 +155,11 @@ impl Opening<'_> {
 
 impl Reading {
     /// Adds `count` batches to a [`Direct`] read, with a task for each unless they are a lane's
-    /// items. A task's `seed` is to hold its place in the epoch. With `last`, no more will come.
-    pub fn supply(&self, tasks: Vec<Task>, count: u64, last: bool) {
+    /// items. A task's `seed` is to hold its place in the epoch.
+    pub fn supply(&self, tasks: Vec<Task>, count: u64) {
         self.engine.with(|state, now| {
-            let reader = state.readers.get_mut(&self.id).expect("it is open");
-            reader.plan.supply(reader.supplied, tasks);
-            reader.supplied += count;
-            state.scheduler.extend(self.id, count, last, now);
+            let first = state.scheduler.extend(self.id, count, now);
+            state.readers[&self.id].plan.supply(first, tasks);
         });
     }
 

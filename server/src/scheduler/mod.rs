@@ -178,11 +178,12 @@ impl<P> Scheduler<P> {
         self.dispatch(now);
     }
 
-    /// Adds batches to an open-ended stream, which with `last` is so no longer.
-    pub fn extend(&mut self, id: StreamId, batches: u64, last: bool, now: Instant) {
-        self.stream(id).extend(batches, last);
+    /// Adds batches to an open-ended stream, and returns the number of the first.
+    pub fn extend(&mut self, id: StreamId, batches: u64, now: Instant) -> u64 {
+        let first = self.stream(id).extend(batches);
         self.wake(id, now);
         self.dispatch(now);
+        first
     }
 
     /// A stream has turned out to have only this many batches. Call before the `finished` of the

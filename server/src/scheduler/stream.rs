@@ -133,11 +133,13 @@ impl<P> Stream<P> {
         now.saturating_duration_since(self.last_woken) >= HUNGER && self.ready().nth(1).is_some()
     }
 
-    pub fn extend(&mut self, batches: u64, last: bool) {
+    pub fn extend(&mut self, batches: u64) -> u64 {
+        let first = self.demand.batches;
         if self.demand.open_ended {
-            self.todo.insert(self.demand.batches..self.demand.batches + batches);
-            (self.demand.batches, self.demand.open_ended) = (self.demand.batches + batches, !last);
+            self.demand.batches += batches;
+            self.todo.insert(first..self.demand.batches);
         }
+        first
     }
 
     /// The bytes that it could be made to give up.
