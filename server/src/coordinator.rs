@@ -198,8 +198,7 @@ impl Coordinator {
     pub fn read_direct(&self, read: &Direct) -> Result<Reading, Refusal> {
         let (engine, pool) = (&self.engine, self.find("")?);
         self.check(pool, "")?;
-        Ok(Opening { engine, pool, label: String::new(), deaths_after: None, trainer: None }
-            .direct(read))
+        Ok(Opening::new(engine, pool, String::new()).direct(read))
     }
 
     fn condition(&self, pool: PoolId) -> Condition {

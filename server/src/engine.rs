@@ -111,8 +111,10 @@ impl State {
     pub fn demand(&self, pool: PoolId) -> Demand {
         let mut demand = Demand::default();
         for reader in self.readers.values().filter(|reader| reader.pool == pool) {
-            if let Some(windows) = &reader.plan.windows {
-                demand.add(windows.id, reader.plan.position(reader.sent));
+            if let Some(positions) = reader.plan.positions()
+                && let Some(windows) = &positions.windows
+            {
+                demand.add(windows.id, positions.start(reader.sent));
             }
         }
         demand

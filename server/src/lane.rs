@@ -10,6 +10,8 @@ use shardfeed_proto::{
     v1::{DatasetError, Failure, WorkerDied, failure::Kind},
 };
 
+use crate::ids::StreamId;
+
 #[derive(Clone, Debug, Default)]
 pub struct LaneStart {
     pub index: u32,
@@ -37,11 +39,10 @@ struct Progress {
 }
 
 impl Lane {
-    pub fn new(id: u64, start: LaneStart) -> Self {
+    pub fn new(start: LaneStart) -> Self {
         let LaneStart { index, count, batch_size, drop_last, first, checkpoint } = start;
         Self {
             fixed: channel::Lane {
-                id,
                 index,
                 count,
                 batch_size,
@@ -57,11 +58,21 @@ impl Lane {
         self.fixed.index
     }
 
+    pub fn batch_size(&self) -> u64 {
+        self.fixed.batch_size
+    }
+
     /// For a shard that starts with this batch of the read.
-    pub fn at(&self, batch: u64) -> channel::Lane {
+    pub fn at(&self, read: StreamId, batch: u64) -> channel::Lane {
         let progress = self.progress.lock().unwrap();
         let (checkpoint, digest) = (progress.checkpoint.clone(), progress.digest);
-        channel::Lane { first: self.fixed.first + batch, checkpoint, digest, ..self.fixed }
+        channel::Lane {
+            id: read.0,
+            first: self.fixed.first + batch,
+            checkpoint,
+            digest,
+            ..self.fixed
+        }
     }
 
     /// An item has no index, so it goes by its number in the lane.

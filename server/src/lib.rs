@@ -17,6 +17,7 @@ mod meter;
 mod order;
 mod plan;
 mod pool;
+mod positions;
 mod queue;
 mod reading;
 pub mod scheduler;

@@ -16,9 +16,11 @@ use tokio::sync::watch;
 use crate::{
     engine::{Engine, Reader, State},
     ids::{PoolId, StreamId},
+    lane::Lane,
     meter::{Rate, Share},
     plan::{Direct, Plan},
     pool::LaneSeat,
+    positions::Positions,
     scheduler::{Demand, Next},
 };
 
@@ -76,45 +78,45 @@ pub(crate) struct Opening<'a> {
     pub trainer: Option<TrainerTime>,
 }
 
-impl Opening<'_> {
+impl<'a> Opening<'a> {
+    /// For a read that no request stands behind.
+    pub fn new(engine: &'a Arc<Engine>, pool: PoolId, label: String) -> Self {
+        Self { engine, pool, label, deaths_after: None, trainer: None }
+    }
+
     pub fn planned(self, plan: Plan, unordered: bool, max_skipped: u64) -> Reading {
-        let batches = plan.batches.unwrap_or(0);
         let demand = Demand {
-            batches,
+            batches: plan.positions().map_or(0, |positions| positions.batches),
             in_order: !unordered,
             max_skipped,
-            cohort: plan.cohort(),
+            cohort: plan.positions().and_then(Positions::cohort),
             ..Demand::default()
         };
-        self.open(|_| plan, demand)
+        self.open(plan, demand)
     }
 
     pub fn direct(self, read: &Direct) -> Reading {
+        let plan = Plan::direct(read);
         let demand = Demand {
             batches: if read.unmetered { ENDLESS } else { 0 },
             in_order: !read.unordered,
             // An iterator cannot be made to pass over an item.
-            max_skipped: if read.lane.as_ref().is_some_and(|lane| lane.batch_size > 0) {
-                0
-            } else {
-                read.max_skipped
-            },
+            max_skipped: if plan.is_of_items() { 0 } else { read.max_skipped },
             open_ended: !read.unmetered,
             sequential: read.lane.is_some(),
             ..Demand::default()
         };
-        self.open(|id| Plan::direct(read, id.0), demand)
+        self.open(plan, demand)
     }
 
-    fn open(self, plan: impl FnOnce(StreamId) -> Plan, demand: Demand) -> Reading {
+    fn open(self, plan: Plan, demand: Demand) -> Reading {
         let Self { engine, pool, label, deaths_after, trainer } = self;
         engine.with(|state, now| {
             let id = StreamId(state.new_id());
-            let plan = Arc::new(plan(id));
             let dataset = &mut state.datasets[pool.0];
             trainer.into_iter().for_each(|time| dataset.note_trainer(time, now));
             let (mut crew, mut seat) = (pool, None);
-            if let Some(index) = plan.lane.as_ref().map(|lane| lane.index()) {
+            if let Some(index) = plan.lane().map(Lane::index) {
                 crew = dataset.crews.get(index as usize).copied().unwrap_or_else(|| {
                     let crew =
                         state.scheduler.add_pool(1, engine.config.datasets[pool.0].options.retries);
@@ -127,11 +129,11 @@ impl Opening<'_> {
                 });
             }
             let deaths_seen = deaths_after.unwrap_or(dataset.deaths.last());
-            state.scheduler.open(id, crew, Demand { batch_size: plan.batch_size, ..demand }, now);
+            state.scheduler.open(id, crew, Demand { batch_size: plan.batch_size(), ..demand }, now);
             let reader = Reader {
                 pool,
                 crew,
-                plan,
+                plan: Arc::new(plan),
                 label,
                 notices: VecDeque::new(),
                 waker: None,

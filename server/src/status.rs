@@ -71,7 +71,7 @@ pub fn server(engine: &Engine, state: &State, now: Instant) -> StatusResponse {
             peer: reader.label.clone(),
             epoch: reader.plan.epoch,
             batches_sent: reader.sent,
-            batches: reader.plan.batches,
+            batches: reader.plan.positions().map(|positions| positions.batches),
             samples_per_second: reader.samples.get(now),
             waiting_share: if reader.is_part {
                 waited / seconds.max(f64::MIN_POSITIVE)

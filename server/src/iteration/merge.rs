@@ -70,14 +70,7 @@ impl Merge {
                 Some(LaneStart { index, count, batch_size, drop_last, ..LaneStart::default() });
             let read =
                 Direct { seed, epoch, uncollated, lane, unmetered: true, ..Direct::default() };
-            Opening {
-                engine,
-                pool,
-                label: format!("lane {index}"),
-                deaths_after: None,
-                trainer: None,
-            }
-            .direct(&read)
+            Opening::new(engine, pool, format!("lane {index}")).direct(&read)
         };
         let state = State { lanes: (0..count).map(lane).collect(), ..State::default() };
         let limit = if engine.config.private { 0 } else { engine.config.buffer / 4 };

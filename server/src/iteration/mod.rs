@@ -18,10 +18,7 @@ use shardfeed_proto::v1::{
 
 use self::merge::{Found, Key, Merge};
 use crate::{
-    Read, Stopping,
-    plan::{BadRequest, check_size},
-    reading::Opening,
-    sharing::Outbox,
+    Read, Stopping, plan::BadRequest, positions::check_size, reading::Opening, sharing::Outbox,
 };
 
 /// A merge without readers is kept for this long, for ranks that come late or come back.
@@ -41,7 +38,7 @@ impl Iterations {
         request: &ReadRequest,
         lanes: u32,
     ) -> Result<Dealt, BadRequest> {
-        check_size(request.batch_size, request.uncollated).map_err(BadRequest)?;
+        check_size(request.batch_size, request.uncollated)?;
         let mut deal = request.deal.unwrap_or_default();
         deal.world_size = deal.world_size.max(1);
         if !request.runs.is_empty() || matches!(request.order, Some(Order::Shuffled(_))) {

@@ -40,7 +40,7 @@ impl Assignment {
             // Where the estimates are far off, the rest of the shard is better cut anew.
             time_limit_us: 4 * SHARD_TIME.as_micros() as u64,
             byte_limit: shard.bytes,
-            lane: plan.lane.as_ref().map(|lane| lane.at(shard.batches.start)),
+            lane: plan.lane().map(|lane| lane.at(shard.stream, shard.batches.start)),
             ..channel::Shard::default()
         };
         Self { shard, plan, message }
@@ -61,16 +61,14 @@ impl Assignment {
         }
         let mut failure = done.error.map(|error| {
             let sample = error.sample.filter(|_| done.skippable);
-            let file = self.plan.windows.as_ref().zip(error.sample);
-            let file =
-                file.and_then(|(windows, sample)| windows.blocks.file_of_sample(sample)).cloned();
+            let file = error.sample.and_then(|sample| self.file_of(sample));
             (
                 failure::Kind::SampleError(SampleError { dataset: dataset.into(), file, ..error })
                     .into(),
                 sample,
             )
         });
-        if let Some(lane) = &self.plan.lane {
+        if let Some(lane) = self.plan.lane() {
             parcels
                 .iter()
                 .flat_map(|parcel| &parcel.payload.index)
@@ -80,8 +78,8 @@ impl Assignment {
         Ok((self.shard.batches.start + made, Outcome { parcels, failure }))
     }
 
-    fn is_of_items(&self) -> bool {
-        self.message.lane.as_ref().is_some_and(|lane| lane.batch_size > 0)
+    fn file_of(&self, sample: u64) -> Option<String> {
+        self.plan.positions()?.windows.as_ref()?.blocks.file_of_sample(sample).cloned()
     }
 
     /// The batch and the activity that a slot's position stands for.
@@ -90,7 +88,7 @@ impl Assignment {
             let samples = &self.message.tasks.get(task as usize)?.samples;
             let doing = match activity {
                 Activity::SetEpoch => Doing::SetEpoch,
-                Activity::Sample(offset) if self.is_of_items() => {
+                Activity::Sample(offset) if self.plan.is_of_items() => {
                     Doing::Item(*samples.get(offset as usize)?)
                 }
                 Activity::Sample(offset) => Doing::Sample(*samples.get(offset as usize)?),

@@ -58,7 +58,8 @@ impl Worker<'_> {
 
     /// Returns the blocks to read ahead, if the worker reads rows straight from the files.
     pub(super) fn start_lease(&mut self, assignment: &Assignment) -> Vec<u32> {
-        self.lease = assignment.plan.lease(&assignment.shard.batches);
+        self.lease =
+            assignment.plan.positions().and_then(|all| all.lease(&assignment.shard.batches));
         let direct = self.files.as_ref().filter(|files| files.catalog.listed.direct);
         let Some((files, lease)) = direct.zip(self.lease.as_ref()) else { return Vec::new() };
         files.cache.lock().unwrap().upcoming(lease)
