@@ -8,7 +8,7 @@ use std::{
 
 use shardfeed_proto::{
     text::clip,
-    v1::{DescribeRequest, DescribeResponse, Failure, ReadRequest, StatusResponse, failure},
+    v1::{DescribeRequest, DescribeResponse, Failure, ReadRequest, StatusResponse},
 };
 use tokio::{sync::watch, task::JoinSet};
 
@@ -83,8 +83,7 @@ impl Coordinator {
 
     /// Ends when the coordinator starts to stop.
     pub fn stopping(&self) -> impl Future<Output = ()> + use<> {
-        let mut changes = self.changes();
-        async move { drop(changes.wait_for(|&stopping| stopping).await) }
+        self.engine.stopped()
     }
 
     pub(crate) fn engine(&self) -> &Engine {
@@ -207,9 +206,7 @@ impl Coordinator {
 
     /// The length and lanes of a dataset that is fit to be read.
     fn check(&self, pool: PoolId, expected: &str) -> Result<(Option<u64>, Option<u32>), Refusal> {
-        let error = |reason: &str| {
-            failure::Kind::DatasetError(self.engine.dataset_error(pool, reason)).into()
-        };
+        let error = |reason: &str| self.engine.dataset_failure(pool, reason);
         Err(Refusal::Failed(Box::new(match self.condition(pool) {
             Condition::Starting => error("it is still being built"),
             Condition::Failed(reason) => error(&reason),
@@ -224,7 +221,7 @@ impl Coordinator {
 }
 
 async fn keep_time(engine: Arc<Engine>, iterations: Arc<Iterations>) {
-    while pool::pause(&engine, TICK).await {
+    while engine.pause(TICK).await {
         engine.with(|state, now| state.scheduler.tick(now));
         iterations.expire();
         engine.trim_spares();

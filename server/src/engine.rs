@@ -5,7 +5,7 @@ use std::{
     collections::{BTreeMap, VecDeque},
     sync::{Arc, Mutex},
     task::Waker,
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 use shardfeed_proto::v1::{
@@ -103,7 +103,7 @@ impl State {
         self.ids
     }
 
-    pub fn readers_of(&mut self, pool: PoolId) -> impl Iterator<Item = &mut Reader> {
+    fn readers_of(&mut self, pool: PoolId) -> impl Iterator<Item = &mut Reader> {
         self.readers.values_mut().filter(move |reader| reader.pool == pool)
     }
 
@@ -190,6 +190,17 @@ impl Engine {
         *self.stopping.borrow()
     }
 
+    /// Ends when the coordinator starts to stop.
+    pub fn stopped(&self) -> impl Future<Output = ()> + use<> {
+        let mut changes = self.stopping.subscribe();
+        async move { drop(changes.wait_for(|&stopping| stopping).await) }
+    }
+
+    /// Sleeps, and returns false as soon as the coordinator stops.
+    pub async fn pause(&self, time: Duration) -> bool {
+        tokio::time::timeout(time, self.stopped()).await.is_err()
+    }
+
     /// Keeps spare buffers within what finished batches leave of the budget.
     pub fn trim_spares(&self) {
         let (stored, now) = self.with(|state, now| (state.scheduler.stored(), now));
@@ -210,6 +221,10 @@ impl Engine {
         DatasetError { dataset: self.config.datasets[pool.0].name.clone(), message: message.into() }
     }
 
+    pub fn dataset_failure(&self, pool: PoolId, message: &str) -> Failure {
+        failure::Kind::DatasetError(self.dataset_error(pool, message)).into()
+    }
+
     pub fn mismatch(&self, pool: PoolId, expected: &str, actual: &str) -> Failure {
         let dataset = self.config.datasets[pool.0].name.clone();
         let (expected, actual) = (expected.into(), actual.into());
@@ -222,9 +237,7 @@ impl Engine {
             let old = std::mem::replace(&mut state.datasets[pool.0].condition, new.clone());
             let failure = match (&old, &new) {
                 _ if old == new => return false,
-                (_, Condition::Failed(reason)) => {
-                    failure::Kind::DatasetError(self.dataset_error(pool, reason)).into()
-                }
+                (_, Condition::Failed(reason)) => self.dataset_failure(pool, reason),
                 (
                     Condition::Ready { fingerprint: was, .. },
                     Condition::Ready { fingerprint, .. },

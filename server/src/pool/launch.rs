@@ -13,7 +13,7 @@ use shardfeed_proto::{
 use shardfeed_sys::channel::Channel;
 use tokio::sync::oneshot;
 
-use super::{Pool, stopped};
+use super::Pool;
 use crate::{
     Inheritance, Start, Template,
     keeper::{Job, Keeper},
@@ -46,7 +46,7 @@ pub async fn keeper(
             let pid = tokio::select! {
                 biased;
                 pid = &mut forked => pid.map_err(io::Error::other)??,
-                () = stopped(&pool.engine) => return Err(io::ErrorKind::Interrupted.into()),
+                () = pool.engine.stopped() => return Err(io::ErrorKind::Interrupted.into()),
             };
             Keeper::instruct(pid, ours, job)
         }

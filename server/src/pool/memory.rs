@@ -8,7 +8,6 @@ use std::{
 
 use shardfeed_sys::{cgroup::MemoryCgroup, procfs};
 
-use super::pause;
 use crate::engine::{Engine, Order};
 
 /// How long a kill that the cgroup counted may take to reach us as a death.
@@ -62,7 +61,7 @@ impl Memory {
         // Elsewhere the kernel kills one worker, and knows better than we do when it has to.
         let guarded = self.cgroup.as_ref().filter(|cgroup| cgroup.dies_as_a_group());
         let mut interval = Duration::ZERO;
-        while pause(&engine, interval).await {
+        while engine.pause(interval).await {
             self.count_kills(|_| ());
             interval = match guarded {
                 Some(cgroup) if !relieve(cgroup, &engine) => GUARD_INTERVAL,

@@ -66,15 +66,6 @@ pub fn start_all(engine: &Arc<Engine>, tasks: &mut JoinSet<()>) -> io::Result<()
     Ok(())
 }
 
-/// Sleeps, and returns false as soon as the coordinator stops.
-pub async fn pause(engine: &Engine, time: Duration) -> bool {
-    tokio::time::timeout(time, stopped(engine)).await.is_err()
-}
-
-async fn stopped(engine: &Engine) {
-    let _ = engine.stopping.subscribe().wait_for(|&stopping| stopping).await;
-}
-
 /// The wait after this many failures in a row. The first costs nothing.
 fn back_off(failures: u32) -> Duration {
     match failures.checked_sub(2) {
@@ -136,7 +127,7 @@ impl Pool {
                 tracing::info!("trying {name:?} again in {}", humantime::format_duration(delay));
             }
             while sweeps.try_join_next().is_some() {}
-            if !pause(&self.engine, delay).await {
+            if !self.engine.pause(delay).await {
                 break;
             }
         }

@@ -10,10 +10,7 @@ use std::{
 };
 
 use bytesize::ByteSize;
-use shardfeed_proto::{
-    channel::Description,
-    v1::{failure, read_response},
-};
+use shardfeed_proto::{channel::Description, v1::read_response};
 use shardfeed_sys::lines::printable;
 use tokio::{
     sync::{mpsc, watch},
@@ -23,7 +20,6 @@ use tokio::{
 use super::{
     FAILED_STARTS, Pool, back_off,
     report::{Death, Doing},
-    stopped,
     tree::Request,
     worker::{Fate, Worker},
 };
@@ -87,7 +83,7 @@ pub(super) async fn fill_lanes(pool: Pool, mut wanted: mpsc::UnboundedReceiver<L
         tokio::select! {
             Some(lane) = wanted.recv() => drop(lanes.spawn(fill_lane(pool.clone(), lane))),
             Some(_) = lanes.join_next() => {}
-            () = stopped(&pool.engine) => return,
+            () = pool.engine.stopped() => return,
         }
     }
 }
@@ -104,8 +100,8 @@ async fn fill_lane(pool: Pool, LaneSeat { stream, crew, index, mut until }: Lane
         let Some(seating) = seating else { break };
         let seat = Seat { pool: pool.clone(), seating, index, crew, until: Some(until.clone()) };
         if let Some(reason) = seat.fill().await {
-            let failure = failure::Kind::DatasetError(pool.engine.dataset_error(pool.id, &reason));
-            let notice = read_response::Kind::Failure(Box::new(failure.into()));
+            let failure = pool.engine.dataset_failure(pool.id, &reason);
+            let notice = read_response::Kind::Failure(Box::new(failure));
             pool.engine.with(|state, _| {
                 state.readers.get_mut(&stream).map(|reader| reader.notify(notice))
             });

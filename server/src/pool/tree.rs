@@ -29,7 +29,6 @@ use super::{
     report::{Cause, Death, Doing, Role},
     seat::{Seat, Seating},
     stack::StackFile,
-    stopped,
 };
 use crate::{Start, files::Files, keeper::Keeper};
 
@@ -145,7 +144,7 @@ impl Tree {
             // In this order, so that a process's last message is read before its end is noticed.
             tokio::select! {
                 biased;
-                () = stopped(&self.pool.engine) => return (End::Stopped, None),
+                () = self.pool.engine.stopped() => return (End::Stopped, None),
                 Some(event) = async { Some(control?.receive::<TemplateEvent>().await) } => {
                     match event.map(|event| event.kind) {
                         Ok(Some(template_event::Kind::Ready(_))) => self.seat_workers(seating, seats),
