@@ -3,7 +3,9 @@
 //! [`tree`] runs one keeper and template until either fails, [`seat`] replaces workers, and
 //! [`worker`] talks to one. This module starts the tree again.
 
+mod announce;
 mod assignment;
+mod lanes;
 mod launch;
 mod link;
 mod memory;
@@ -24,7 +26,7 @@ use tokio::{
     task::JoinSet,
 };
 
-pub use self::seat::LaneSeat;
+pub use self::lanes::LaneSeat;
 use self::{memory::Memory, output::Forwarder, report::Death, seat::Seating, tree::End};
 use crate::{Condition, DatasetConfig, Start, engine::Engine, ids::PoolId};
 
@@ -54,7 +56,7 @@ pub fn start_all(engine: &Arc<Engine>, tasks: &mut JoinSet<()>) -> io::Result<()
         let (lanes, wanted) = mpsc::unbounded_channel();
         engine.with(|state, _| state.datasets[id.0].lanes = Some(lanes));
         let pool = Pool { id, engine, memory, output, seating: watch::Sender::new(None) };
-        pools.spawn(seat::fill_lanes(pool.clone(), wanted));
+        pools.spawn(lanes::fill_all(pool.clone(), wanted));
         pools.spawn(pool.supervise());
     }
     tasks.spawn(memory.watch(engine.clone()));

@@ -1,7 +1,6 @@
 //! One place in a pool. It is filled again whenever its worker is gone.
 
 use std::{
-    num::NonZero,
     sync::{
         Arc, OnceLock,
         atomic::{AtomicBool, Ordering::Relaxed},
@@ -10,12 +9,8 @@ use std::{
 };
 
 use bytesize::ByteSize;
-use shardfeed_proto::{channel::Description, v1::read_response};
 use shardfeed_sys::lines::printable;
-use tokio::{
-    sync::{mpsc, watch},
-    task::JoinSet,
-};
+use tokio::sync::{mpsc, watch};
 
 use super::{
     FAILED_STARTS, Pool, back_off,
@@ -23,17 +18,10 @@ use super::{
     tree::Request,
     worker::{Fate, Worker},
 };
-use crate::{
-    Condition,
-    files::Files,
-    ids::{PoolId, StreamId},
-};
+use crate::{files::Files, ids::PoolId};
 
 /// A worker that dies by itself this soon after its start, with no work done, has failed to start.
-const INFANCY: Duration = Duration::from_secs(2);
-
-/// For an iterable dataset that splits itself. It is part of the order, so it is not the CPU count.
-const DEFAULT_LANES: u32 = 8;
+pub const INFANCY: Duration = Duration::from_secs(2);
 
 /// What the seats of one tree share.
 #[derive(Clone)]
@@ -65,50 +53,7 @@ pub struct Seat {
     /// The scheduler's pool that its worker joins.
     pub crew: PoolId,
     /// For a lane's seat: closes when the lane is no longer read.
-    until: Option<watch::Receiver<()>>,
-}
-
-/// A lane's wish for a worker. Each reading of a lane gets a fresh copy of the dataset that way.
-#[derive(Debug)]
-pub struct LaneSeat {
-    pub stream: StreamId,
-    pub crew: PoolId,
-    pub index: u32,
-    pub until: watch::Receiver<()>,
-}
-
-pub(super) async fn fill_lanes(pool: Pool, mut wanted: mpsc::UnboundedReceiver<LaneSeat>) {
-    let mut lanes = JoinSet::new();
-    loop {
-        tokio::select! {
-            Some(lane) = wanted.recv() => drop(lanes.spawn(fill_lane(pool.clone(), lane))),
-            Some(_) = lanes.join_next() => {}
-            () = pool.engine.stopped() => return,
-        }
-    }
-}
-
-/// Keeps a worker in the lane, in whichever tree there is.
-async fn fill_lane(pool: Pool, LaneSeat { stream, crew, index, mut until }: LaneSeat) {
-    let mut trees = pool.seating.subscribe();
-    loop {
-        let seating = tokio::select! {
-            biased;
-            _ = until.changed() => break,
-            tree = trees.wait_for(Option::is_some) => tree.ok().and_then(|tree| tree.clone()),
-        };
-        let Some(seating) = seating else { break };
-        let seat = Seat { pool: pool.clone(), seating, index, crew, until: Some(until.clone()) };
-        if let Some(reason) = seat.fill().await {
-            let failure = pool.engine.dataset_failure(pool.id, &reason);
-            let notice = read_response::Kind::Failure(Box::new(failure));
-            pool.engine.with(|state, _| {
-                state.readers.get_mut(&stream).map(|reader| reader.notify(notice))
-            });
-            let _ = until.changed().await;
-        }
-    }
-    pool.engine.with(|state, _| state.scheduler.remove_pool(crew));
+    pub until: Option<watch::Receiver<()>>,
 }
 
 impl Seat {
@@ -208,65 +153,9 @@ impl Seat {
         })
     }
 
-    /// Makes known what a worker that is ready says of the dataset, or tells what is wrong with it.
-    ///
-    /// A new pool counts as ready once it is `complete`, so that the first list of workers is whole,
-    /// or after a while with the workers that it has.
-    pub fn announce(&self, dataset: Description, complete: bool) -> Result<(), String> {
-        let Description { length, iterable, splits } = dataset;
-        let options = &self.pool.config().options;
-        let lanes = match options.lanes.map(NonZero::get) {
-            _ if self.until.is_some() => return Ok(()),
-            _ if !iterable => None,
-            _ if self.has_lane() => Some(options.workers.get() as u32),
-            _ if self.index > 0 => return Ok(()),
-            Some(lanes @ 2..) if !splits => {
-                return Err(format!(
-                    "lanes is {lanes}, but the dataset does not ask get_worker_info which worker it \
-                     is in, so each lane would give the same items"
-                ));
-            }
-            Some(lanes) => Some(lanes),
-            None => Some(if splits { DEFAULT_LANES } else { 1 }),
-        };
-        if let (false, Some(length)) = (iterable, length) {
-            let agreed = *self.seating.length.get_or_init(|| length);
-            if agreed != length {
-                return Err(format!(
-                    "it has {agreed} samples in one worker and {length} in another"
-                ));
-            }
-        }
-        let files = self.seating.files.get().cloned();
-        let digest = files.as_ref().map(|files| files.catalog.listed.digest.as_str());
-        let ready = Condition::Ready {
-            length,
-            lanes,
-            fingerprint: options.fingerprint(length, lanes, digest),
-        };
-        let (pool, end) = (self.pool.clone(), self.seating.end.subscribe());
-        let publish = move || {
-            if end.borrow().is_some() {
-                return;
-            }
-            pool.engine.with(|state, _| state.datasets[pool.id.0].files = files);
-            if pool.engine.set_condition(pool.id, ready) {
-                let (count, what) =
-                    lanes.map_or((length.unwrap_or(0), "samples"), |n| (n.into(), "lanes"));
-                tracing::info!("{:?} is ready, with {count} {what}", pool.config().name);
-            }
-        };
-        // Open reads must learn of a changed dataset before they get any of its batches.
-        if complete || self.pool.is_ready() {
-            publish();
-        } else {
-            let mut end = self.seating.end.subscribe();
-            tokio::spawn(async move {
-                let _ = tokio::time::timeout(INFANCY, end.changed()).await;
-                publish();
-            });
-        }
-        Ok(())
+    /// For a source made of files.
+    pub fn files(&self) -> Option<&Arc<Files>> {
+        self.seating.files.get()
     }
 
     pub fn note_work(&self) {
