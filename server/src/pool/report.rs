@@ -78,8 +78,8 @@ impl Doing {
         }
     }
 
-    pub fn describe(self, dataset: &str) -> String {
-        match self {
+    pub fn describe(self, dataset: &str, file: Option<&str>) -> String {
+        let doing = match self {
             Self::Building => format!("building {dataset:?}"),
             Self::Starting => format!("starting to serve {dataset:?}"),
             Self::Nothing => format!("serving {dataset:?}"),
@@ -90,7 +90,8 @@ impl Doing {
             Self::Item(item) => format!("loading item {item} of its lane of {dataset:?}"),
             Self::Samples(count) => format!("loading {count} samples of {dataset:?} in one call"),
             Self::Collating(count) => format!("collating {count} samples of {dataset:?}"),
-        }
+        };
+        doing + &file.map(|file| format!(", from {file:?}")).unwrap_or_default()
     }
 }
 
@@ -142,11 +143,9 @@ impl Death {
             Role::Template => ("the template".into(), None),
             Role::Keeper => ("the keeper".into(), None),
         };
-        let (pid, how, doing) = (self.pid, self.how(), self.doing.describe(dataset));
+        let (pid, how, doing) =
+            (self.pid, self.how(), self.doing.describe(dataset, self.file.as_deref()));
         let mut message = format!("{who} (pid {pid} on {host}) {how} while {doing}");
-        if let Some(file) = &self.file {
-            message += &format!(", from {file:?}");
-        }
         if let Some(Attempt { number, allowed }) = attempt {
             message += &format!(" ({number} of {allowed} attempts)");
         }

@@ -16,8 +16,7 @@ fn out_of_turn() -> io::Error {
 
 impl Worker<'_> {
     pub(super) fn hear_of_blocks(&mut self, request: Kind) -> io::Result<()> {
-        let (files, lease) =
-            self.files.as_ref().zip(self.lease.as_mut()).ok_or_else(out_of_turn)?;
+        let (files, lease) = self.seat.files().zip(self.lease.as_mut()).ok_or_else(out_of_turn)?;
         let mut cache = files.cache.lock().unwrap();
         match request {
             Kind::Need(need) => {
@@ -41,7 +40,7 @@ impl Worker<'_> {
 
     /// Answers, or starts to wait. The time that others take is not held against this worker.
     pub(super) fn grant(&mut self) {
-        let Some((files, lease)) = self.files.as_ref().zip(self.lease.as_mut()) else { return };
+        let Some((files, lease)) = self.seat.files().zip(self.lease.as_mut()) else { return };
         let demand = self.pool.engine.with(|state, _| state.demand(self.pool.id));
         self.watchdog.reset();
         // Before the look at the cache, so that no change is missed.
@@ -60,15 +59,14 @@ impl Worker<'_> {
     pub(super) fn start_lease(&mut self, assignment: &Assignment) -> Vec<u32> {
         self.lease =
             assignment.plan.positions().and_then(|all| all.lease(&assignment.shard.batches));
-        let direct = self.files.as_ref().filter(|files| files.catalog.listed.direct);
+        let direct = self.seat.files().filter(|files| files.catalog.listed.direct);
         let Some((files, lease)) = direct.zip(self.lease.as_ref()) else { return Vec::new() };
         files.cache.lock().unwrap().upcoming(lease)
     }
 
-    /// `stopped` says that the worker is sure to write no more.
-    pub(super) fn end_lease(&mut self, stopped: bool) {
-        let (_, doing) = self.whereabouts();
-        let Some((files, lease)) = self.files.as_ref().zip(self.lease.take()) else { return };
+    /// `doing` is what the worker has left unfinished. `stopped` says that it is sure to write no more.
+    pub(super) fn end_lease(&mut self, doing: Doing, stopped: bool) {
+        let Some((files, lease)) = self.seat.files().zip(self.lease.take()) else { return };
         let mut cache = files.cache.lock().unwrap();
         if let Doing::ReadingAhead(block) = doing {
             cache.troubled.insert(block);
@@ -77,10 +75,10 @@ impl Worker<'_> {
         files.changed.send_replace(());
     }
 
-    /// The file that it is reading.
-    pub(super) fn file(&self) -> Option<String> {
-        let blocks = &self.files.as_ref()?.catalog;
-        match self.whereabouts().1 {
+    /// The file that it reads while doing this.
+    pub(super) fn file(&self, doing: Doing) -> Option<String> {
+        let blocks = &self.seat.files()?.catalog;
+        match doing {
             Doing::ReadingAhead(block) => blocks.file_of_block(block).cloned(),
             doing => blocks.file_of_sample(doing.suspect().sample()?).cloned(),
         }

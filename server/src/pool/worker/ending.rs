@@ -26,7 +26,7 @@ impl Worker<'_> {
             Exit::Orphaned(death) => return self.orphaned(death),
             Exit::Retire(fate) => {
                 self.child.process.signal(libc::SIGKILL);
-                self.release(None);
+                self.release(None, None);
                 return fate;
             }
             Exit::Kill(cause) => Some(cause),
@@ -41,10 +41,11 @@ impl Worker<'_> {
             Ok(status) => status,
             Err(death) => return self.orphaned(death),
         };
+        let (batch, doing) = self.whereabouts();
         let sender = match self.slot.termination() {
             Some(Termination::Dismissed) => {
-                self.end_lease(true);
-                self.release(None);
+                self.end_lease(doing, true);
+                self.release(None, None);
                 return Fate::Dismissed;
             }
             Some(Termination::SentBy(sender)) => Some(sender),
@@ -56,14 +57,14 @@ impl Worker<'_> {
             status,
             cause: cause
                 .unwrap_or_else(|| Cause::of(self.pool, status.unwrap_or_default(), sender)),
-            doing: self.whereabouts().1,
+            doing,
             shard: self.assignment.as_ref().map(|assignment| assignment.shard.serial),
-            file: self.file(),
+            file: self.file(doing),
             stack: self.stack.take(),
             stderr: self.stderr.last_words().await,
         };
-        let report = self.release(Some(&death)).unwrap_or_else(|| self.pool.record(&death));
-        self.end_lease(status.is_some());
+        let report = self.release(batch, Some(&death)).unwrap_or_else(|| self.pool.record(&death));
+        self.end_lease(doing, status.is_some());
         self.note_in_lane(&report);
         Fate::Died(Box::new(death), Box::new(report))
     }
@@ -87,22 +88,20 @@ impl Worker<'_> {
         if self.seat.is_unwanted() {
             self.child.process.signal(libc::SIGKILL);
         }
-        self.release(
-            death
-                .map(|death| Death { doing: self.whereabouts().1, ..Arc::unwrap_or_clone(death) })
-                .as_ref(),
-        );
+        let (batch, doing) = self.whereabouts();
+        let death = death.map(|death| Death { doing, ..Arc::unwrap_or_clone(death) });
+        self.release(batch, death.as_ref());
         Fate::Orphaned
     }
 
-    /// Hands its shard back. If `death` counts as an attempt at a batch, publishes and returns it.
-    fn release(&self, death: Option<&Death>) -> Option<WorkerDied> {
-        let (pool, (batch, doing)) = (self.pool, self.whereabouts());
+    /// Hands its shard back. If `death` counts as an attempt at `batch`, publishes and returns it.
+    fn release(&self, batch: Option<u64>, death: Option<&Death>) -> Option<WorkerDied> {
+        let pool = self.pool;
         // A death between batches is no batch's fault, but must not recur for ever either.
         let first = self.assignment.as_ref().map(|assignment| assignment.shard.batches.start);
         let blame = death.zip(batch.or(first)).map(|(death, blamed)| Blame {
             batch: blamed,
-            suspect: doing.suspect(),
+            suspect: death.doing.suspect(),
             excused: death.is_excused() || batch.is_none(),
         });
         let mut published = None;

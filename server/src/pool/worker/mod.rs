@@ -31,7 +31,7 @@ use super::{
 use crate::{
     buffers::Buffers,
     engine::{self, Order},
-    files::{Files, Lease},
+    files::Lease,
     ids::WorkerId,
     meter::Share,
 };
@@ -79,7 +79,6 @@ pub struct Worker<'a> {
     watchdog: Watchdog,
     ready: bool,
     assignment: Option<Assignment>,
-    files: Option<Arc<Files>>,
     lease: Option<Lease>,
     /// Set while it waits for blocks that other workers are decoding.
     waiting: Option<watch::Receiver<()>>,
@@ -117,7 +116,6 @@ impl<'a> Worker<'a> {
             watchdog: Watchdog::new(pool.config().options.sample_timeout),
             ready: false,
             assignment: None,
-            files: seat.seating.files.get().cloned(),
             lease: None,
             waiting: None,
             shards: 0,
@@ -225,7 +223,7 @@ impl<'a> Worker<'a> {
         let (stream, ended) = (assignment.shard.stream, done.ended);
         let (end, outcome) = assignment.outcome(parcels, done, &self.pool.config().name)?;
         self.assignment = None;
-        self.end_lease(true);
+        self.end_lease(Doing::Nothing, true);
         self.shards += 1;
         self.seat.note_work();
         self.pool.engine.with(|state, now| {

@@ -31,14 +31,14 @@ impl Worker<'_> {
     }
 
     async fn warn(&mut self, time: Duration) {
+        let (_, doing) = self.whereabouts();
         let message = format!(
-            "worker {} (pid {} on {}) has spent {} {}{}",
+            "worker {} (pid {} on {}) has spent {} {}",
             self.seat.index,
             self.child.pid,
             self.pool.engine.host,
             humantime::format_duration(time),
-            self.whereabouts().1.describe(&self.pool.config().name),
-            self.file().map(|file| format!(", from {file:?}")).unwrap_or_default(),
+            doing.describe(&self.pool.config().name, self.file(doing).as_deref()),
         );
         self.ask_for_stack().await;
         let stall = Stall { message, stack: self.stack.take() };
