@@ -5,9 +5,7 @@ use std::time::Instant;
 use shardfeed_proto::{
     VERSION,
     channel::Catalog,
-    v1::{
-        Dataset, DatasetState, DatasetStatus, Files, SampleError, StatusResponse, Trainer, Worker,
-    },
+    v1::{Dataset, DatasetState, DatasetStatus, Files, StatusResponse, Trainer, Worker},
 };
 
 use crate::{
@@ -36,12 +34,10 @@ pub fn dataset(engine: &Engine, state: &State, pool: PoolId, now: Instant) -> Da
     if engine.config.datasets[pool.0].options.files.is_some() {
         let none = Catalog::default();
         let catalog = known.files.as_ref().map_or(&none, |files| &files.catalog.listed);
-        let named =
-            |bad: &SampleError| SampleError { dataset: dataset.name.clone(), ..bad.clone() };
         dataset.files = Some(Files {
             indexed: known.indexing.done,
             count: known.indexing.files,
-            bad_files: catalog.bad_files.iter().map(named).collect(),
+            bad_files: catalog.bad_files.clone(),
             shuffle_warning: catalog.shuffle_warning.clone(),
             warnings: catalog.warnings.clone(),
             epoch_bytes: known.files.as_ref().map_or(0, |files| files.catalog.weight),

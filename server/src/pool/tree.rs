@@ -12,7 +12,7 @@ use std::{
 
 use shardfeed_proto::{
     channel::{Catalog, Fork, KeeperEvent, TemplateEvent, keeper_event, template_event},
-    v1::{SampleError, WorkerDied},
+    v1::WorkerDied,
 };
 use shardfeed_sys::{
     channel::Channel, lines::printable, process::PidFd, procfs::Stat, shared::growing_file,
@@ -246,10 +246,10 @@ impl Tree {
         None
     }
 
-    fn indexed(&mut self, catalog: Catalog) -> Option<Files> {
+    fn indexed(&mut self, mut catalog: Catalog) -> Option<Files> {
         let config = self.pool.config();
-        for bad in &catalog.bad_files {
-            let bad = SampleError { dataset: config.name.clone(), ..bad.clone() };
+        for bad in &mut catalog.bad_files {
+            bad.dataset = config.name.clone();
             tracing::warn!("skipped: {}", printable(&bad.to_string()));
         }
         catalog
