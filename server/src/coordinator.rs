@@ -25,6 +25,8 @@ use crate::{
 };
 
 const TICK: Duration = Duration::from_millis(250);
+/// While no read is open. A new one need not wake it: no decision waits for less than a second.
+const IDLE_TICK: Duration = Duration::from_secs(1);
 
 /// Why a call is not served.
 #[derive(Debug, thiserror::Error)]
@@ -221,8 +223,12 @@ impl Coordinator {
 }
 
 async fn keep_time(engine: Arc<Engine>, iterations: Arc<Iterations>) {
-    while engine.pause(TICK).await {
-        engine.with(|state, now| state.scheduler.tick(now));
+    let mut tick = IDLE_TICK;
+    while engine.pause(tick).await {
+        tick = engine.with(|state, now| {
+            state.scheduler.tick(now);
+            if state.readers.is_empty() { IDLE_TICK } else { TICK }
+        });
         iterations.expire();
         engine.trim_spares();
         engine.expire_blocks();
