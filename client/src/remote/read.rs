@@ -1,29 +1,25 @@
-//! Fetches the steps of a pass ahead of the trainer, from as many replicas as there are, and puts them
-//! back in order.
+//! Fetches the steps of a pass ahead of the trainer, from as many replicas as there are.
 
 use std::{
     collections::{BTreeMap, HashMap},
-    sync::{Arc, Mutex, MutexGuard},
+    sync::Arc,
     time::{Duration, Instant},
 };
 
-use shardfeed_proto::v1::{
-    DescribeRequest, Epoch, ReadRequest, epoch, feed_service_client::FeedServiceClient,
-    read_request::Order,
-};
+use shardfeed_proto::v1::ReadRequest;
 use tokio::task::{AbortHandle, JoinSet};
 
 use super::{
     fleet::{Fleet, Health},
-    room::{Place, Room},
+    gathering::Gathering,
     span::{Ended, Span},
-    spread::{Action, Candidate, ReplicaId, SpanId, Spread},
+    spread::{Action, Candidate, ReplicaId, SpanId},
     survey::{Replica, Survey},
+    windows,
 };
 use crate::{
     Error, Warning,
     background::Reporter,
-    course::Course,
     dial::Failed,
     intake::{Arrival, Wanted},
 };
@@ -34,68 +30,6 @@ const LONE_TICK: Duration = Duration::from_millis(500);
 
 /// Servers that come back in time would otherwise be asked for ever for a batch that ends them.
 const MAX_BREAKS: u32 = 12;
-
-/// What the spans of a pass share.
-pub struct Gathering {
-    pub fleet: Arc<Fleet>,
-    pub reporter: Reporter<Arrival>,
-    pub room: Arc<Room>,
-    in_order: bool,
-    state: Mutex<State>,
-}
-
-pub struct State {
-    pub spread: Spread,
-    early: BTreeMap<u64, (Arrival, Option<Place>)>,
-    /// How many more samples the pass may leave out.
-    allowance: u64,
-    /// Whether a batch has come since the last look.
-    heard: bool,
-    outcome: Option<Result<(), Error>>,
-}
-
-impl Gathering {
-    pub fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap()
-    }
-
-    pub fn arrive(&self, span: SpanId, arrival: Arrival, place: Option<Place>) {
-        let (mut state, Some((step, delivery))) = (self.state(), &arrival.step) else { return };
-        let bytes = delivery.batch.as_ref().map_or(0, |batch| batch.payload().len() as u64);
-        state.heard = true;
-        if state.spread.arrived(span, *step, bytes, Instant::now()) {
-            state.early.insert(*step, (arrival, place));
-        }
-        let due = state.spread.head().filter(|_| self.in_order).unwrap_or(u64::MAX);
-        while state.outcome.is_none()
-            && let Some(entry) = state.early.first_entry().filter(|entry| *entry.key() < due)
-        {
-            let (arrival, place) = entry.remove();
-            let skipped = arrival.step.as_ref().map_or(&[][..], |(_, delivery)| &delivery.skipped);
-            // Each replica counts only those of its own span.
-            if let Some(failure) = skipped.get(state.allowance as usize) {
-                state.outcome = Some(Err(failure.clone().one_too_many().into()));
-                break;
-            }
-            state.allowance -= skipped.len() as u64;
-            self.reporter.send(Arrival { place: place.map(Place::ready), ..arrival });
-        }
-        // Another span may have the step that is due now.
-        self.room.changed.notify_waiters();
-    }
-
-    /// With a queue's item, or with the end of a pass whose length was not known.
-    pub fn finish(&self, arrival: Arrival) {
-        self.reporter.send(arrival);
-        self.state().outcome = Some(Ok(()));
-    }
-}
-
-impl Drop for Gathering {
-    fn drop(&mut self) {
-        self.fleet.state().paces.extend(&self.state().spread.paces);
-    }
-}
 
 struct Pass {
     gathering: Arc<Gathering>,
@@ -130,23 +64,10 @@ pub async fn read(
     wanted: Wanted,
     reporter: Reporter<Arrival>,
 ) -> Result<(), Error> {
-    let ReadRequest { dataset, fingerprint, unordered, max_skipped, .. } = &wanted.request;
+    let ReadRequest { dataset, fingerprint, .. } = &wanted.request;
     let survey =
         Survey::new(fleet.clone(), dataset, fingerprint, fleet.connection.reconnect_timeout);
-    let (divisible, paces) = (wanted.course.steps().is_some(), fleet.state().paces.clone());
-    let mut spread = Spread::new(wanted.missing.clone(), divisible, paces, Instant::now());
-    if let Course::Positions(schedule) = &wanted.course {
-        spread.ranks = schedule.ranks;
-    }
-    let state = State {
-        spread,
-        early: BTreeMap::new(),
-        allowance: *max_skipped,
-        heard: false,
-        outcome: None,
-    };
-    let (room, in_order, state) = (Room::new(), !unordered, state.into());
-    let gathering = Arc::new(Gathering { fleet, reporter, room, in_order, state });
+    let gathering = Arc::new(Gathering::new(fleet, &wanted, reporter));
     let (calls, handles, failures, setbacks) = Default::default();
     Pass { gathering, wanted, survey, calls, handles, failures, setbacks, knows_windows: false }
         .run()
@@ -164,7 +85,9 @@ impl Pass {
                 .into_iter()
                 .for_each(|death| gathering.reporter.warn(Warning::Death(death.into())));
             if replicas.len() > 1 && !std::mem::replace(&mut self.knows_windows, true) {
-                let windows = self.windows(&replicas).await;
+                let windows =
+                    windows::first_steps(&gathering.fleet.connection, &self.wanted, &replicas)
+                        .await;
                 gathering.state().spread.windows = windows;
             }
             if let Some(outcome) = self.outcome() {
@@ -252,10 +175,7 @@ impl Pass {
             // dataset has repeated itself.
             Err(Failed::ForGood(
                 error @ (Error::Dataset(_) | Error::StateMismatch(_) | Error::Unauthenticated(_)),
-            )) if replicas > 1
-                && self.wanted.course.steps().is_some()
-                && self.setbacks.note_refusal(replica) =>
-            {
+            )) if replicas > 1 && spread.divisible && self.setbacks.note_refusal(replica) => {
                 Some(Health::Refusing(error))
             }
             Err(Failed::ForGood(error)) if spread.failed(span, step) => {
@@ -269,47 +189,5 @@ impl Pass {
             self.gathering.fleet.with(replica, |member| member.set(health));
         }
         Ok(())
-    }
-
-    /// The first step of each shuffle window, from whichever replica answers first. Empty unless the
-    /// dataset is of files, and a window lasts several steps.
-    async fn windows(&self, replicas: &[Replica]) -> Vec<u64> {
-        let (Course::Positions(schedule), Some(_)) =
-            (&self.wanted.course, &replicas[0].dataset().files)
-        else {
-            return Vec::new();
-        };
-        let ReadRequest { dataset, seed, epoch, order, .. } = self.wanted.request.clone();
-        let order = order.map(|order| match order {
-            Order::Sequential(order) => epoch::Order::Sequential(order),
-            Order::Shuffled(order) => epoch::Order::Shuffled(order),
-        });
-        let request = DescribeRequest {
-            dataset,
-            deaths_after: None,
-            windows_of: Some(Epoch { seed, epoch, order }),
-        };
-        let (connection, mut answers) = (&self.gathering.fleet.connection, JoinSet::new());
-        for replica in replicas {
-            let (mut client, Ok(request)) = (
-                FeedServiceClient::new(replica.channel.clone()),
-                connection.request(request.clone()),
-            ) else {
-                break;
-            };
-            answers.spawn(tokio::time::timeout(connection.patience(), async move {
-                client.describe(request).await
-            }));
-        }
-        while let Some(answer) = answers.join_next().await {
-            if let Ok(Ok(Ok(answer))) = answer {
-                let starts = answer.into_inner().window_starts;
-                let steps: Vec<_> =
-                    starts.iter().map(|&position| schedule.steps_before(position)).collect();
-                let ahead = steps.iter().filter(|&&step| step > 0).count() as u64 + 1;
-                return if ahead > 1 && schedule.steps() >= 2 * ahead { steps } else { Vec::new() };
-            }
-        }
-        Vec::new()
     }
 }

@@ -6,7 +6,7 @@ use shardfeed_proto::v1::{feed_service_client::FeedServiceClient, read_response:
 use tonic::Status;
 
 use super::{
-    read::Gathering,
+    gathering::Gathering,
     room::Place,
     spread::{ReplicaId, SpanId},
     survey::Replica,

@@ -85,7 +85,7 @@ pub struct Spread {
     /// For files: the first step of each shuffle window.
     pub windows: Vec<u64>,
     /// Whether several replicas can serve one pass at a time.
-    divisible: bool,
+    pub divisible: bool,
     /// Each of so many ranks needs only its share of the workers.
     pub ranks: Ranks,
     /// Whether the trainer has no batch ready.
