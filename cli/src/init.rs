@@ -20,7 +20,7 @@ use nix::{
 };
 use shardfeed_sys::process::{reap, unblock_signals};
 
-use crate::Host;
+use crate::{Host, job};
 
 /// Returns the child's exit status, or 128 + N for signal N.
 pub fn run(arguments: &[OsString], host: &Host) -> anyhow::Result<u8> {
@@ -39,8 +39,7 @@ pub fn run(arguments: &[OsString], host: &Host) -> anyhow::Result<u8> {
         }
         while let Ok(Some((pid, status))) = reap(None) {
             if pid == child {
-                let status = ExitStatus::from_raw(status);
-                return Ok(status.code().unwrap_or(128 + status.signal().unwrap_or(0)) as u8);
+                return Ok(job::code(ExitStatus::from_raw(status)));
             }
         }
     }

@@ -144,7 +144,8 @@ impl Job {
     }
 }
 
-fn code(status: ExitStatus) -> u8 {
+/// As a shell would give it.
+pub(crate) fn code(status: ExitStatus) -> u8 {
     status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8
 }
 

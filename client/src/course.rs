@@ -66,7 +66,7 @@ impl Course {
                 ReadRequest { runs, batch_size: 0, ..base.clone() }
             }
             Self::Turns(deal) => {
-                let first = deal.first + missing.nth(0).unwrap_or(0) * u64::from(deal.world_size);
+                let first = deal.first + missing.first().unwrap_or(0) * u64::from(deal.world_size);
                 ReadRequest { deal: Some(Deal { first, ..*deal }), ..base.clone() }
             }
             Self::Queue(queue, whole) => {

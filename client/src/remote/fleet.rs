@@ -15,7 +15,7 @@ use shardfeed_proto::v1::{
     feed_service_client::FeedServiceClient,
 };
 use tokio::sync::Notify;
-use tonic::transport::Channel;
+use tonic::{Response, Status, transport::Channel};
 
 use super::spread::{Paces, ReplicaId};
 use crate::{Connection, Error, dial::Failed, memory::Recycler};
@@ -119,7 +119,9 @@ impl Fleet {
 
     /// Does nothing if the replica has left the list.
     pub fn with(&self, id: ReplicaId, change: impl FnOnce(&mut Member)) {
-        self.state().members.iter_mut().filter(|member| member.id == id).take(1).next().map(change);
+        if let Some(member) = self.state().members.iter_mut().find(|member| member.id == id) {
+            change(member);
+        }
     }
 
     pub fn tend(self: &Arc<Self>, dataset: &str) {
@@ -197,10 +199,8 @@ impl Fleet {
                 };
                 let (mut client, request) =
                     (FeedServiceClient::new(channel.clone()), connection.request(request.clone())?);
-                match connection.in_time(async { Ok(client.describe(request).await) }).await? {
-                    Ok(answer) => Ok((channel, answer.into_inner())),
-                    Err(status) => Err(connection.judge(address, &target, status).await),
-                }
+                let answer = self.answer(address, &target, client.describe(request)).await;
+                answer.map(|answer| (channel, answer))
             };
             match attempt.await {
                 Err(_) if reused => {}
@@ -229,6 +229,19 @@ impl Fleet {
         });
         self.state().deaths.append(&mut deaths);
         self.changed.notify_waiters();
+    }
+
+    /// Waits for the answer to a call, for as long as is reasonable.
+    pub async fn answer<T>(
+        &self,
+        address: &str,
+        target: &str,
+        call: impl Future<Output = Result<Response<T>, Status>>,
+    ) -> Result<T, Failed> {
+        match self.connection.in_time(async { Ok(call.await) }).await? {
+            Ok(response) => Ok(response.into_inner()),
+            Err(status) => Err(self.connection.judge(address, target, status).await),
+        }
     }
 
     /// Where to reach a replica: its address as given, and what that was found to be.

@@ -116,13 +116,10 @@ impl Remote {
         F: Future<Output = Result<Response<T>, Status>> + Send,
     {
         let task = self.spawn(|fleet, reporter| async move {
-            let (connection, address) = (&fleet.connection, &fleet.connection.addresses[0]);
+            let address = &fleet.connection.addresses[0];
             let attempt = async {
-                let channel = connection.dial(address, address).await?;
-                match connection.in_time(async { Ok(call(channel).await) }).await? {
-                    Ok(response) => Ok(response.into_inner()),
-                    Err(status) => Err(connection.judge(address, address, status).await),
-                }
+                let channel = fleet.connection.dial(address, address).await?;
+                fleet.answer(address, address, call(channel)).await
             };
             attempt.await.map(|answer| reporter.send(answer)).map_err(|failed| match failed {
                 Failed::ForNow(cause) => {
