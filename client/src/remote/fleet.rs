@@ -20,7 +20,7 @@ use tonic::{Response, Status, transport::Channel};
 use super::spread::{Paces, ReplicaId};
 use crate::{Connection, Error, dial::Failed, memory::Recycler};
 
-const LOOKUP_INTERVAL: Duration = Duration::from_secs(5);
+pub const LOOKUP_INTERVAL: Duration = Duration::from_secs(5);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 
 #[derive(Debug)]

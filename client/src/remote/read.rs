@@ -10,7 +10,7 @@ use shardfeed_proto::v1::ReadRequest;
 use tokio::task::{AbortHandle, JoinSet};
 
 use super::{
-    fleet::{Fleet, Health},
+    fleet::{Fleet, Health, LOOKUP_INTERVAL},
     gathering::Gathering,
     span::{Ended, Span},
     spread::{Action, Candidate, ReplicaId, SpanId},
@@ -93,6 +93,7 @@ impl Pass {
             if let Some(outcome) = self.outcome() {
                 return outcome;
             }
+            let room_changed = gathering.room.changed.notified();
             self.plan(&replicas);
             let progress = std::mem::take(&mut gathering.state().heard);
             if progress {
@@ -105,13 +106,22 @@ impl Pass {
             }
 
             let tick = if replicas.len() == 1 && self.calls.len() == 1 { LONE_TICK } else { TICK };
+            let held_up = gathering.state().spread.held_up;
+            let next_tick = async {
+                // So that a trainer that has paused costs no ticks.
+                if held_up {
+                    room_changed.await;
+                }
+                tokio::time::sleep(tick).await;
+            };
             tokio::select! {
                 Some(ended) = self.calls.join_next() => match ended {
                     Ok(ended) => self.ended(ended, replicas.len())?,
                     Err(error) if error.is_panic() => return Err(Error::Other(error.to_string())),
                     Err(_) => {}
                 },
-                () = self.survey.pause(tick) => {}
+                () = self.survey.pause(LOOKUP_INTERVAL) => {}
+                () = next_tick => {}
             }
         }
     }

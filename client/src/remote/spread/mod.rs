@@ -90,6 +90,9 @@ pub struct Spread {
     pub ranks: Ranks,
     /// Whether the trainer has no batch ready.
     pub starving: bool,
+    /// Whether, at the last plan, the first missing step was waiting for the trainer to make room.
+    /// Nothing can be overdue then.
+    pub held_up: bool,
     missing: Missing,
     /// The missing steps that no span has.
     todo: Missing,
@@ -112,6 +115,7 @@ impl Spread {
             divisible,
             ranks: Ranks::ALONE,
             starving: true,
+            held_up: false,
             todo: missing.clone(),
             missing,
             spans: BTreeMap::new(),

@@ -23,13 +23,14 @@ const ASSUMED_WAIT: Duration = Duration::from_millis(500);
 const LEAST_HELP_DELAY: Duration = Duration::from_millis(200);
 
 impl Spread {
-    /// Call when a span has ended or the candidates have changed, and every few milliseconds.
+    /// Call when a span has ended or the candidates have changed, and every few milliseconds unless
+    /// it is `held_up`.
     pub fn plan(&mut self, candidates: &[Candidate], now: Instant) -> Vec<Action> {
         let elapsed = now - std::mem::replace(&mut self.planned, now);
         if let (Some(head), [first, others @ ..]) = (self.head(), candidates) {
             if self.divisible && !others.is_empty() {
                 self.cancel_all(|span| !span.part);
-                self.note_wait(head, elapsed);
+                self.note_wait(head, if self.held_up { Duration::ZERO } else { elapsed });
                 self.share(head, &self.awake(candidates), candidates);
             } else if !self.todo.is_empty() {
                 // A range takes up to three runs.
@@ -40,6 +41,8 @@ impl Spread {
                 self.cover(head, candidates);
             }
         }
+        let blocked = self.head().is_some_and(|head| self.holders(head).any(|span| span.blocked));
+        self.held_up = blocked && !self.starving;
         std::mem::take(&mut self.actions)
     }
 
