@@ -42,7 +42,7 @@ impl Host {
     }
 
     /// The command that runs a template with no Python.
-    pub fn template(&self) -> Vec<OsString> {
+    fn template(&self) -> Vec<OsString> {
         self.command("template")
     }
 

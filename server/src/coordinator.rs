@@ -75,16 +75,16 @@ impl Coordinator {
     }
 
     /// Fires when a dataset's condition changes. Its value is whether the coordinator is stopping.
-    pub fn changes(&self) -> watch::Receiver<bool> {
+    pub(crate) fn changes(&self) -> watch::Receiver<bool> {
         self.engine.stopping.subscribe()
     }
 
-    pub fn is_stopping(&self) -> bool {
+    pub(crate) fn is_stopping(&self) -> bool {
         self.engine.is_stopping()
     }
 
     /// Ends when the coordinator starts to stop.
-    pub fn stopping(&self) -> impl Future<Output = ()> + use<> {
+    pub(crate) fn stopping(&self) -> impl Future<Output = ()> + use<> {
         self.engine.stopped()
     }
 
@@ -101,7 +101,7 @@ impl Coordinator {
         })
     }
 
-    pub fn conditions(&self) -> Vec<(&str, Condition)> {
+    pub(crate) fn conditions(&self) -> Vec<(&str, Condition)> {
         let names = self.engine.config.datasets.iter().map(|dataset| dataset.name.as_str());
         self.engine.with(|state, _| {
             names.zip(state.datasets.iter().map(|dataset| dataset.condition.clone())).collect()
@@ -158,7 +158,7 @@ impl Coordinator {
     }
 
     /// Opens a read, once the dataset has been built. `peer` names the reader in status reports.
-    pub async fn read(&self, request: &ReadRequest, peer: &str) -> Result<Box<dyn Read>, Refusal> {
+    pub(crate) async fn read(&self, request: &ReadRequest, peer: &str) -> Result<Box<dyn Read>, Refusal> {
         let mut changes = self.changes();
         while self.condition(self.find(&request.dataset)?) == Condition::Starting {
             let _ = changes.changed().await;

@@ -26,7 +26,7 @@ mod status;
 
 pub use config::{Config, DatasetConfig, DatasetOptions, Inheritance, Sink, Start, Template};
 pub use coordinator::{Coordinator, Refusal};
-pub use dataset::Condition;
+pub(crate) use dataset::Condition;
 pub use lane::LaneStart;
 pub use plan::Direct;
 pub use reading::{Read, Reading, Stopping};

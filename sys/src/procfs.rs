@@ -13,7 +13,7 @@ pub struct Stat {
     pub group: u32,
     pub session: u32,
     /// With the pid, tells this process from a later one.
-    pub start_time: u64,
+    pub(crate) start_time: u64,
     state: char,
     threads: u32,
 }
@@ -44,7 +44,7 @@ impl Stat {
     }
 
     /// A process whose first thread has exited shows as a zombie while the others run on.
-    pub fn has_ended(&self) -> bool {
+    pub(crate) fn has_ended(&self) -> bool {
         matches!(self.state, 'Z' | 'X') && self.threads <= 1
     }
 
@@ -70,7 +70,7 @@ fn sum(path: &str, keys: &[&str]) -> io::Result<u64> {
 }
 
 /// The machine's memory in bytes.
-pub fn total_memory() -> io::Result<u64> {
+pub(crate) fn total_memory() -> io::Result<u64> {
     sum("/proc/meminfo", &["MemTotal"])
 }
 

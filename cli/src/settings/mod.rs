@@ -5,7 +5,7 @@ mod file;
 mod files;
 mod server;
 mod source;
-pub mod units;
+pub(crate) mod units;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -21,14 +21,15 @@ use shardfeed_server::{
 };
 use shardfeed_sys::cgroup::memory_allowed;
 
-pub use self::{dataset::DatasetSettings, files::FileSettings, source::Source};
+pub(crate) use self::files::FileSettings;
+pub use self::{dataset::DatasetSettings, source::Source};
 use self::{file::ConfigFile, server::ServerSettings};
 use crate::{Host, log::LogFormat};
 
 pub const DEFAULT_GRACE: Duration = Duration::from_secs(5);
 
 #[derive(Args, Debug)]
-pub struct Flags {
+pub(crate) struct Flags {
     /// A file, folder, glob, brace range or s3:// URL. Or python:path/to/file.py:name or
     /// python:package.module:name: a dataset, or a callable that returns one. It is served under the
     /// folder's, file's or object's name, unless NAME gives another
@@ -51,7 +52,7 @@ pub struct Flags {
 }
 
 /// The settings with every default filled in.
-pub struct Settings {
+pub(crate) struct Settings {
     pub listen: Vec<Address>,
     pub admin: Option<Address>,
     pub policy: Policy,

@@ -67,7 +67,7 @@ impl Connections {
     }
 
     /// When it is full, a stranger makes room: trainers never have all the places.
-    pub fn admit(self: &Arc<Self>, label: String) -> Arc<Peer> {
+    pub(crate) fn admit(self: &Arc<Self>, label: String) -> Arc<Peer> {
         if self.open() >= self.limit {
             self.evict();
         }
@@ -80,7 +80,7 @@ impl Connections {
     }
 
     /// Has the oldest stranger's connection closed, if there is one.
-    pub fn evict(&self) -> bool {
+    pub(crate) fn evict(&self) -> bool {
         let Some((_, oldest)) = self.state.lock().unwrap().strangers.pop_first() else {
             return false;
         };
@@ -101,11 +101,11 @@ impl Connections {
         }
     }
 
-    pub fn open(&self) -> usize {
+    pub(crate) fn open(&self) -> usize {
         self.state.lock().unwrap().open
     }
 
-    pub fn refusals(&self, kind: Refused) -> u64 {
+    pub(crate) fn refusals(&self, kind: Refused) -> u64 {
         self.state.lock().unwrap().refusals.get(&kind).map_or(0, |(count, _)| *count)
     }
 }
