@@ -158,7 +158,11 @@ impl Coordinator {
     }
 
     /// Opens a read, once the dataset has been built. `peer` names the reader in status reports.
-    pub(crate) async fn read(&self, request: &ReadRequest, peer: &str) -> Result<Box<dyn Read>, Refusal> {
+    pub(crate) async fn read(
+        &self,
+        request: &ReadRequest,
+        peer: &str,
+    ) -> Result<Box<dyn Read>, Refusal> {
         let mut changes = self.changes();
         while self.condition(self.find(&request.dataset)?) == Condition::Starting {
             let _ = changes.changed().await;

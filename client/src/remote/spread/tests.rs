@@ -141,6 +141,29 @@ fn a_window_is_decoded_only_at_its_home_unless_making_batches_costs_more() {
     assert!(time < alone / 2, "{time} ms");
 }
 
+#[test]
+fn a_trainer_that_pauses_holds_the_pass_up_and_is_not_counted_as_waiting() {
+    let start = Instant::now();
+    let at = |millis| start + Duration::from_millis(millis);
+    let candidates = [0, 1].map(|id| Candidate { id: ReplicaId(id), workers: 2 });
+    let mut spread = Spread::new(Missing::all(100), true, Paces::new(), start);
+    spread.windows = vec![0, 50];
+    let Action::Start { span, .. } = spread.plan(&candidates, start)[0] else { panic!() };
+    spread.arrived(span, 0, 1, start);
+    spread.starving = false;
+    spread.plan(&candidates, at(10));
+    assert!(!spread.held_up);
+
+    spread.set_blocked(span, true, at(10));
+    spread.plan(&candidates, at(20));
+    assert!(spread.held_up);
+
+    spread.set_blocked(span, false, at(5000));
+    spread.starving = true;
+    spread.plan(&candidates, at(5020));
+    assert_eq!((spread.held_up, spread.waited.1), (false, Duration::ZERO));
+}
+
 proptest! {
     #![proptest_config(ProptestConfig { cases: 128, rng_seed: RngSeed::Fixed(1), max_shrink_iters: 10, ..Default::default() })]
     #[test]
