@@ -72,7 +72,7 @@ enum Command {
     Inspect(Box<inspect::Flags>),
     /// Read one epoch, and print its count, rate and checksum
     Read(read::Flags),
-    /// Exit with 0 if a server is serving, and otherwise with 1
+    /// Exit with 0 if a server is ready, and otherwise with 1
     Health(health::Flags),
     /// Run a command, label its output, and leave none of its processes behind
     Run(run::Flags),

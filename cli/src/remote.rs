@@ -9,7 +9,8 @@ use shardfeed_proto::DEFAULT_ADDRESS;
 
 #[derive(Args, Debug)]
 pub struct Credentials {
-    /// A file with the server's token. SHARDFEED_TOKEN may hold the token itself
+    /// A file whose last line is the server's token. Without one, SHARDFEED_TOKEN may hold the token
+    /// itself
     #[arg(long, env = "SHARDFEED_TOKEN_FILE", value_name = "FILE")]
     token_file: Option<PathBuf>,
 

@@ -61,7 +61,7 @@ pub struct DatasetSettings {
     #[arg(long, env = "SHARDFEED_DATA_VERSION", value_name = "LABEL")]
     version: Option<String>,
 
-    /// Keywords for the factory, as a JSON object
+    /// Keywords for a source that is a callable, as a JSON object
     #[arg(long, env = "SHARDFEED_ARGS", value_name = "JSON", value_parser = keywords)]
     args: Option<Map<String, Value>>,
 

@@ -63,7 +63,7 @@ pub struct ServerSettings {
     #[serde(deserialize_with = "parsed")]
     pub buffer: Option<Size>,
 
-    /// Time between SIGTERM and SIGKILL when workers are ended [default: 5s]
+    /// Time between SIGTERM and SIGKILL for workers, and for the server to exit [default: 5s]
     #[arg(long, env = "SHARDFEED_GRACE", value_name = "TIME")]
     #[serde(deserialize_with = "parsed")]
     pub grace: Option<Time>,
