@@ -10,6 +10,8 @@ use pyo3::{
 };
 use shardfeed_proto::DType;
 
+use crate::dlpack::Exchange;
+
 /// Bytes that a Python object keeps alive.
 pub struct Borrowed<'py> {
     _owner: Bound<'py, PyAny>,
@@ -62,6 +64,7 @@ pub struct Arrays {
     pub numpy_scalar: Py<PyType>,
     modules: Py<PyDict>,
     tensor: Option<Py<PyType>>,
+    exchange: Option<Exchange>,
     numpy_types: Vec<(Py<PyArrayDescr>, DType)>,
     torch_types: Vec<(Py<PyAny>, DType)>,
 }
@@ -72,6 +75,7 @@ impl Arrays {
             numpy_scalar: py.import("numpy")?.getattr("generic")?.extract()?,
             modules: py.import("sys")?.getattr("modules")?.extract()?,
             tensor: None,
+            exchange: None,
             numpy_types: Vec::new(),
             torch_types: Vec::new(),
         })
@@ -82,6 +86,7 @@ impl Arrays {
         if self.tensor.is_none() {
             let torch = self.modules.bind(py).get_item(intern!(py, "torch")).ok()??;
             self.tensor = torch.getattr("Tensor").ok()?.extract().ok();
+            self.exchange = Exchange::of(self.tensor.as_ref()?.bind(py));
         }
         self.tensor.as_ref().map(|tensor| tensor.bind(py))
     }
@@ -151,11 +156,19 @@ impl Arrays {
         };
         let is = |property| tensor.call_method0(property)?.is_truthy();
         // A negated or conjugated view has the memory of the original.
-        let plain = tensor.getattr(intern!(py, "is_cpu"))?.is_truthy()?
-            && is(intern!(py, "is_contiguous"))?
-            && !is(intern!(py, "is_neg"))?
-            && !(dtype.name().starts_with("complex") && is(intern!(py, "is_conj"))?);
-        if !plain {
+        if is(intern!(py, "is_neg"))?
+            || dtype.name().starts_with("complex") && is(intern!(py, "is_conj"))?
+        {
+            return Ok(None);
+        }
+        if let Some(exchange) = self.exchange
+            && let Some((shape, start)) = exchange.dense(tensor)?
+        {
+            return Ok(Dense::new(tensor, dtype, shape, start));
+        }
+        if !(tensor.getattr(intern!(py, "is_cpu"))?.is_truthy()?
+            && is(intern!(py, "is_contiguous"))?)
+        {
             return Ok(None);
         }
         let shape = tensor.getattr(intern!(py, "shape"))?.extract()?;

@@ -3,6 +3,7 @@
 mod arrays;
 mod collate;
 mod decode;
+mod dlpack;
 mod encode;
 mod errors;
 mod feed;
