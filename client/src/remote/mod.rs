@@ -4,6 +4,7 @@ mod describe;
 mod fleet;
 mod gathering;
 mod read;
+mod responses;
 pub(crate) mod room;
 mod span;
 mod spread;

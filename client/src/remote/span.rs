@@ -2,11 +2,12 @@
 
 use std::{sync::Arc, time::Instant};
 
-use shardfeed_proto::v1::{feed_service_client::FeedServiceClient, read_response::Kind};
+use shardfeed_proto::v1::read_response::Kind;
 use tonic::Status;
 
 use super::{
     gathering::Gathering,
+    responses::Responses,
     room::Place,
     spread::{ReplicaId, SpanId},
     survey::Replica,
@@ -43,16 +44,16 @@ impl Span {
         let fleet = &gathering.fleet;
         fleet.with(replica, |member| self.wanted.request.deaths_after = member.last_death);
         let (mut intake, request) = Intake::start(&self.wanted, fleet.recycler.clone());
-        let mut client = FeedServiceClient::new(self.replica.channel.clone());
-        let mut responses = match client.read(fleet.connection.request(request)?).await {
-            Ok(response) => response.into_inner(),
+        let request = fleet.connection.request(request)?;
+        let mut responses = match Responses::call(self.replica.channel.clone(), request).await {
+            Ok(responses) => responses,
             Err(status) => return Err(self.judge(status).await),
         };
         gathering.state().spread.accepted(self.id);
 
         let (mut place, mut last, mut heard) = (None, None, false);
         loop {
-            let response = match responses.message().await {
+            let response = match responses.next().await {
                 Ok(Some(response)) => response,
                 _ if self.wanted.missing.is_empty() => break,
                 Ok(None) => return Err(Failed::ForNow("the stream was cut short".into())),
