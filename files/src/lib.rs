@@ -16,6 +16,7 @@ mod index;
 mod indexers;
 mod limits;
 mod listing;
+mod mappings;
 mod number;
 mod options;
 mod pattern;

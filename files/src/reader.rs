@@ -2,6 +2,7 @@
 
 use std::{
     collections::{HashMap, HashSet},
+    mem,
     ops::Range,
     rc::Rc,
 };
@@ -18,6 +19,7 @@ use crate::{
     format::{Contents, Input},
     gather,
     limits::Allowance,
+    mappings::Mappings,
     schema::{Kind, Number},
     store::Object,
     tensors,
@@ -32,6 +34,7 @@ pub struct Reader {
     open: HashMap<u32, Object>,
     /// The blocks that the kernel has been asked to read ahead.
     fetched: HashSet<usize>,
+    mappings: Mappings,
 }
 
 /// Why a sample cannot be read.
@@ -47,7 +50,16 @@ struct Run {
     block: usize,
     /// In the file.
     rows: Range<u64>,
+    /// The first of the samples, its offset in the batch, and how many runs come before it there.
+    sample: u64,
     offset: usize,
+    number: usize,
+}
+
+impl Run {
+    fn len(&self) -> usize {
+        (self.rows.end - self.rows.start) as usize
+    }
 }
 
 impl Index {
@@ -55,6 +67,24 @@ impl Index {
     pub fn locate(&self, sample: u64) -> (usize, usize) {
         let block = self.blocks.partition_point(|block| block.first <= sample) - 1;
         (block, (sample - self.blocks[block].first) as usize)
+    }
+
+    fn runs(&self, samples: &[u64]) -> Vec<Run> {
+        let mut runs = Vec::<Run>::with_capacity(samples.len());
+        for (offset, &sample) in samples.iter().enumerate() {
+            let continues = |run: &&mut Run| {
+                run.sample + run.len() as u64 == sample
+                    && run.rows.end < self.blocks[run.block].cut.range.end
+            };
+            if let Some(run) = runs.last_mut().filter(continues) {
+                run.rows.end += 1;
+                continue;
+            }
+            let (block, row) = self.locate(sample);
+            let row = self.blocks[block].cut.range.start + row as u64;
+            runs.push(Run { block, rows: row..row + 1, sample, offset, number: runs.len() });
+        }
+        runs
     }
 
     pub fn gather<'a>(&'a self, rows: &'a [Row<'a>], form: Form) -> Gathered<'a> {
@@ -109,7 +139,7 @@ impl Index {
 
 impl Reader {
     pub fn new(index: Rc<Index>) -> Self {
-        Self { index, open: HashMap::new(), fetched: HashSet::new() }
+        Self { index, open: HashMap::new(), fetched: HashSet::new(), mappings: Mappings::default() }
     }
 
     /// Closes its files, and forgets what it has had read ahead.
@@ -162,14 +192,49 @@ impl Reader {
         (payload, spans): (&mut [u8], &[Span]),
         about_to: &dyn Fn(usize),
     ) -> Result<(), Misread> {
+        let mut mappings = mem::take(&mut self.mappings);
+        if self.fill_by(Some(&mut mappings), samples, (payload, spans), about_to).is_ok() {
+            self.mappings = mappings;
+            return Ok(());
+        }
+        self.fill_by(None, samples, (payload, spans), about_to)
+    }
+
+    /// Without `mappings` it is slower, but an error has its true cause and sample.
+    fn fill_by(
+        &mut self,
+        mut mappings: Option<&mut Mappings>,
+        samples: &[u64],
+        (payload, spans): (&mut [u8], &[Span]),
+        about_to: &dyn Fn(usize),
+    ) -> Result<(), Misread> {
         let index = self.index.clone();
-        let fields: Vec<_> = index.direct_fields().zip(spans).collect();
-        self.each_run(samples, about_to, |contents, object, Run { rows, offset, .. }| {
-            fields.iter().enumerate().try_for_each(|(guess, &((name, number), span))| {
-                let (size, count) = (number.bytes(), (rows.end - rows.start) as usize);
-                let target = &mut payload[span.offset as usize + offset * size..][..count * size];
-                contents.read(object, (name, guess), rows.clone(), number.dtype, target)
-            })
+        let (fields, runs): (Vec<_>, _) = (index.direct_fields().collect(), index.runs(samples));
+        // For each field, and within that for each run.
+        let (mut targets, mut rest, mut end) = (Vec::new(), payload, 0);
+        for ((_, number), span) in fields.iter().zip(spans) {
+            let mut take = |size| rest.split_off_mut(..size).expect("it was planned");
+            take(span.offset as usize - end);
+            let size = number.bytes();
+            targets.extend(runs.iter().map(|run| take(run.len() * size)));
+            end = span.range().end;
+        }
+        let (count, together, mut plain) = (runs.len(), mappings.is_some(), Vec::new());
+        self.each_block(runs, together, about_to, |contents, object, runs| {
+            let mut object = object;
+            if let Some(mappings) = &mut mappings {
+                let Block { file, cut, .. } = &index.blocks[runs[0].block];
+                let block = (runs[0].block, contents.extents(cut.range.clone()));
+                object = mappings.choose((*file, object), block, runs.len() * fields.len());
+            }
+            for (guess, &(name, number)) in fields.iter().enumerate() {
+                for run in runs {
+                    let target = mem::take(&mut targets[guess * count + run.number]);
+                    let rows = run.rows.clone();
+                    contents.read(object, (name, guess), rows, number.dtype, target, &mut plain)?;
+                }
+            }
+            object.fill(&mut plain).map(|()| plain.clear())
         })
     }
 
@@ -181,37 +246,26 @@ impl Reader {
     ) -> Result<(Vec<u8>, Vec<usize>), Misread> {
         let (index, room) = (self.index.clone(), Room::new(Allowance(u64::MAX)));
         let (mut column, mut places) = (Column::new(&index.schema, &room), vec![0; samples.len()]);
-        self.each_run(samples, about_to, |contents, object, Run { rows, offset, .. }| {
-            let own = places[*offset..].iter_mut().take((rows.end - rows.start) as usize);
-            own.zip(column.rows() as usize..).for_each(|(place, row)| *place = row);
-            contents.decode(object, rows.clone(), &mut column)
+        self.each_block(index.runs(samples), false, about_to, |contents, object, runs| {
+            runs.iter().try_for_each(|run| {
+                let own = places[run.offset..].iter_mut().take(run.len());
+                own.zip(column.rows() as usize..).for_each(|(place, row)| *place = row);
+                contents.decode(object, run.rows.clone(), &mut column)
+            })
         })?;
         Ok((column.finish().pieces().concat(), places))
     }
 
-    /// Goes through the samples in the order of the files.
-    fn each_run(
+    /// Goes through runs in the order of the files: one by one, or those of a block `together`.
+    fn each_block(
         &mut self,
-        samples: &[u64],
+        mut runs: Vec<Run>,
+        together: bool,
         about_to: &dyn Fn(usize),
-        mut read: impl FnMut(&tensors::Contents, &Object, &Run) -> Result<()>,
+        mut read: impl FnMut(&tensors::Contents, &Object, &[Run]) -> Result<()>,
     ) -> Result<(), Misread> {
         let index = self.index.clone();
-        let mut sorted: Vec<_> = samples.iter().copied().zip(0..).collect();
-        sorted.sort_unstable();
-        let mut runs = Vec::<Run>::with_capacity(sorted.len());
-        for (sample, offset) in sorted {
-            let (block, row) = index.locate(sample);
-            let row = index.blocks[block].cut.range.start + row as u64;
-            let continues = |run: &&mut Run| {
-                (run.block, run.rows.end, run.offset + (row - run.rows.start.min(row)) as usize)
-                    == (block, row, offset)
-            };
-            match runs.last_mut().filter(continues) {
-                Some(run) => run.rows.end += 1,
-                None => runs.push(Run { block, rows: row..row + 1, offset }),
-            }
-        }
+        runs.sort_unstable_by_key(|run| run.sample);
         let file_of = |run: &Run| index.blocks[run.block].file;
         for runs in runs.chunk_by(|a, b| file_of(a) == file_of(b)) {
             let (file, mut offset) = (file_of(&runs[0]), runs[0].offset);
@@ -220,9 +274,9 @@ impl Reader {
                 for runs in runs.chunk_by(|a, b| a.block == b.block) {
                     fetch(&index, runs[0].block, object, fetched);
                 }
-                runs.iter().try_for_each(|run| {
-                    offset = run.offset;
-                    read(index.tensors(file), object, run)
+                runs.chunk_by(|a, b| together && a.block == b.block).try_for_each(|runs| {
+                    offset = runs[0].offset;
+                    read(index.tensors(file), object, runs)
                 })
             });
             result.map_err(|error| Misread { offset, error })?;

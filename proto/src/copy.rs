@@ -1,4 +1,4 @@
-//! Copying into a large payload.
+//! Copies that the processor's caches would otherwise slow down.
 #![allow(unsafe_code)]
 
 /// A payload this large is out of the cache again before anyone reads it.
@@ -13,6 +13,36 @@ pub fn fill(payload: &mut [u8], offset: usize, source: &[u8]) {
     let large = payload.len() >= STREAM_FROM && source.len() >= 4096;
     let target = &mut payload[offset..][..source.len()];
     if large { stream(target, source) } else { target.copy_from_slice(source) }
+}
+
+/// Fills each buffer from its offset in `source`. `None` if one lies past the end.
+///
+/// Each piece is a wait for main memory, so later pieces are asked for while one is copied.
+pub fn pick(source: &[u8], reads: &mut [(u64, &mut [u8])]) -> Option<()> {
+    const AHEAD: usize = 4;
+    let piece = |(start, into): &(u64, &mut [u8])| source.get(*start as usize..)?.get(..into.len());
+    for index in 0..reads.len() + AHEAD {
+        if let Some(later) = reads.get(index) {
+            prefetch(piece(later)?);
+            prefetch(later.1);
+        }
+        if let Some(read) = index.checked_sub(AHEAD).map(|index| &mut reads[index]) {
+            let from = piece(read)?;
+            read.1.copy_from_slice(from);
+        }
+    }
+    Some(())
+}
+
+/// The processor follows a longer piece by itself.
+#[cfg_attr(not(target_arch = "x86_64"), allow(unused_variables))]
+fn prefetch(bytes: &[u8]) {
+    #[cfg(target_arch = "x86_64")]
+    for line in bytes.chunks(64).take(32) {
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        // SAFETY: every x86-64 processor has it, and it never faults.
+        unsafe { _mm_prefetch::<_MM_HINT_T0>(line.as_ptr().cast()) };
+    }
 }
 
 #[cfg(target_arch = "x86_64")]

@@ -6,7 +6,9 @@
 pub mod cgroup;
 pub mod channel;
 pub mod fork;
+pub mod heap;
 pub mod lines;
+pub mod mapped;
 pub mod process;
 pub mod procfs;
 pub mod shared;

@@ -18,7 +18,10 @@ use std::{
 };
 
 use libc::{SIG_DFL, SIGBUS, SIGCHLD, SIGINT, SIGSEGV, SIGTERM, c_int, siginfo_t};
-use shardfeed_sys::slot::{Slot, Termination, stack_signal};
+use shardfeed_sys::{
+    mapped,
+    slot::{Slot, Termination, stack_signal},
+};
 
 type Handler = extern "C" fn(c_int, *mut siginfo_t, *mut c_void);
 
@@ -149,6 +152,9 @@ extern "C" fn on_terminate(signal: c_int, info: *mut siginfo_t, _: *mut c_void) 
 extern "C" fn on_fault(signal: c_int, info: *mut siginfo_t, _: *mut c_void) {
     // SAFETY: the kernel passes a valid `info`, and reading either member of its union is harmless.
     let (code, address, sender) = unsafe { ((*info).si_code, (*info).si_addr(), (*info).si_pid()) };
+    if signal == SIGBUS && code > 0 && mapped::absorb(address) {
+        return;
+    }
     let name = if signal == SIGSEGV { "SIGSEGV" } else { "SIGBUS" };
     let mut line = io::Cursor::new([0; 96]);
     let _ = match (code > 0, signal) {

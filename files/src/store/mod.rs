@@ -12,6 +12,8 @@ use std::{
 };
 
 use nix::fcntl::{PosixFadviseAdvice, posix_fadvise};
+use shardfeed_proto::copy;
+use shardfeed_sys::mapped::MappedFile;
 
 pub use self::cursor::Cursor;
 use crate::{
@@ -141,6 +143,7 @@ pub struct Object {
 
 enum Data {
     Local(File),
+    Mapped(MappedFile),
     Remote(Box<s3::Object>),
     Memory(Vec<u8>),
 }
@@ -180,12 +183,19 @@ impl Object {
             Data::Local(file) => {
                 reads.iter_mut().try_for_each(|(start, into)| Ok(file.read_exact_at(into, *start)?))
             }
+            Data::Mapped(file) => {
+                file.read(|bytes| copy::pick(bytes, reads)).flatten().ok_or_else(truncated)
+            }
             Data::Remote(object) => object.fill(reads),
-            Data::Memory(bytes) => reads.iter_mut().try_for_each(|(start, into)| {
-                let from = bytes.get(*start as usize..).and_then(|rest| rest.get(..into.len()));
-                from.map(|from| into.copy_from_slice(from)).ok_or_else(truncated)
-            }),
+            Data::Memory(bytes) => copy::pick(bytes, reads).ok_or_else(truncated),
         }
+    }
+
+    /// The same file, read through a mapping. Its errors do not tell their cause, and after one it
+    /// is of no further use.
+    pub fn mapped(&self) -> Option<Self> {
+        let Data::Local(file) = &self.data else { return None };
+        Some(Self { data: Data::Mapped(MappedFile::new(file, self.size).ok()?), size: self.size })
     }
 
     pub fn cursor(&self, range: Range<u64>) -> Cursor<'_> {

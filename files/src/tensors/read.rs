@@ -54,16 +54,18 @@ impl Contents {
         })
     }
 
-    /// Writes rows of one field, one after the other, as `dtype`.
-    pub fn read(
+    /// Writes rows of one field, one after the other, as `dtype`. Bytes that need no change are only
+    /// added to `plain`, for [`Object::fill`].
+    pub fn read<'a>(
         &self,
         object: &Object,
         (field, guess): (&str, usize),
         rows: Range<u64>,
         dtype: DType,
-        mut into: &mut [u8],
+        mut into: &'a mut [u8],
+        plain: &mut Vec<(u64, &'a mut [u8])>,
     ) -> Result<()> {
-        let (mut plain, mut inflated) = (Vec::new(), Inflated::None);
+        let mut inflated = Inflated::None;
         for piece in self.pieces(field, guess, rows) {
             let layout = &self.layouts[piece.layout as usize];
             let size = (piece.rows * layout.elements()) as usize * dtype.size();
@@ -81,7 +83,7 @@ impl Contents {
             }
             number::convert(layout.dtype, &stored, dtype, target)?;
         }
-        object.fill(&mut plain)
+        Ok(())
     }
 
     pub fn decode(&self, object: &Object, rows: Range<u64>, into: &mut Column<'_>) -> Result<()> {
@@ -115,7 +117,9 @@ impl Contents {
             numbers = numbers.items()?;
         }
         let (dtype, target) = numbers.numbers(count)?;
-        self.read(object, field, rows, dtype, target)
+        let mut plain = Vec::new();
+        self.read(object, field, rows, dtype, target, &mut plain)?;
+        object.fill(&mut plain)
     }
 }
 

@@ -1,0 +1,67 @@
+//! Decides which blocks of tensor files are read through a mapping.
+//!
+//! A system call for each row costs several times as much as copying a short row. A mapping saves
+//! that, but each process pays for its page faults first. Which is cheaper depends on the size of
+//! rows, the number of readers and the number of epochs. So a block starts with system calls, and is
+//! mapped once those have cost what mapping it will.
+
+use std::{collections::HashMap, ops::Range};
+
+use crate::store::Object;
+
+/// The kernel maps this much for one fault, which takes as long as this many small reads.
+const SPAN: u64 = 64 << 10;
+const READS_PER_SPAN: u64 = 4;
+
+/// Past any of these it starts over, which bounds page tables and mappings.
+const MOST_SPANS: u64 = 1 << 15;
+const MOST_FILES: usize = 1 << 12;
+const MOST_BLOCKS: usize = 1 << 14;
+
+#[derive(Default)]
+pub struct Mappings {
+    /// `None` for a file that cannot be mapped.
+    files: HashMap<u32, Option<Object>>,
+    blocks: HashMap<usize, Account>,
+    /// Of the blocks that are read through a mapping.
+    spans: u64,
+}
+
+struct Account {
+    spans: u64,
+    reads: u64,
+}
+
+impl Account {
+    fn is_paid(&self) -> bool {
+        self.reads > self.spans * READS_PER_SPAN
+    }
+}
+
+impl Mappings {
+    /// What to use for this many reads from a block of `object`, which lies in `extents`.
+    pub fn choose<'a>(
+        &'a mut self,
+        (file, object): (u32, &'a Object),
+        (block, extents): (usize, impl Iterator<Item = Range<u64>>),
+        reads: usize,
+    ) -> &'a Object {
+        if self.spans > MOST_SPANS || self.files.len() > MOST_FILES {
+            *self = Self::default();
+        } else if self.blocks.len() > MOST_BLOCKS {
+            self.blocks.clear();
+        }
+        let account = self.blocks.entry(block).or_insert_with(|| Account {
+            spans: extents.map(|extent| (extent.end - extent.start).div_ceil(SPAN)).sum(),
+            reads: 0,
+        });
+        if !account.is_paid() {
+            account.reads += reads as u64;
+            if !account.is_paid() {
+                return object;
+            }
+            self.spans += account.spans;
+        }
+        self.files.entry(file).or_insert_with(|| object.mapped()).as_ref().unwrap_or(object)
+    }
+}

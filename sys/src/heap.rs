@@ -1,0 +1,14 @@
+//! How the C library's allocator treats freed memory.
+#![allow(unsafe_code)]
+
+/// Has the allocator keep up to 64 MiB of freed memory, which is the most that it would keep of its
+/// own accord. A process that frees and takes the same megabytes again and again otherwise spends
+/// more time on page faults than on its work.
+pub fn keep_freed_memory() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: these calls only set limits.
+    unsafe {
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 32 << 20);
+        libc::mallopt(libc::M_TRIM_THRESHOLD, 64 << 20);
+    }
+}
