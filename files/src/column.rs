@@ -96,6 +96,14 @@ impl<'a> Column<'a> {
         Ok((number.dtype, &mut self.values[start..]))
     }
 
+    /// Spares the copies that growing would take, if this many numbers are about to be added.
+    pub fn expect_numbers(&mut self, rows: u64) {
+        if let Kind::Number(number) = &self.of.kind {
+            let bytes = rows.saturating_mul(number.bytes() as u64);
+            self.values.reserve(bytes.min(self.room.allowance.0) as usize);
+        }
+    }
+
     /// Adds a row for each element.
     pub fn elements(&mut self, dtype: DType, bytes: &[u8]) -> Result<()> {
         let rows = (bytes.len() / dtype.size()) as u64;

@@ -1,7 +1,7 @@
 //! Rows of decoded blocks as a batch. docs/files.md tells what each type becomes.
 
 use shardfeed_proto::{
-    DType,
+    DType, copy,
     layout::{Layout, Planner},
     v1::{Mapping, Node, Null, Sequence, node::Kind as Value},
 };
@@ -64,8 +64,12 @@ impl<'a> Gathered<'a> {
     }
 
     pub fn write(&self, payload: &mut [u8]) {
-        for &(offset, bytes) in &self.copies {
-            shardfeed_proto::copy::fill(payload, offset, bytes);
+        for (index, &(offset, bytes)) in self.copies.iter().enumerate() {
+            self.copies
+                .get(index + copy::AHEAD)
+                .into_iter()
+                .for_each(|later| copy::prefetch(later.1));
+            copy::fill(payload, offset, bytes);
         }
         for &(offset, column, size) in &self.cells {
             for (target, row) in payload[offset..].chunks_exact_mut(size).zip(self.rows) {

@@ -4,6 +4,9 @@
 /// A payload this large is out of the cache again before anyone reads it.
 const STREAM_FROM: usize = 8 << 20;
 
+/// How many pieces before its turn a piece is worth asking for.
+pub const AHEAD: usize = 4;
+
 /// Copies `source` to `payload[offset..]`.
 ///
 /// An ordinary store first reads the old contents of its cache line. For a large payload that is
@@ -19,7 +22,6 @@ pub fn fill(payload: &mut [u8], offset: usize, source: &[u8]) {
 ///
 /// Each piece is a wait for main memory, so later pieces are asked for while one is copied.
 pub fn pick(source: &[u8], reads: &mut [(u64, &mut [u8])]) -> Option<()> {
-    const AHEAD: usize = 4;
     let piece = |(start, into): &(u64, &mut [u8])| source.get(*start as usize..)?.get(..into.len());
     for index in 0..reads.len() + AHEAD {
         if let Some(later) = reads.get(index) {
@@ -34,11 +36,11 @@ pub fn pick(source: &[u8], reads: &mut [(u64, &mut [u8])]) -> Option<()> {
     Some(())
 }
 
-/// The processor follows a longer piece by itself.
+/// Asks for the start of a piece. The processor follows the rest by itself.
 #[cfg_attr(not(target_arch = "x86_64"), allow(unused_variables))]
-fn prefetch(bytes: &[u8]) {
+pub fn prefetch(bytes: &[u8]) {
     #[cfg(target_arch = "x86_64")]
-    for line in bytes.chunks(64).take(32) {
+    for line in bytes.chunks(64).take(4) {
         use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
         // SAFETY: every x86-64 processor has it, and it never faults.
         unsafe { _mm_prefetch::<_MM_HINT_T0>(line.as_ptr().cast()) };

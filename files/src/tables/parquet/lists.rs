@@ -2,38 +2,24 @@
 //!
 //! Parquet stores two levels beside each value, in long runs. The general reader expands both to an
 //! entry for each value and walks those, which takes several times as long as the values do. Here the
-//! runs give the lists' ends, and the library reads the values as a plain column.
+//! runs give the lists' ends, and the values are read as a plain column.
 
 use std::sync::Arc;
 
 use arrow_schema::DataType;
 use bytes::Bytes;
 use parquet::{
-    basic::{Encoding, Repetition},
-    column::{
-        page::{Page, PageMetadata, PageReader},
-        reader::{ColumnReader, ColumnReaderImpl, get_column_reader},
-    },
-    data_type::{self, SliceAsBytes},
-    errors::ParquetError,
+    basic::Encoding,
+    column::page::Page,
     file::{metadata::ColumnChunkMetaData, serialized_reader::SerializedPageReader},
-    schema::types::{ColumnDescriptor, Type},
 };
 use shardfeed_proto::DType;
 
-use crate::{
-    column::Column,
-    error::{Error, Result, bad},
-    limits,
-    tables::types,
+use super::{
+    hybrid::{self, Run, damaged},
+    values,
 };
-
-/// Values at a time, so that they are copied from the cache.
-const STEP: usize = 1 << 15;
-
-fn damaged() -> Error {
-    bad!("it is damaged: a page does not agree with its header or the footer")
-}
+use crate::{column::Column, error::Result, limits, tables::types};
 
 /// The type in which the library gives a list's items, if they are plain numbers.
 fn item_type(arrow: &DataType) -> Option<DType> {
@@ -72,36 +58,15 @@ pub fn append(
         return Err(damaged());
     }
 
-    let plain = Type::primitive_type_builder("item", descriptor.physical_type());
-    let plain = Arc::new(plain.with_repetition(Repetition::REQUIRED).build()?);
-    let plain = Arc::new(ColumnDescriptor::new(plain, 0, 0, "item".into()));
     let items = into.items()?;
     let before = items.rows();
-    match get_column_reader(plain, Box::new(Pages(pages.into_iter()))) {
-        ColumnReader::Int32ColumnReader(reader) => copy(reader, dtype, items),
-        ColumnReader::Int64ColumnReader(reader) => copy(reader, dtype, items),
-        ColumnReader::FloatColumnReader(reader) => copy(reader, dtype, items),
-        ColumnReader::DoubleColumnReader(reader) => copy(reader, dtype, items),
-        _ => Err(damaged()),
-    }?;
+    items.expect_numbers(levels.values);
+    values::append(pages, descriptor.physical_type(), dtype, items)?;
     if items.rows() - before != levels.values {
         return Err(damaged());
     }
     let mut ends = levels.starts[1..].iter().chain([&levels.values]);
     ends.try_for_each(|end| into.end_list(before + end)).map(|()| true)
-}
-
-fn copy<T: data_type::DataType>(
-    mut reader: ColumnReaderImpl<T>,
-    dtype: DType,
-    into: &mut Column<'_>,
-) -> Result<()> {
-    let mut values = Vec::with_capacity(STEP);
-    while reader.read_records(STEP, None, None, &mut values)?.0 > 0 {
-        into.elements(dtype, T::T::slice_as_bytes(&values))?;
-        values.clear();
-    }
-    Ok(())
 }
 
 struct Levels {
@@ -142,9 +107,9 @@ impl Levels {
         if self.values + u64::from(num_values) > self.most {
             return Err(damaged());
         }
-        let (mut whole, width) = (true, u8::BITS - self.defined.leading_zeros());
-        runs(&definition, width, num_values.into(), |level, _| whole &= level == self.defined)?;
-        runs(&repetition, 1, num_values.into(), |level, count| {
+        let mut whole = true;
+        levels(&definition, self.defined, num_values, |level, _| whole &= level == self.defined)?;
+        levels(&repetition, 1, num_values, |level, count| {
             // One more than the footer states is enough to find it out.
             let room = (self.rows + 1).saturating_sub(self.starts.len() as u64);
             self.starts
@@ -164,58 +129,20 @@ impl Levels {
     }
 }
 
-/// Calls `each` with a level and how often it comes, for `left` levels of up to 8 bits. A header's lowest
-/// bit tells a repeated level from groups of eight that are packed, the lowest bits first.
-fn runs(mut bytes: &[u8], width: u32, mut left: u64, mut each: impl FnMut(u8, u64)) -> Result<()> {
-    while left > 0 {
-        let length =
-            1 + bytes.iter().take(5).position(|byte| byte & 0x80 == 0).ok_or_else(damaged)?;
-        let header = bytes.split_off(..length).into_iter().flatten().rev();
-        let header = header.fold(0, |high, byte| high << 7 | u64::from(byte & 0x7f));
-        if header & 1 == 0 {
-            let count = left.min(header >> 1);
-            each(*bytes.split_off_first().ok_or_else(damaged)?, count);
-            left -= count;
-            continue;
+/// Calls `each` with a level and how often it comes.
+fn levels(bytes: &[u8], most: u8, count: u32, mut each: impl FnMut(u8, u64)) -> Result<()> {
+    let width = (u8::BITS - most.leading_zeros()) as usize;
+    hybrid::runs(bytes, width, count as usize, |run| {
+        match run {
+            Run::Repeated { number, count } => each(number as u8, count as u64),
+            Run::Packed(mut packed) => {
+                while packed.count > 0 {
+                    let levels = &mut [0; 8][..packed.count.min(8)];
+                    packed.take(levels, |level| Some(level as u8));
+                    levels.iter().for_each(|&level| each(level, 1));
+                }
+            }
         }
-        let count = left.min(8 * (header >> 1));
-        let packed = bytes
-            .split_off(..(count * u64::from(width)).div_ceil(8) as usize)
-            .ok_or_else(damaged)?;
-        for first in (0..count as usize).map(|index| index * width as usize) {
-            let bits =
-                (first..first + width as usize).rev().map(|bit| packed[bit / 8] >> (bit % 8) & 1);
-            each(bits.fold(0, |high, bit| high << 1 | bit), 1);
-        }
-        left -= count;
-    }
-    Ok(())
-}
-
-struct Pages(std::vec::IntoIter<Page>);
-
-impl Iterator for Pages {
-    type Item = Result<Page, ParquetError>;
-
-    fn next(&mut self) -> Option<Self::Item> {
-        self.0.next().map(Ok)
-    }
-}
-
-impl PageReader for Pages {
-    fn get_next_page(&mut self) -> Result<Option<Page>, ParquetError> {
-        Ok(self.0.next())
-    }
-
-    fn peek_next_page(&mut self) -> Result<Option<PageMetadata>, ParquetError> {
-        Ok(self.0.as_slice().first().map(|page| PageMetadata {
-            num_rows: None,
-            num_levels: Some(page.num_values() as usize),
-            is_dict: page.is_dictionary_page(),
-        }))
-    }
-
-    fn skip_next_page(&mut self) -> Result<(), ParquetError> {
-        self.get_next_page().map(drop)
-    }
+        Ok(())
+    })
 }

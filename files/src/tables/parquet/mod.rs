@@ -3,7 +3,9 @@
 //! A footer grows with the number of row groups, so it is not read again for each. Indexing keeps
 //! the schema and the places of the wanted column chunks, and decoding makes a footer of those.
 
+mod hybrid;
 mod lists;
+mod values;
 
 use std::sync::Arc;
 
