@@ -5,7 +5,9 @@
 //! rows, the number of readers and the number of epochs. So a block starts with system calls, and is
 //! mapped once those have cost what mapping it will.
 
-use std::{collections::HashMap, ops::Range};
+use std::{collections::HashMap, ffi::c_long, ops::Range};
+
+use nix::sys::resource::{UsageWho, getrusage};
 
 use crate::store::Object;
 
@@ -25,6 +27,7 @@ pub struct Mappings {
     blocks: HashMap<usize, Account>,
     /// Of the blocks that are read through a mapping.
     spans: u64,
+    major_faults: c_long,
 }
 
 struct Account {
@@ -39,6 +42,20 @@ impl Account {
 }
 
 impl Mappings {
+    /// Whether a block is known to be in memory, so that it need not be read ahead.
+    pub fn has(&self, block: usize) -> bool {
+        self.blocks.get(&block).is_some_and(Account::is_paid)
+    }
+
+    /// Starts over if the process has had to wait for a mapped page since the last call.
+    pub fn check_resident(&mut self) {
+        let faults =
+            getrusage(UsageWho::RUSAGE_THREAD).map_or(0, |usage| usage.major_page_faults());
+        if faults != self.major_faults {
+            *self = Self { major_faults: faults, ..Self::default() };
+        }
+    }
+
     /// What to use for this many reads from a block of `object`, which lies in `extents`.
     pub fn choose<'a>(
         &'a mut self,

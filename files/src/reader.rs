@@ -175,7 +175,7 @@ impl Reader {
     /// the page cache, which all processes share, and the disk sees long reads.
     pub fn fetch(&mut self, block: usize) {
         let index = self.index.clone();
-        if !self.fetched.contains(&block) {
+        if !self.fetched.contains(&block) && !self.mappings.has(block) {
             // A fault is reported when a row is read.
             let _ = self.with_file(index.blocks[block].file, |object, fetched| {
                 fetch(&index, block, object, fetched);
@@ -193,6 +193,7 @@ impl Reader {
         about_to: &dyn Fn(usize),
     ) -> Result<(), Misread> {
         let mut mappings = mem::take(&mut self.mappings);
+        mappings.check_resident();
         if self.fill_by(Some(&mut mappings), samples, (payload, spans), about_to).is_ok() {
             self.mappings = mappings;
             return Ok(());
@@ -203,7 +204,7 @@ impl Reader {
     /// Without `mappings` it is slower, but an error has its true cause and sample.
     fn fill_by(
         &mut self,
-        mut mappings: Option<&mut Mappings>,
+        mappings: Option<&mut Mappings>,
         samples: &[u64],
         (payload, spans): (&mut [u8], &[Span]),
         about_to: &dyn Fn(usize),
@@ -219,14 +220,8 @@ impl Reader {
             targets.extend(runs.iter().map(|run| take(run.len() * size)));
             end = span.range().end;
         }
-        let (count, together, mut plain) = (runs.len(), mappings.is_some(), Vec::new());
-        self.each_block(runs, together, about_to, |contents, object, runs| {
-            let mut object = object;
-            if let Some(mappings) = &mut mappings {
-                let Block { file, cut, .. } = &index.blocks[runs[0].block];
-                let block = (runs[0].block, contents.extents(cut.range.clone()));
-                object = mappings.choose((*file, object), block, runs.len() * fields.len());
-            }
+        let (count, mut plain) = (runs.len(), Vec::new());
+        self.each_block(runs, mappings, about_to, |contents, object, runs| {
             for (guess, &(name, number)) in fields.iter().enumerate() {
                 for run in runs {
                     let target = mem::take(&mut targets[guess * count + run.number]);
@@ -246,7 +241,7 @@ impl Reader {
     ) -> Result<(Vec<u8>, Vec<usize>), Misread> {
         let (index, room) = (self.index.clone(), Room::new(Allowance(u64::MAX)));
         let (mut column, mut places) = (Column::new(&index.schema, &room), vec![0; samples.len()]);
-        self.each_block(index.runs(samples), false, about_to, |contents, object, runs| {
+        self.each_block(index.runs(samples), None, about_to, |contents, object, runs| {
             runs.iter().try_for_each(|run| {
                 let own = places[run.offset..].iter_mut().take(run.len());
                 own.zip(column.rows() as usize..).for_each(|(place, row)| *place = row);
@@ -256,11 +251,11 @@ impl Reader {
         Ok((column.finish().pieces().concat(), places))
     }
 
-    /// Goes through runs in the order of the files: one by one, or those of a block `together`.
+    /// Goes through runs in the order of the files: one by one or, with `mappings`, block by block.
     fn each_block(
         &mut self,
         mut runs: Vec<Run>,
-        together: bool,
+        mut mappings: Option<&mut Mappings>,
         about_to: &dyn Fn(usize),
         mut read: impl FnMut(&tensors::Contents, &Object, &[Run]) -> Result<()>,
     ) -> Result<(), Misread> {
@@ -271,12 +266,23 @@ impl Reader {
             let (file, mut offset) = (file_of(&runs[0]), runs[0].offset);
             about_to(offset);
             let result = self.with_file(file, |object, fetched| {
-                for runs in runs.chunk_by(|a, b| a.block == b.block) {
-                    fetch(&index, runs[0].block, object, fetched);
+                let (contents, mut blocks) =
+                    (index.tensors(file), runs.chunk_by(|a, b| a.block == b.block));
+                for block in blocks.clone().map(|runs| runs[0].block) {
+                    if !mappings.as_ref().is_some_and(|mappings| mappings.has(block)) {
+                        fetch(&index, block, object, fetched);
+                    }
                 }
-                runs.chunk_by(|a, b| together && a.block == b.block).try_for_each(|runs| {
-                    offset = runs[0].offset;
-                    read(index.tensors(file), object, runs)
+                let Some(mappings) = &mut mappings else {
+                    return runs.chunks(1).try_for_each(|run| {
+                        offset = run[0].offset;
+                        read(contents, object, run)
+                    });
+                };
+                blocks.try_for_each(|runs| {
+                    let extents = contents.extents(index.blocks[runs[0].block].cut.range.clone());
+                    let block = (runs[0].block, extents);
+                    read(contents, mappings.choose((file, object), block, runs.len()), runs)
                 })
             });
             result.map_err(|error| Misread { offset, error })?;
