@@ -43,3 +43,7 @@ pub const MAX_BATCH_SIZE: u64 = 1 << 22;
 
 /// The most runs in one read.
 pub const MAX_RUNS: usize = 1 << 10;
+
+/// The byte with which protobuf starts the field `ReadResponse.chunk`. Both ends frame that message
+/// by hand, to spare a copy.
+pub const CHUNK_KEY: u8 = 2 << 3 | 2;

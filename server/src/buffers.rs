@@ -5,9 +5,10 @@
 use std::{
     collections::HashMap,
     io,
+    ops::Range,
     sync::{
         Arc, Mutex, Weak,
-        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
+        atomic::{AtomicU64, Ordering::Relaxed},
     },
     time::{Duration, Instant},
 };
@@ -16,7 +17,7 @@ use bytes::Bytes;
 use shardfeed_proto::channel::{Filled, Made};
 use shardfeed_sys::{channel::Channel, fork, shared::SharedMemory};
 
-use crate::{ids::WorkerId, scheduler::Parcel};
+use crate::{ids::WorkerId, pages::Pages, scheduler::Parcel};
 
 /// Less than this is copied out, and its buffer reused at once.
 const COPY_BELOW: usize = 256 << 10;
@@ -34,26 +35,33 @@ const SPARE_LIFETIME: Duration = Duration::from_secs(10);
 pub struct Batches {
     /// Tells this from an earlier making of the same batches.
     pub serial: u64,
-    pub data: Bytes,
     pub index: Vec<Made>,
+    data: Bytes,
+    /// Those that `data` lies in, if it goes to a connection from there.
+    pages: Option<Arc<Pages>>,
+}
+
+impl Batches {
+    pub fn bytes(&self, range: Range<usize>) -> Bytes {
+        match &self.pages {
+            Some(pages) => pages.excerpt(range),
+            None => self.data.slice(range),
+        }
+    }
 }
 
 #[derive(Debug)]
 struct Buffer {
     worker: WorkerId,
     id: u64,
-    memory: SharedMemory,
-    /// A fork may have given another process a view of it, so it must stay as it is.
-    frozen: AtomicBool,
+    pages: Arc<Pages>,
     /// How much of it has ever been written, and so takes up memory.
     resident: AtomicU64,
 }
 
 impl Drop for Buffer {
     fn drop(&mut self) {
-        if !*self.frozen.get_mut() {
-            self.memory.release();
-        }
+        self.pages.give_up();
     }
 }
 
@@ -90,14 +98,14 @@ struct Loan {
 
 impl AsRef<[u8]> for Loan {
     fn as_ref(&self) -> &[u8] {
-        &self.buffer.memory.bytes()[..self.size]
+        &self.buffer.pages.memory.bytes()[..self.size]
     }
 }
 
 impl Drop for Loan {
     fn drop(&mut self) {
         if self.forks.is_some_and(|before| before != fork::count()) {
-            self.buffer.frozen.store(true, Relaxed);
+            self.buffer.pages.frozen.store(true, Relaxed);
         } else if let Some(spares) = self.spares.upgrade() {
             spares.put(self.buffer.clone());
         }
@@ -124,8 +132,9 @@ impl Buffers {
         let mut spares = self.spares.0.lock().unwrap();
         let suits = |buffer: &Buffer| {
             buffer.worker == self.worker
-                && buffer.memory.size() as u64 >= bytes
+                && buffer.pages.memory.size() as u64 >= bytes
                 && buffer.resident.load(Relaxed) <= (2 * bytes).max(COPY_BELOW as u64)
+                && buffer.pages.are_unread()
         };
         let index = spares.iter().rposition(|(buffer, _)| suits(buffer))?;
         Some(self.offered.insert(spares.remove(index).0).id)
@@ -157,8 +166,7 @@ impl Buffers {
             let buffer = Arc::new(Buffer {
                 worker: self.worker,
                 id,
-                memory,
-                frozen: false.into(),
+                pages: Pages::new(memory),
                 resident: 0.into(),
             });
             self.known.insert(id, Arc::downgrade(&buffer));
@@ -168,7 +176,7 @@ impl Buffers {
             offered.ok_or_else(|| io::Error::other("it wrote into a buffer that is in use"))?
         };
         let end = index.iter().map(|made| made.offset.saturating_add(made.size)).max();
-        let Some(content) = end.filter(|&end| end <= buffer.memory.size() as u64) else {
+        let Some(content) = end.filter(|&end| end <= buffer.pages.memory.size() as u64) else {
             return Err(io::Error::other("its batches are not within their buffer"));
         };
         let resident = buffer.resident.fetch_max(content, Relaxed).max(content);
@@ -178,10 +186,10 @@ impl Buffers {
             spares: Arc::downgrade(&self.spares),
             forks: self.private.then(fork::count),
         };
-        let (data, bytes) = if loan.size < COPY_BELOW || self.known.len() > MAX_BUFFERS {
-            (Bytes::copy_from_slice(loan.as_ref()), content)
+        let (pages, data, bytes) = if loan.size < COPY_BELOW || self.known.len() > MAX_BUFFERS {
+            (None, Bytes::copy_from_slice(loan.as_ref()), content)
         } else {
-            (Bytes::from_owner(loan), resident)
+            ((!self.private).then(|| loan.buffer.pages.clone()), Bytes::from_owner(loan), resident)
         };
         let states = index.iter().flat_map(|made| &made.checkpoint).map(|point| point.state.len());
         let overhead = PARCEL_OVERHEAD + (size_of_val(&index[..]) + states.sum::<usize>()) as u64;
@@ -189,7 +197,7 @@ impl Buffers {
             batches: index.len() as u64,
             content: content + overhead,
             bytes: bytes + overhead,
-            payload: Batches { serial: SERIALS.fetch_add(1, Relaxed), data, index },
+            payload: Batches { serial: SERIALS.fetch_add(1, Relaxed), index, data, pages },
         })
     }
 }

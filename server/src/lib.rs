@@ -15,6 +15,7 @@ pub mod keeper;
 mod lane;
 mod meter;
 mod order;
+mod pages;
 mod plan;
 mod pool;
 mod positions;

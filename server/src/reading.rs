@@ -182,17 +182,21 @@ impl Reading {
 
     fn data(&mut self, state: &mut State, chunk: u64, now: Instant) -> Option<Kind> {
         let reader = state.readers.get_mut(&self.id)?;
-        let (index, made, identity, data) = match state.scheduler.next(self.id, now) {
+        let (index, made, payload) = match state.scheduler.next(self.id, now) {
             Next::Wait => return None,
             Next::End => return Some(Kind::End(End { batches: reader.sent })),
             Next::Failed(failure) => return Some(Kind::Failure(failure)),
-            Next::Batch { number, offset, payload } => (
-                number,
-                payload.index[offset as usize].clone(),
-                (payload.serial, number),
-                payload.data.clone(),
-            ),
+            Next::Batch { number, offset, payload } => {
+                (number, payload.index[offset as usize].clone(), payload)
+            }
         };
+        // A batch that was dropped and made again starts over. Its bytes should be the same, but
+        // if the dataset hides randomness from us, half of each would be silently wrong.
+        let identity = (payload.serial, index);
+        let start = self.partial.filter(|(of, _)| *of == identity).map_or(0, |(_, sent)| sent);
+        let end = made.size.min(start.saturating_add(chunk));
+        let data = payload.bytes((made.offset + start) as usize..(made.offset + end) as usize);
+
         for failure in state.scheduler.take_skipped(self.id, index) {
             reader
                 .notices
@@ -202,15 +206,8 @@ impl Reading {
             return Some(skipped);
         }
 
-        // A batch that was dropped and made again starts over. Its bytes should be the same, but
-        // if the dataset hides randomness from us, half of each would be silently wrong.
-        let start =
-            self.partial.take().filter(|(of, _)| *of == identity).map_or(0, |(_, sent)| sent);
-        let end = made.size.min(start.saturating_add(chunk));
-        let data = data.slice((made.offset + start) as usize..(made.offset + end) as usize);
-        if end < made.size {
-            self.partial = Some((identity, end));
-        } else {
+        self.partial = (end < made.size).then_some((identity, end));
+        if self.partial.is_none() {
             state.scheduler.advance(self.id, now);
             let dataset = &mut state.datasets[reader.pool.0];
             dataset.samples.add(made.samples as f64, now);

@@ -13,16 +13,15 @@ use std::{
 
 use bytes::{Buf, Bytes};
 use hyper::body::{Body, Frame};
-use shardfeed_proto::v1::{
-    ReadRequest, ReadResponse, feed_service_client::FeedServiceClient, read_response::Kind,
+use shardfeed_proto::{
+    CHUNK_KEY,
+    v1::{ReadRequest, ReadResponse, feed_service_client::FeedServiceClient, read_response::Kind},
 };
 use tonic::{Request, Status, Streaming, transport::Channel};
 use tower::ServiceExt;
 
 /// Before each message, gRPC has a flag for compression and the length.
 const PREFIX: usize = 5;
-/// How protobuf starts the field `ReadResponse.chunk`.
-const CHUNK_KEY: u8 = 2 << 3 | 2;
 const EMPTY_CHUNK: &[u8] = &[0, 0, 0, 0, 2, CHUNK_KEY, 0];
 
 pub struct Responses {

@@ -1,31 +1,26 @@
 //! `shardfeed.v1.FeedService`.
 
-use std::{
-    pin::Pin,
-    sync::Arc,
-    task::{Context, Poll, ready},
-};
+use std::sync::Arc;
 
 use bytesize::ByteSize;
 use shardfeed_proto::v1::{
-    DescribeRequest, DescribeResponse, Failure, ReadRequest, ReadResponse, StatusRequest,
-    StatusResponse, feed_service_server::FeedService, read_response::Kind,
+    DescribeRequest, DescribeResponse, ReadRequest, ReadResponse, StatusRequest, StatusResponse,
+    feed_service_server::FeedService,
 };
-use tokio_stream::Stream;
 use tonic::{Request, Response, Status};
 
-use super::connections::Peer;
-use crate::{Coordinator, Read, Refusal};
-
-/// Large enough that framing costs little, and small enough to stay in the processor's cache on its
-/// way through the encoder and the decoder.
-const CHUNK: u64 = 256 << 10;
+use super::{
+    connections::Peer,
+    responses::{Calls, Carried, Stage},
+};
+use crate::{Coordinator, Refusal};
 
 pub struct Feed {
     pub coordinator: Coordinator,
     pub max_batch_size: u64,
     /// The bytes that the server may use.
     pub memory: u64,
+    pub calls: Calls,
 }
 
 impl Feed {
@@ -62,7 +57,7 @@ impl From<Refusal> for Status {
 
 #[tonic::async_trait]
 impl FeedService for Feed {
-    type ReadStream = Responses;
+    type ReadStream = tokio_stream::Empty<Result<ReadResponse, Status>>;
 
     async fn describe(
         &self,
@@ -71,46 +66,23 @@ impl FeedService for Feed {
         Ok(Response::new(self.coordinator.describe(request.get_ref())?))
     }
 
-    async fn read(&self, request: Request<ReadRequest>) -> Result<Response<Responses>, Status> {
+    async fn read(
+        &self,
+        request: Request<ReadRequest>,
+    ) -> Result<Response<Self::ReadStream>, Status> {
         self.check_size(request.get_ref())?;
         let peer = request.extensions().get::<Arc<Peer>>().map_or("", |peer| &peer.label);
-        Ok(Response::new(match self.coordinator.read(request.get_ref(), peer).await {
-            Ok(reading) => Responses::Open(reading),
-            Err(Refusal::Failed(failure)) => Responses::Report(failure),
+        let stage = match self.coordinator.read(request.get_ref(), peer).await {
+            Ok(reading) => Stage::Open(reading),
+            Err(Refusal::Failed(failure)) => Stage::Report(failure),
             Err(refusal) => return Err(refusal.into()),
-        }))
+        };
+        let mut response = Response::new(tokio_stream::empty());
+        response.extensions_mut().insert(Carried::new(stage, self.calls.clone()));
+        Ok(response)
     }
 
     async fn status(&self, _: Request<StatusRequest>) -> Result<Response<StatusResponse>, Status> {
         Ok(Response::new(self.coordinator.status()))
-    }
-}
-
-/// A failure goes out twice: whole as a message, and then shortened as the status.
-pub enum Responses {
-    Open(Box<dyn Read>),
-    Report(Box<Failure>),
-    Status(Status),
-    Done,
-}
-
-impl Stream for Responses {
-    type Item = Result<ReadResponse, Status>;
-
-    fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
-        let response = match &mut *self {
-            Self::Open(reading) => {
-                ready!(reading.poll(cx, CHUNK)).map_err(|e| Refusal::from(e).into())
-            }
-            Self::Report(failure) => Ok(Kind::Failure(failure.clone())),
-            Self::Status(status) => Err(status.clone()),
-            Self::Done => return Poll::Ready(None),
-        };
-        match &response {
-            Ok(Kind::Failure(failure)) => *self = Self::Status((**failure).clone().into()),
-            Ok(Kind::End(_)) | Err(_) => *self = Self::Done,
-            Ok(_) => {}
-        }
-        Poll::Ready(Some(response.map(|kind| ReadResponse { kind: Some(kind) })))
     }
 }

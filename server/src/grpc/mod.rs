@@ -6,6 +6,7 @@ pub(crate) mod connections;
 mod feed;
 pub(crate) mod health;
 mod listener;
+mod responses;
 mod rotating;
 mod tls;
 
@@ -40,6 +41,9 @@ const PING_INTERVAL: Duration = Duration::from_secs(10);
 const PING_TIMEOUT: Duration = Duration::from_secs(20);
 const MAX_REQUEST: usize = 64 << 10;
 const MAX_HEADERS: u32 = 16 << 10;
+/// A call is asked for more only while less than this waits for the socket, whose own buffer keeps
+/// the line busy.
+const SEND_BUFFER: usize = 16 << 10;
 
 /// Who may call, and for how much.
 #[derive(Clone, Debug)]
@@ -98,7 +102,8 @@ pub async fn serve(
     };
     let built_in = "the descriptors are built in";
     let (max_batch_size, memory) = (guard.max_batch_size, memory_allowed().unwrap_or(u64::MAX));
-    let feed = feed::Feed { coordinator: coordinator.clone(), max_batch_size, memory };
+    let calls = responses::Calls::default();
+    let feed = feed::Feed { coordinator: coordinator.clone(), max_batch_size, memory, calls };
     let routes = Routes::new(FeedServiceServer::new(feed).max_decoding_message_size(MAX_REQUEST))
         .add_service(health.max_decoding_message_size(MAX_REQUEST))
         .add_service(
@@ -138,11 +143,13 @@ impl Server {
         let service = ServiceBuilder::new()
             .layer_fn(|inner| Authentication { inner, tokens: tokens.clone(), peer: peer.clone() })
             .layer_fn(|inner| CallLimit::new(inner, calls.clone(), peer.clone()))
+            .map_response(responses::Carried::unload)
             .service(self.routes.clone());
         let connection = http2::Builder::new(TokioExecutor::new())
             .timer(TokioTimer::new())
             .keep_alive_interval(PING_INTERVAL)
             .keep_alive_timeout(PING_TIMEOUT)
+            .max_send_buf_size(SEND_BUFFER)
             .max_header_list_size(MAX_HEADERS)
             // Above the layer's limit, so that a client is refused and does not silently queue.
             .max_concurrent_streams(2 * call_limit::PER_CONNECTION as u32)
