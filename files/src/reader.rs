@@ -50,10 +50,8 @@ struct Run {
     block: usize,
     /// In the file.
     rows: Range<u64>,
-    /// The first of the samples, its offset in the batch, and how many runs come before it there.
-    sample: u64,
+    /// That of its first sample in the batch.
     offset: usize,
-    number: usize,
 }
 
 impl Run {
@@ -69,20 +67,24 @@ impl Index {
         (block, (sample - self.blocks[block].first) as usize)
     }
 
+    /// In the order of the files.
     fn runs(&self, samples: &[u64]) -> Vec<Run> {
-        let mut runs = Vec::<Run>::with_capacity(samples.len());
-        for (offset, &sample) in samples.iter().enumerate() {
-            let continues = |run: &&mut Run| {
-                run.sample + run.len() as u64 == sample
-                    && run.rows.end < self.blocks[run.block].cut.range.end
-            };
-            if let Some(run) = runs.last_mut().filter(continues) {
-                run.rows.end += 1;
-                continue;
+        let mut sorted: Vec<_> = samples.iter().copied().zip(0..).collect();
+        sorted.sort_unstable_by_key(|&(sample, _)| sample);
+        let (mut runs, mut block, mut end) = (Vec::<Run>::with_capacity(samples.len()), 0, 0);
+        for (sample, offset) in sorted {
+            if sample >= end {
+                block = self.locate(sample).0;
+                end = self.blocks[block].first + self.blocks[block].rows();
             }
-            let (block, row) = self.locate(sample);
-            let row = self.blocks[block].cut.range.start + row as u64;
-            runs.push(Run { block, rows: row..row + 1, sample, offset, number: runs.len() });
+            let row = self.blocks[block].cut.range.end - (end - sample);
+            let continues = |run: &&mut Run| {
+                (run.block, run.rows.end, run.offset + run.len()) == (block, row, offset)
+            };
+            match runs.last_mut().filter(continues) {
+                Some(run) => run.rows.end += 1,
+                None => runs.push(Run { block, rows: row..row + 1, offset }),
+            }
         }
         runs
     }
@@ -211,20 +213,22 @@ impl Reader {
     ) -> Result<(), Misread> {
         let index = self.index.clone();
         let (fields, runs): (Vec<_>, _) = (index.direct_fields().collect(), index.runs(samples));
-        // For each field, and within that for each run.
+        // For each field, and within that for each run, at the run's offset.
+        let (count, mut lengths) = (samples.len(), vec![0; samples.len()]);
+        runs.iter().for_each(|run| lengths[run.offset] = run.len());
         let (mut targets, mut rest, mut end) = (Vec::new(), payload, 0);
         for ((_, number), span) in fields.iter().zip(spans) {
             let mut take = |size| rest.split_off_mut(..size).expect("it was planned");
             take(span.offset as usize - end);
             let size = number.bytes();
-            targets.extend(runs.iter().map(|run| take(run.len() * size)));
+            targets.extend(lengths.iter().map(|length| take(length * size)));
             end = span.range().end;
         }
-        let (count, mut plain) = (runs.len(), Vec::new());
+        let mut plain = Vec::new();
         self.each_block(runs, mappings, about_to, |contents, object, runs| {
             for (guess, &(name, number)) in fields.iter().enumerate() {
                 for run in runs {
-                    let target = mem::take(&mut targets[guess * count + run.number]);
+                    let target = mem::take(&mut targets[guess * count + run.offset]);
                     let rows = run.rows.clone();
                     contents.read(object, (name, guess), rows, number.dtype, target, &mut plain)?;
                 }
@@ -251,16 +255,15 @@ impl Reader {
         Ok((column.finish().pieces().concat(), places))
     }
 
-    /// Goes through runs in the order of the files: one by one or, with `mappings`, block by block.
+    /// Goes through runs one by one or, with `mappings`, block by block.
     fn each_block(
         &mut self,
-        mut runs: Vec<Run>,
+        runs: Vec<Run>,
         mut mappings: Option<&mut Mappings>,
         about_to: &dyn Fn(usize),
         mut read: impl FnMut(&tensors::Contents, &Object, &[Run]) -> Result<()>,
     ) -> Result<(), Misread> {
         let index = self.index.clone();
-        runs.sort_unstable_by_key(|run| run.sample);
         let file_of = |run: &Run| index.blocks[run.block].file;
         for runs in runs.chunk_by(|a, b| file_of(a) == file_of(b)) {
             let (file, mut offset) = (file_of(&runs[0]), runs[0].offset);

@@ -3,6 +3,8 @@
 //! This is version 1 of a stored format: saved states refer to it, and the golden vectors below
 //! pin it. A change needs a new version beside this one.
 
+use std::ops::Range;
+
 use shardfeed_proto::mix::{mix, scramble};
 
 const ROUNDS: usize = 8;
@@ -31,21 +33,28 @@ impl Order {
         Self { length, key, round_keys: shuffle.then(|| std::array::from_fn(round_key)) }
     }
 
-    /// The sample at `position`. Past the end, the order starts over. The length must not be 0.
-    pub fn sample(&self, position: u64) -> u64 {
-        let mut value = position % self.length;
+    /// The samples at these positions. Past the end, the order starts over. The length must not be 0.
+    pub fn samples(&self, positions: Range<u64>) -> Vec<u64> {
+        let mut values: Vec<_> = positions.map(|position| position % self.length).collect();
         let Some(round_keys) = &self.round_keys else {
-            return value;
+            return values;
         };
         // The network permutes all numbers of this many bits. Following a number's cycle until it
-        // is in range again permutes those in range, in under two steps on average.
+        // is in range again permutes those in range, in under two steps on average. All numbers take
+        // each step together, which lets the processor work on several at a time.
         let bits = (u64::BITS - (self.length - 1).leading_zeros()).max(MIN_BITS);
-        loop {
-            value = feistel(value, bits, round_keys);
-            if value < self.length {
-                return value;
+        let mut walking: Vec<_> = (0..values.len()).collect();
+        while !walking.is_empty() {
+            let mut left = 0;
+            for turn in 0..walking.len() {
+                let index = walking[turn];
+                values[index] = feistel(values[index], bits, round_keys);
+                walking[left] = index;
+                left += usize::from(values[index] >= self.length);
             }
+            walking.truncate(left);
         }
+        values
     }
 
     /// An order of its own for one of several things that an epoch shuffles.
@@ -93,8 +102,7 @@ mod tests {
     use super::*;
 
     fn shuffled(length: u64, seed: u64, epoch: u64) -> Vec<u64> {
-        let order = Order::new(length, seed, epoch, true);
-        (0..length).map(|position| order.sample(position)).collect()
+        Order::new(length, seed, epoch, true).samples(0..length)
     }
 
     proptest! {
@@ -118,7 +126,7 @@ mod tests {
             let length = (length | 1 << 63) >> (64 - bits);
             let first = first % (length - 1000);
             let order = Order::new(length, seed, 0, true);
-            let samples: HashSet<_> = (first..first + 1000).map(|p| order.sample(p)).collect();
+            let samples: HashSet<_> = order.samples(first..first + 1000).into_iter().collect();
             prop_assert_eq!(samples.len(), 1000);
             prop_assert!(samples.iter().all(|&sample| sample < length));
         }
@@ -157,7 +165,7 @@ mod tests {
             vectors += &format!("seed {seed}, epoch {epoch}: seeds {seeds:?}\n");
             for length in lengths {
                 let order = Order::new(length, seed, epoch, true);
-                let samples: Vec<_> = (0..length.min(10)).map(|p| order.sample(p)).collect();
+                let samples = order.samples(0..length.min(10));
                 vectors += &format!("  {length}: {samples:?}\n");
             }
         }

@@ -81,7 +81,7 @@ impl Positions {
         let Range { start, end } = self.of(batch);
         let samples = match &self.windows {
             Some(windows) => windows.samples(start, end - start),
-            None => (start..end).map(|position| order.sample(position)).collect(),
+            None => order.samples(start..end),
         };
         Task { seed: order.batch_seed(start), samples, ..Task::default() }
     }

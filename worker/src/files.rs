@@ -47,7 +47,8 @@ impl Files {
             }
         })?;
         index.verdict()?;
-        let shared = (!index.is_direct()).then(|| SharedBlocks::new(File::from(memory)));
+        let shared =
+            (!index.is_direct()).then(|| SharedBlocks::new(File::from(memory), index.blocks.len()));
         let index = Rc::new(index);
         Ok(Self { reader: Reader::new(index.clone()), index, shared })
     }

@@ -11,17 +11,18 @@ use crate::Progress;
 
 pub(crate) struct SharedBlocks {
     memory: Prefix,
-    /// The blocks that stay where they are until this shard is done.
-    places: HashMap<usize, Range<usize>>,
+    /// Where each block is, if it stays there until this shard is done, and which blocks those are.
+    places: Vec<Range<usize>>,
+    placed: Vec<usize>,
 }
 
 impl SharedBlocks {
-    pub fn new(memory: File) -> Self {
-        Self { memory: Prefix::new(memory), places: HashMap::new() }
+    pub fn new(memory: File, blocks: usize) -> Self {
+        Self { memory: Prefix::new(memory), places: vec![0..0; blocks], placed: Vec::new() }
     }
 
     pub fn forget(&mut self) {
-        self.places.clear();
+        self.placed.drain(..).for_each(|block| self.places[block] = 0..0);
     }
 
     /// The rows at these places, each of which is a block and a row in it.
@@ -32,7 +33,7 @@ impl SharedBlocks {
         progress: Progress<'_>,
     ) -> io::Result<Result<Vec<Row<'_>>, Misread>> {
         let mut missing = HashMap::new();
-        let absent = located.iter().enumerate().filter(|(_, (b, _))| !self.places.contains_key(b));
+        let absent = located.iter().enumerate().filter(|(_, (b, _))| self.places[*b].is_empty());
         absent.rev().for_each(|(offset, &(block, _))| _ = missing.insert(block as u32, offset));
         if !missing.is_empty()
             && let Some(misread) = self.obtain(&missing, reader, progress)?
@@ -40,7 +41,10 @@ impl SharedBlocks {
             return Ok(Err(misread));
         }
         let bytes = self.memory.bytes();
-        let row = |&(block, index)| Row { block: &bytes[self.places[&block].clone()], index };
+        let row = |&(block, index): &(usize, usize)| Row {
+            block: &bytes[self.places[block].clone()],
+            index,
+        };
         Ok(Ok(located.iter().map(row).collect()))
     }
 
@@ -78,7 +82,8 @@ impl SharedBlocks {
                         blocks.into_iter().zip(offsets.into_iter().zip(sizes))
                     {
                         self.memory.reach((start + size) as usize)?;
-                        self.places.insert(block as usize, start as usize..(start + size) as usize);
+                        self.places[block as usize] = start as usize..(start + size) as usize;
+                        self.placed.push(block as usize);
                     }
                     return Ok(None);
                 }

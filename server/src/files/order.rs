@@ -28,7 +28,8 @@ impl Windows {
     pub(super) fn new(blocks: Arc<Blocks>, order: &Order) -> Self {
         let (listed, count) = (&blocks.listed, blocks.listed.block_rows.len());
         let sequence = order.of_part(0, count as u64);
-        let block_at: Vec<_> = (0..count as u64).map(|turn| sequence.sample(turn) as u32).collect();
+        let block_at: Vec<_> =
+            sequence.samples(0..count as u64).into_iter().map(|block| block as u32).collect();
         let mut turn_of = vec![0; count];
         block_at.iter().zip(0..).for_each(|(&block, turn)| turn_of[block as usize] = turn);
         let in_turn = |of: &[u64]| running_sums(block_at.iter().map(|&block| of[block as usize]));
@@ -78,8 +79,9 @@ impl Windows {
             let (turns, span) = (self.turns(window), self.positions(window));
             let rows = self.order.of_part(1 + window as u64, span.end - span.start);
             let starts = &self.starts[turns.start as usize..turns.end as usize];
-            samples.extend((position..span.end.min(position + left)).map(|position| {
-                let row = span.start + rows.sample(position - span.start);
+            let within = position - span.start..span.end.min(position + left) - span.start;
+            samples.extend(rows.samples(within).into_iter().map(|row| {
+                let row = span.start + row;
                 let index = starts.partition_point(|&start| start <= row) - 1;
                 let block = self.block_at[turns.start as usize + index];
                 self.blocks.firsts[block as usize] + row - starts[index]
