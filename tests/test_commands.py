@@ -152,6 +152,7 @@ def test_a_bad_command_line_names_the_cause(arguments, text):
 @pytest.mark.parametrize(
     ("content", "text"),
     [
+        (b"max_calls = 0", "not a whole number of at least 1"),
         (b"bufer = 1", 'did you mean "buffer"'),
         (b"[dataset.a]", 'did you mean "datasets"'),
         (b"[datasets.a]\nsample-timeout = 1", 'did you mean "sample_timeout"'),

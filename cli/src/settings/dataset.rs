@@ -11,7 +11,7 @@ use shardfeed_server::{DatasetConfig, DatasetOptions, Template};
 use super::{
     FileSettings,
     source::{MAX_NAME, PythonName, Source, is_name},
-    units::{Size, Timeout, parsed},
+    units::{Size, Timeout, count, parsed, positive},
 };
 
 use crate::Host;
@@ -34,8 +34,8 @@ pub struct DatasetSettings {
     pub source: Option<String>,
 
     /// Worker processes [default: the CPUs allowed to this process]
-    #[arg(long, env = "SHARDFEED_WORKERS", value_name = "N")]
-    #[serde(deserialize_with = "parsed")]
+    #[arg(long, env = "SHARDFEED_WORKERS", value_name = "N", value_parser = positive::<NonZero<usize>>)]
+    #[serde(deserialize_with = "count")]
     workers: Option<NonZero<usize>>,
 
     /// Further tries of a sample whose worker died [default: 2]
@@ -75,8 +75,8 @@ pub struct DatasetSettings {
 
     /// Processes among which an iterable dataset is split [default: 8 if it splits itself by
     /// get_worker_info, else 1]
-    #[arg(long, env = "SHARDFEED_LANES", value_name = "N")]
-    #[serde(deserialize_with = "parsed")]
+    #[arg(long, env = "SHARDFEED_LANES", value_name = "N", value_parser = positive::<NonZero<u32>>)]
+    #[serde(deserialize_with = "count")]
     lanes: Option<NonZero<u32>>,
     /// Read apart, since serde's `flatten` would lose the line of an error.
     #[command(flatten)]

@@ -7,7 +7,7 @@ use serde::{Deserialize, de::DeserializeOwned};
 use shardfeed_files::{BadFiles, Format, Options, Rows};
 use shardfeed_proto::DType;
 
-use super::units::{Size, parsed, strings};
+use super::units::{Size, count, parsed, positive, strings};
 
 #[derive(Args, Clone, Debug, Default, Deserialize, PartialEq)]
 #[command(next_help_heading = "File options")]
@@ -35,12 +35,12 @@ pub struct FileSettings {
     #[serde(deserialize_with = "parsed")]
     header_bytes: Option<u64>,
     /// Tokens in each window of a raw token file
-    #[arg(long, env = "SHARDFEED_SEQ_LEN", value_name = "N")]
-    #[serde(deserialize_with = "parsed")]
+    #[arg(long, env = "SHARDFEED_SEQ_LEN", value_name = "N", value_parser = positive::<NonZero<u64>>)]
+    #[serde(deserialize_with = "count")]
     seq_len: Option<NonZero<u64>>,
     /// Tokens from the start of one window to the next [default: seq_len]
-    #[arg(long, env = "SHARDFEED_STRIDE", value_name = "N")]
-    #[serde(deserialize_with = "parsed")]
+    #[arg(long, env = "SHARDFEED_STRIDE", value_name = "N", value_parser = positive::<NonZero<u64>>)]
+    #[serde(deserialize_with = "count")]
     stride: Option<NonZero<u64>>,
     /// The type to deliver, such as int64
     #[arg(long, env = "SHARDFEED_CAST", value_name = "TYPE")]

@@ -12,7 +12,7 @@ use serde::Deserialize;
 use shardfeed_proto::{DEFAULT_ADDRESS, MAX_BATCH_SIZE};
 use shardfeed_server::grpc::{Address, Policy, TlsFiles};
 
-use super::units::{Size, Time, parsed, strings};
+use super::units::{Size, Time, count, parsed, positive, strings};
 use crate::log::LogFormat;
 
 #[derive(Args, Debug, Default, Deserialize)]
@@ -49,13 +49,13 @@ pub struct ServerSettings {
     insecure: Option<bool>,
 
     /// The most calls that may be open at a time [default: 8192]
-    #[arg(long, env = "SHARDFEED_MAX_CALLS", value_name = "N")]
-    #[serde(deserialize_with = "parsed")]
+    #[arg(long, env = "SHARDFEED_MAX_CALLS", value_name = "N", value_parser = positive::<NonZero<u32>>)]
+    #[serde(deserialize_with = "count")]
     max_calls: Option<NonZero<u32>>,
 
     /// The most samples in a batch [default: 4194304]
-    #[arg(long, env = "SHARDFEED_MAX_BATCH_SIZE", value_name = "N")]
-    #[serde(deserialize_with = "parsed")]
+    #[arg(long, env = "SHARDFEED_MAX_BATCH_SIZE", value_name = "N", value_parser = positive::<NonZero<u64>>)]
+    #[serde(deserialize_with = "count")]
     max_batch_size: Option<NonZero<u64>>,
 
     /// Memory for finished batches, over all trainers [default: a quarter of the memory allowed]

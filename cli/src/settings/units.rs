@@ -1,6 +1,11 @@
-//! Times and sizes, as people write them in flags and in files.
+//! Times, sizes and counts, as people write them in flags and in files.
 
-use std::{fmt, str::FromStr, time::Duration};
+use std::{
+    fmt,
+    num::{IntErrorKind, ParseIntError},
+    str::FromStr,
+    time::Duration,
+};
 
 use bytesize::ByteSize;
 use serde::{Deserialize, Deserializer, de};
@@ -62,6 +67,14 @@ impl FromStr for Size {
     }
 }
 
+/// A whole number of a type that has no zero.
+pub fn positive<T: FromStr<Err = ParseIntError>>(text: &str) -> Result<T, String> {
+    text.parse().map_err(|error: ParseIntError| match error.kind() {
+        IntErrorKind::PosOverflow => format!("{text} is too large"),
+        _ => format!("{text:?} is not a whole number of at least 1"),
+    })
+}
+
 /// In a file, a value is the text that a flag would take, or a bare number.
 struct Scalar;
 
@@ -94,6 +107,13 @@ where
     T: FromStr<Err: fmt::Display>,
 {
     from.deserialize_any(Scalar)?.parse().map(Some).map_err(de::Error::custom)
+}
+
+pub fn count<'de, D: Deserializer<'de>, T>(from: D) -> Result<Option<T>, D::Error>
+where
+    T: FromStr<Err = ParseIntError>,
+{
+    positive(&from.deserialize_any(Scalar)?).map(Some).map_err(de::Error::custom)
 }
 
 /// One string, or a list of them.
