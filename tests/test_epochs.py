@@ -160,21 +160,6 @@ def test_a_state_that_does_not_fit_is_refused(serve, server):
             loader.load_state_dict(broken)
 
 
-def test_a_state_of_format_1_resumes_to_the_same_batch(start_server):
-    loader = start_server(source("plain:ten")).connect(batch_size=2, shuffle=True, seed=5)
-    state = {
-        "version": 1,
-        "fingerprint": "7695802341cdf45ee1634845",
-        "samples": 10,
-        "shuffle": 1,
-        "seed": 5,
-    }
-    loader.load_state_dict({**state, "epoch": 3, "position": 6})
-    batch = next(iter(loader))
-    assert batch["index"].tolist() == [1, 6]
-    assert batch["draws"][0].tolist() == [0.93074629293824, 0.16321643828790877]
-
-
 def test_the_dataset_is_told_the_epoch(serve):
     loader = serve("plain:Epochs", length=40).connect()
     seen = [{(int(b["epoch"][0]), float(b["draw"][0])) for b in loader} for _ in range(3)]

@@ -155,6 +155,23 @@ def test_a_file_that_a_worker_has_read_before_is_checked_again(start_server, tmp
         list(server.connect(batch_size=4))
 
 
+@pytest.mark.parametrize("options", [{}, {"cast": "int64"}, {"transform": "python:copy:copy"}])
+def test_a_mapped_file_that_is_cut_short_is_an_error_and_no_death(tmp_path, options):
+    np.save(path := tmp_path / "a.npy", rows := np.arange(1 << 16, dtype="int32").reshape(-1, 16))
+    options = {"batch_size": 500, "shuffle": True, "workers": 1, "output": "numpy", **options}
+    with shardfeed.load(str(path), **options) as loader:
+        got = np.concatenate(list(loader))
+        assert np.array_equal(got[got[:, 0].argsort()], rows)
+        (worker,) = loader.workers
+        mapped = str(path) in Path(f"/proc/{worker.pid}/maps").read_text()
+        assert mapped == ("transform" not in options)
+
+        os.truncate(path, 200)
+        with pytest.raises(shardfeed.SampleError, match=r"a\.npy.*has changed"):
+            list(loader)
+        assert (loader.failures, loader.workers[0].pid) == ([], worker.pid)
+
+
 def sparse(path, start, size, end=b""):
     with open(path, "wb") as file:
         file.write(start)

@@ -344,3 +344,25 @@ def test_lists_of_numbers_equal_pyarrows_however_the_pages_are_cut(tmp_path, ver
     with shardfeed.load(tmp_path, batch_size=None, output="numpy", workers=1) as loader:
         got = [{name: np.asarray(value).tolist() for name, value in row.items()} for row in loader]
     assert got == table.to_pylist()
+
+
+@pytest.mark.parametrize("dtype", ["int32", "float64"])
+def test_lists_of_numbers_equal_pyarrows_in_any_encoding(tmp_path, dtype):
+    chance, size = np.random.default_rng(0), 1 << 18
+    columns = {f"{bits} bits": chance.integers(0, 1 << bits, size) for bits in (0, 1, 7, 12, 17)}
+    columns["runs"] = np.repeat(columns["12 bits"][:512], chance.integers(1, 5000, 512))[:size]
+    columns["outgrown"] = columns["other"] = chance.permutation(size)
+    lists = pa.FixedSizeListArray.from_arrays
+    table = pa.table({name: lists(values.astype(dtype), 256) for name, values in columns.items()})
+    leaves = [f"{name}.list.element" for name in columns]
+    other = "DELTA_BINARY_PACKED" if dtype == "int32" else "BYTE_STREAM_SPLIT"
+    encodings = {"use_dictionary": leaves[:-1], "column_encoding": {leaves[-1]: other}}
+    pq.write_table(
+        table, path := tmp_path / "a.parquet", dictionary_pagesize_limit=950_000, **encodings
+    )
+    assert other in pq.read_metadata(path).row_group(0).column(len(leaves) - 1).encodings
+
+    with shardfeed.load(str(path), batch_size=1024, workers=1, output="numpy") as loader:
+        (batch,) = loader
+    for name, values in columns.items():
+        assert np.array_equal(batch[name].ravel(), values), name

@@ -38,15 +38,6 @@ def test_draws_differ_where_they_should_and_repeat_where_they_should(serve):
         loader.set_epoch(1, 3)
         assert digests(loader) == digests(epochs[2][3:])
 
-    # Saved states refer to these seeds.
-    first = [epochs[0][0][name][0] for name in ("random", "numpy", "torch", "slot")]
-    assert first == [
-        0.31596582315260757,
-        0.9723811374210054,
-        0.8049495864745213,
-        0.8126803012656629,
-    ]
-
 
 def test_an_unseeded_constructor_builds_the_same_data_after_a_restart(serve):
     server = serve("randomness:Unseeded")

@@ -47,7 +47,10 @@ def assert_same(got, expected):
         assert (type(got), got) == (type(expected), expected)
 
 
-def test_batches_equal_those_of_default_collate(server, subtests):
+@pytest.mark.parametrize("older_torch", [False, True])
+def test_batches_equal_those_of_default_collate(server, serve, older_torch, subtests):
+    if older_torch:
+        server = serve("kinds:of_an_older_torch", "--workers", 1)
     for step, (name, make) in enumerate(kinds.CASES.items()):
         with subtests.test(name):
             expected = default_collate([make(i) for i in range(4)])

@@ -38,6 +38,7 @@ CASES = {
     "scalar arrays": lambda i: (torch.tensor(i), np.array(i / 2)),
     "empty": lambda i: (torch.zeros(0), np.zeros((3, 0)), "", b"", [], {}),
     "strided": lambda i: (grid(i).T, grid(i)[:, ::2], grid(i).numpy().T, grid(i)[0].expand(4, 3)),
+    "offsets": lambda i: (grid(i)[1], grid(i)[1:, 1:], grid(i)[:, 1:2].T[:, :1], grid(i)[2:].T),
     "lazy views": lambda i: ((grid(i) * 1j).conj(), (grid(i)[0, :1] * 1j).conj().imag),
     "subclasses": lambda i: (torch.nn.Parameter(grid(i)).detach(), tv_tensors.Image(grid(i))),
     "large": lambda i: (torch.full((700, 1000), i), i),
@@ -74,3 +75,8 @@ class Kinds:
         endless = []
         endless.append(endless)
         return SINGLE if index == 4 * len(MAKERS) else endless
+
+
+def of_an_older_torch():
+    del torch.Tensor.__dlpack_c_exchange_api__
+    return Kinds()
