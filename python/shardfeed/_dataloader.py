@@ -116,6 +116,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
     @property
     def failures(self) -> list[WorkerDied]:
         """The deaths that its iterators have survived, oldest first."""
+        # Asking for the workers also fetches new deaths.
         _ = self.workers
         return list(self._failures)
 

@@ -172,7 +172,7 @@ class InProcess(Base):
 
 
 def _sample_error(key: Any, cause: Exception) -> SampleError:
-    name = type(cause).__name__
+    name = f"{type(cause).__module__}.{type(cause).__qualname__}".removeprefix("builtins.")
     error = SampleError(f"sample {key!r} raised {name}: {cause}")
     text = "".join(traceback.format_exception(cause))
     vars(error).update(sample=key, file=None, type=name, message=str(cause), traceback=text)

@@ -69,11 +69,11 @@ def connect(
         on_error: "skip" leaves out a sample that raises or keeps killing workers.
         max_skipped: How many samples one pass may leave out.
         output: The type of all arrays. By default "torch" if that is installed, else "numpy".
-        pin_memory: Whether to put tensors in pinned memory.
+        pin_memory: Whether to copy tensors to pinned memory. Without an accelerator it only warns.
         progress: Whether to show a progress bar.
         reconnect_timeout: Seconds without a reachable server before `Unavailable` is raised.
-        token: The server's token, or the `Path` of a file that holds it. By default
-            `SHARDFEED_TOKEN`, or the file that `SHARDFEED_TOKEN_FILE` names.
+        token: The server's token, or the `Path` of a file whose last line it is. By default the
+            file that `SHARDFEED_TOKEN_FILE` names, else `SHARDFEED_TOKEN`.
         tls_ca: Use TLS, trusting the authorities in this PEM file. By default `SHARDFEED_TLS_CA`.
         tls_cert: This client's certificate. By default `SHARDFEED_TLS_CERT`.
         tls_key: The key of that certificate. By default `SHARDFEED_TLS_KEY`.
@@ -111,9 +111,11 @@ def _connection(
     tls = {
         name: path or os.getenv(f"SHARDFEED_{name.upper()}") or None for name, path in given.items()
     }
-    if (tls["tls_cert"] or tls["tls_key"]) and not all(tls.values()):
-        raise ValueError("a client certificate needs all of tls_ca, tls_cert and tls_key")
     addresses = [address] if isinstance(address, str) else list(address)
+    # In a server's own environment the two variables are the server's, and its socket has no TLS.
+    over_tcp = not all(str(one).startswith("unix:") for one in addresses)
+    if over_tcp and (tls["tls_cert"] or tls["tls_key"]) and not all(tls.values()):
+        raise ValueError("a client certificate needs all of tls_ca, tls_cert and tls_key")
     return {"addresses": addresses, "reconnect_timeout": reconnect_timeout, **tls}
 
 
@@ -136,7 +138,9 @@ class Loader:
 
     batch_sampler = None
 
-    def __init__(self, native: _native.Loader, reading: Reading, service: Service | None) -> None:
+    def __init__(
+        self, native: _native.Loader, reading: Reading, service: Service | None, /
+    ) -> None:
         self._native = native
         self._reading = reading
         self._service = service
@@ -177,7 +181,7 @@ class Loader:
 
     @property
     def skipped(self) -> list[SampleError | WorkerDied]:
-        """The error of each sample that `on_error="skip"` has left out."""
+        """The error of each sample or bad file that was left out, listed once."""
         return self._native.skipped()
 
     def set_epoch(self, epoch: int, step: int | None = None) -> None:
@@ -189,7 +193,7 @@ class Loader:
         self._native.set_epoch(integer("epoch", epoch), steps)
 
     def state_dict(self) -> dict[str, Any]:
-        """The position after the batches handed over so far: small, and equal on all ranks."""
+        """The position after the batches handed over so far: small, JSON-safe, equal on all ranks."""
         state: dict[str, Any] = json.loads(self._native.state(*self._reading.ranks.resolve()))
         return state
 

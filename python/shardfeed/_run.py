@@ -31,6 +31,7 @@ def run(
     """Runs a command, and returns its exit status, or 128 + N for signal N.
 
     Nothing that the command starts outlives it, or this process, even if that is killed.
+    Ctrl-C is passed on, and raised once the command has ended.
 
     Args:
         command: A string for the shell, or a list of arguments, which no shell reads.
