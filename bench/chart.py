@@ -7,8 +7,8 @@ from html import escape
 
 from bench.result import TIMES, times
 
-WIDTH, TOP, ROW, BOTTOM = 820, 56, 22, 30
-PEER_COLUMN, LEFT, RIGHT = 184, 440, 760
+WIDTH, TOP, ROW, BOTTOM = 860, 56, 22, 30
+PEER_COLUMN, LEFT, RIGHT = 212, 468, 790
 TICKS = [step * 10.0**power for power in range(-3, 5) for step in (1, 2, 5)]
 # It has its own background, since an image sees the system's theme and not the page's.
 STYLE = """

@@ -36,7 +36,7 @@ class _Start:
             with shardfeed.connect(server.address, batch_size=BATCH_SIZE, shuffle=True) as loader:
                 batch = next(iter(loader))
                 end = time.perf_counter()
-                self.memory.values.append(proportional_mb(server.pids(), buffers=False))
+                self.memory.values.append(proportional_mb(server.pids(), "Anon"))
         self.launch.values.append(1000 * (end - launched))
         self.connect.values.append(1000 * (end - ready))
         indices = set(batch.tolist())

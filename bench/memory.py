@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Literal
 
 from bench.result import Series
 
@@ -12,14 +13,14 @@ SAMPLE_SECONDS = 0.02
 
 
 def anonymous_mb(pid: int) -> float:
-    """Heap and stacks. Batch buffers are shared memory, and so are not in it."""
+    """Heap and stacks."""
     return _megabytes(pid, "status", "RssAnon")
 
 
-def proportional_mb(pids: Iterable[int], *, buffers: bool) -> float:
-    """A page that several of them share counts once."""
-    kinds = ["Pss_Anon", "Pss_Shmem"] if buffers else ["Pss_Anon"]
-    return sum(_megabytes(pid, "smaps_rollup", *kinds) for pid in pids)
+def proportional_mb(pids: Iterable[int], *kinds: Literal["Anon", "Shmem"]) -> float:
+    """A page that several of them share counts once. Batch buffers are `Shmem`."""
+    keys = [f"Pss_{kind}" for kind in kinds]
+    return sum(_megabytes(pid, "smaps_rollup", *keys) for pid in pids)
 
 
 @contextmanager

@@ -85,7 +85,7 @@ class Scaling:
 
 
 def _time_epoch(server: Server, loaders: list[shardfeed.Loader], costs: _Costs, size: int) -> None:
-    with watching(partial(proportional_mb, server.pids(), buffers=True), costs.memory):
+    with watching(partial(proportional_mb, server.pids(), "Anon", "Shmem"), costs.memory):
         start = time.perf_counter()
         delivered = consume(_in_step(loaders))
         costs.time.values.append(1000 * (time.perf_counter() - start) / costs.files)

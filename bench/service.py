@@ -8,14 +8,13 @@ import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, wait
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
-from functools import partial
 from itertools import chain
 from threading import Barrier
 
 import shardfeed
 
 from bench.counting import Padded, Sleeping
-from bench.memory import anonymous_mb, watching
+from bench.memory import anonymous_mb, proportional_mb
 from bench.result import TIMES, Finding, Result, Series, rounded, times, under
 from bench.server import Server, serving, serving_source, source_of
 
@@ -92,15 +91,13 @@ class ManyTrainers:
             Series(f"{self.trainers} trainers together", "samples/s"),
             buffered := Series("peak buffer_bytes", "MiB"),
             slowest := Series("the slowest answer of /readyz", "ms"),
+            Series("the coordinator's peak anonymous memory", "MB"),
+            memory := Series("the same, less the buffered batches in it", "MB"),
         ]
-        memory = Series("the coordinator's peak anonymous memory", "MB")
         args = json.dumps({"length": self.length, "size": self.sample_bytes})
         flags = "--args", args, "--buffer", f"{self.buffer_mib}MiB"
         for _ in range(min(runs, self.most_runs or runs)):
-            with (
-                serving_source(source_of(Padded), self.workers, *flags) as server,
-                watching(partial(anonymous_mb, server.pid), memory),
-            ):
+            with serving_source(source_of(Padded), self.workers, *flags) as server:
                 for one, value in zip(series, self._run(server), strict=True):
                     one.values.append(value)
 
@@ -111,14 +108,14 @@ class ManyTrainers:
             ("the slowest probe", slowest, self.probe_at_most_ms),
         ]
         return Result(
-            [*series, memory],
+            series,
             [
                 under(f"{who}: {what}", max(one.values), one.unit, most)
                 for what, one, most in limits
             ],
         )
 
-    def _run(self, server: Server) -> tuple[float, float, float]:
+    def _run(self, server: Server) -> tuple[float, ...]:
         context = multiprocessing.get_context("spawn")
         with context.Manager() as manager, ProcessPoolExecutor(self.processes, context) as pool:
             together = manager.Barrier(self.processes + 1, timeout=120)
@@ -127,16 +124,21 @@ class ManyTrainers:
             ]
             passes = [pool.submit(self._train, server.address, ranks, together) for ranks in shares]
             together.wait()
-            start, buffered, slowest = time.perf_counter(), 0.0, 0.0
+            pids, start = server.pids(), time.perf_counter()
+            buffered = slowest = anonymous = copied = 0.0
             while wait(passes, PROBE_SECONDS).not_done:
                 asked = time.perf_counter()
                 _get(server, "/readyz")
                 slowest = max(slowest, time.perf_counter() - asked)
                 metrics = _get(server, "/metrics")
-                buffered = max(buffered, _number(r"^shardfeed_buffer_bytes (\S+)", metrics))
+                held = _number(r"^shardfeed_buffer_bytes (\S+)", metrics)
+                buffered = max(buffered, held)
+                anonymous = max(anonymous, anonymous_mb(server.pid))
+                # When the workers have too many buffers, the coordinator keeps batches in its heap.
+                copied = max(copied, held / 1e6 - proportional_mb(pids, "Shmem"))
             seconds = time.perf_counter() - start
         _check([index for one in passes for index in one.result()], self.length)
-        return self.length / seconds, buffered / MIB, 1000 * slowest
+        return self.length / seconds, buffered / MIB, 1000 * slowest, anonymous, anonymous - copied
 
     def _train(self, address: str, ranks: range, together: Barrier) -> list[int]:
         def connect(rank: int) -> shardfeed.Loader:

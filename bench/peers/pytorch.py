@@ -25,7 +25,10 @@ def without_workers(workload: Workload) -> Iterator[Opener]:
 
 @contextmanager
 def with_workers(workload: Workload) -> Iterator[Opener]:
-    """Persistent workers, each 8 batches ahead. 32 gains nothing, even on the straggler."""
+    """Persistent workers, each 8 batches ahead. 32 gains nothing, even on the straggler.
+
+    `RECYCLING` made no clear difference to `jpeg`.
+    """
     dataset = workload.build()
     yield lambda: DataLoader(
         dataset,
