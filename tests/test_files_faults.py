@@ -172,6 +172,28 @@ def test_a_mapped_file_that_is_cut_short_is_an_error_and_no_death(tmp_path, opti
         assert (loader.failures, loader.workers[0].pid) == ([], worker.pid)
 
 
+def test_a_mapped_file_whose_twin_takes_its_place_is_let_go(tmp_path):
+    for name, value in ("a.npy", 0), ("twin", 1):
+        with open(tmp_path / name, "wb") as file:
+            np.save(file, np.full((4096, 16), value, "int32"))
+        os.utime(tmp_path / name, (0, 0))
+    path = tmp_path / "a.npy"
+    with shardfeed.load(path, batch_size=512, shuffle=True, workers=1, output="numpy") as loader:
+        assert not np.any(list(loader))
+        (tmp_path / "twin").rename(path)
+        assert np.all(list(loader))
+
+
+def test_a_batch_of_many_small_fields_takes_little_more_than_its_size(tmp_path):
+    values = np.random.default_rng(0).integers(0, 256, (1000, 8192), "uint8")
+    np.savez(path := tmp_path / "a.npz", **{f"f{n}": row for n, row in enumerate(values)})
+    with shardfeed.load(path, batch_size=8192, workers=1, output="numpy") as loader:
+        (batch,) = loader
+        status = Path(f"/proc/{loader.workers[0].pid}/status").read_text()
+    assert np.array_equal([batch[f"f{n}"] for n in range(len(values))], values)
+    assert int(status.partition("VmHWM:")[2].split()[0]) << 10 < 100 * MIB
+
+
 def sparse(path, start, size, end=b""):
     with open(path, "wb") as file:
         file.write(start)

@@ -79,6 +79,10 @@ impl Mappings {
             }
             self.spans += account.spans;
         }
-        self.files.entry(file).or_insert_with(|| object.mapped()).as_ref().unwrap_or(object)
+        let mapped = self.files.entry(file).or_insert_with(|| object.mapped());
+        if mapped.as_ref().is_some_and(|mapped| mapped.inode() != object.inode()) {
+            *mapped = object.mapped();
+        }
+        mapped.as_ref().unwrap_or(object)
     }
 }

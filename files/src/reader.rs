@@ -28,6 +28,8 @@ use crate::{
 /// Few enough for a low limit on descriptors.
 const OPEN_FILES: usize = 128;
 const FETCHED_BLOCKS: usize = 1 << 14;
+/// Each field of each sample takes a list entry, so a wide batch is read a few fields at a time.
+const MOST_TARGETS: usize = 1 << 16;
 
 pub struct Reader {
     index: Rc<Index>,
@@ -206,35 +208,47 @@ impl Reader {
     /// Without `mappings` it is slower, but an error has its true cause and sample.
     fn fill_by(
         &mut self,
-        mappings: Option<&mut Mappings>,
+        mut mappings: Option<&mut Mappings>,
         samples: &[u64],
         (payload, spans): (&mut [u8], &[Span]),
         about_to: &dyn Fn(usize),
     ) -> Result<(), Misread> {
         let index = self.index.clone();
-        let (fields, runs): (Vec<_>, _) = (index.direct_fields().collect(), index.runs(samples));
-        // For each field, and within that for each run, at the run's offset.
-        let (count, mut lengths) = (samples.len(), vec![0; samples.len()]);
+        let (fields, runs): (Vec<_>, _) =
+            (index.direct_fields().zip(spans).enumerate().collect(), index.runs(samples));
+        // Of the run that starts at each offset.
+        let mut lengths = vec![0; samples.len()];
         runs.iter().for_each(|run| lengths[run.offset] = run.len());
-        let (mut targets, mut rest, mut end) = (Vec::new(), payload, 0);
-        for ((_, number), span) in fields.iter().zip(spans) {
-            let mut take = |size| rest.split_off_mut(..size).expect("it was planned");
-            take(span.offset as usize - end);
-            let size = number.bytes();
-            targets.extend(lengths.iter().map(|length| take(length * size)));
-            end = span.range().end;
-        }
-        let mut plain = Vec::new();
-        self.each_block(runs, mappings, about_to, |contents, object, runs| {
-            for (guess, &(name, number)) in fields.iter().enumerate() {
-                for run in runs {
-                    let target = mem::take(&mut targets[guess * count + run.offset]);
-                    let rows = run.rows.clone();
-                    contents.read(object, (name, guess), rows, number.dtype, target, &mut plain)?;
-                }
+        for fields in fields.chunks((MOST_TARGETS / samples.len().max(1)).max(1)) {
+            let (mut targets, mut rest, mut end) = (Vec::new(), &mut *payload, 0);
+            for (_, ((_, number), span)) in fields {
+                let mut take = |size| rest.split_off_mut(..size).expect("it was planned");
+                take(span.offset as usize - end);
+                let size = number.bytes();
+                targets.extend(lengths.iter().map(|length| take(length * size)));
+                end = span.range().end;
             }
-            object.fill(&mut plain).map(|()| plain.clear())
-        })
+            let mut plain = Vec::new();
+            self.each_block(&runs, mappings.as_deref_mut(), about_to, |contents, object, runs| {
+                let each_field = fields.iter().zip(targets.chunks_mut(samples.len()));
+                for (&(guess, ((name, number), _)), targets) in each_field {
+                    for run in runs {
+                        let (rows, target) =
+                            (run.rows.clone(), mem::take(&mut targets[run.offset]));
+                        contents.read(
+                            object,
+                            (name, guess),
+                            rows,
+                            number.dtype,
+                            target,
+                            &mut plain,
+                        )?;
+                    }
+                }
+                object.fill(&mut plain).map(|()| plain.clear())
+            })?;
+        }
+        Ok(())
     }
 
     /// Samples of a direct dataset as a block of their own, and the row of each in it.
@@ -245,7 +259,7 @@ impl Reader {
     ) -> Result<(Vec<u8>, Vec<usize>), Misread> {
         let (index, room) = (self.index.clone(), Room::new(Allowance(u64::MAX)));
         let (mut column, mut places) = (Column::new(&index.schema, &room), vec![0; samples.len()]);
-        self.each_block(index.runs(samples), None, about_to, |contents, object, runs| {
+        self.each_block(&index.runs(samples), None, about_to, |contents, object, runs| {
             runs.iter().try_for_each(|run| {
                 let own = places[run.offset..].iter_mut().take(run.len());
                 own.zip(column.rows() as usize..).for_each(|(place, row)| *place = row);
@@ -258,7 +272,7 @@ impl Reader {
     /// Goes through runs one by one or, with `mappings`, block by block.
     fn each_block(
         &mut self,
-        runs: Vec<Run>,
+        runs: &[Run],
         mut mappings: Option<&mut Mappings>,
         about_to: &dyn Fn(usize),
         mut read: impl FnMut(&tensors::Contents, &Object, &[Run]) -> Result<()>,

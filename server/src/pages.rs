@@ -50,6 +50,12 @@ impl Pages {
     }
 }
 
+impl Drop for Pages {
+    fn drop(&mut self) {
+        self.give_up();
+    }
+}
+
 impl AsRef<[u8]> for Excerpt {
     fn as_ref(&self) -> &[u8] {
         &self.0.memory.bytes()[self.1.clone()]
@@ -86,5 +92,7 @@ mod tests {
         assert!(file.metadata().unwrap().blocks() * 512 <= 2 << 20);
         drop(later);
         assert!(pages.are_unread());
+        drop(pages);
+        assert_eq!(file.metadata().unwrap().blocks(), 0);
     }
 }

@@ -3,8 +3,12 @@
 
 /// Has the allocator keep up to 64 MiB of freed memory, which is the most that it would keep of its
 /// own accord. A process that frees and takes the same megabytes again and again otherwise spends
-/// more time on page faults than on its work.
+/// more time on page faults than on its work. Settings in the environment are left to stand.
 pub fn keep_freed_memory() {
+    let settings = ["GLIBC_TUNABLES", "MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_"];
+    if settings.iter().any(|name| std::env::var_os(name).is_some()) {
+        return;
+    }
     #[cfg(target_env = "gnu")]
     // SAFETY: these calls only set limits.
     unsafe {

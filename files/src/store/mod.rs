@@ -7,7 +7,7 @@ mod s3;
 use std::{
     fs::File,
     ops::Range,
-    os::unix::fs::FileExt,
+    os::unix::fs::{FileExt, MetadataExt},
     path::{Path, PathBuf},
 };
 
@@ -115,7 +115,11 @@ impl Store {
 
     pub fn open(&self, file: &Listed) -> Result<Object> {
         let data = match self {
-            Self::Local(root) => Data::Local(File::open(root.join(&file.path))?),
+            Self::Local(root) => {
+                let file = File::open(root.join(&file.path))?;
+                let inode = file.metadata()?.ino();
+                Data::Local(file, inode)
+            }
             Self::S3(prefix) => Data::Remote(Box::new(prefix.open(file)?)),
         };
         Ok(Object { data, size: file.size })
@@ -142,8 +146,9 @@ pub struct Object {
 }
 
 enum Data {
-    Local(File),
-    Mapped(MappedFile),
+    /// Each with the file's inode.
+    Local(File, u64),
+    Mapped(MappedFile, u64),
     Remote(Box<s3::Object>),
     Memory(Vec<u8>),
 }
@@ -180,10 +185,10 @@ impl Object {
     /// Fills each buffer from its offset. A remote object does several at a time.
     pub fn fill(&self, reads: &mut [(u64, &mut [u8])]) -> Result<()> {
         match &self.data {
-            Data::Local(file) => {
+            Data::Local(file, _) => {
                 reads.iter_mut().try_for_each(|(start, into)| Ok(file.read_exact_at(into, *start)?))
             }
-            Data::Mapped(file) => {
+            Data::Mapped(file, _) => {
                 file.read(|bytes| copy::pick(bytes, reads)).flatten().ok_or_else(truncated)
             }
             Data::Remote(object) => object.fill(reads),
@@ -194,8 +199,17 @@ impl Object {
     /// The same file, read through a mapping. Its errors do not tell their cause, and after one it
     /// is of no further use.
     pub fn mapped(&self) -> Option<Self> {
-        let Data::Local(file) = &self.data else { return None };
-        Some(Self { data: Data::Mapped(MappedFile::new(file, self.size).ok()?), size: self.size })
+        let Data::Local(file, inode) = &self.data else { return None };
+        let data = Data::Mapped(MappedFile::new(file, self.size).ok()?, *inode);
+        Some(Self { data, size: self.size })
+    }
+
+    /// Tells a local file from one that has taken its name, size and time.
+    pub fn inode(&self) -> Option<u64> {
+        match self.data {
+            Data::Local(_, inode) | Data::Mapped(_, inode) => Some(inode),
+            Data::Remote(_) | Data::Memory(_) => None,
+        }
     }
 
     pub fn cursor(&self, range: Range<u64>) -> Cursor<'_> {
@@ -208,7 +222,7 @@ impl Object {
     pub fn will_need(&self, ranges: impl Iterator<Item = Range<u64>>) {
         // The kernel cuts a longer request short.
         const STEP: u64 = 128 << 10;
-        let Data::Local(file) = &self.data else { return };
+        let Data::Local(file, _) = &self.data else { return };
         let _ = posix_fadvise(file, 0, 0, PosixFadviseAdvice::POSIX_FADV_RANDOM);
         for range in ranges {
             for start in range.clone().step_by(STEP as usize) {
