@@ -10,6 +10,8 @@ use super::{Exit, Worker};
 use crate::pool::{report::Cause, watchdog::Alarm};
 
 const STACK_PATIENCE: Duration = Duration::from_millis(500);
+/// Several workers may stall at once, but a reader that has not taken this many needs no more.
+const UNREAD_WARNINGS: usize = 8;
 
 impl Worker<'_> {
     pub(super) async fn check_progress(&mut self) -> Result<(), Exit> {
@@ -46,8 +48,7 @@ impl Worker<'_> {
         let Some(assignment) = &self.assignment else { return };
         self.pool.engine.with(|state, _| {
             let reader = state.readers.get_mut(&assignment.shard.stream);
-            // A reader that has not taken the last warning needs no further one.
-            if let Some(reader) = reader.filter(|reader| reader.notices.is_empty()) {
+            if let Some(reader) = reader.filter(|reader| reader.notices.len() < UNREAD_WARNINGS) {
                 reader.notify(read_response::Kind::Stall(stall));
             }
         });
