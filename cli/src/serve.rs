@@ -43,8 +43,13 @@ pub fn run(flags: Flags, host: &Host) -> anyhow::Result<u8> {
     log_format.install();
     let result = flags.and_then(|flags| {
         let settings = flags.resolve(host)?;
-        let runtime =
-            runtime::Builder::new_multi_thread().thread_name("shardfeed").enable_all().build()?;
+        // Workers need most of the CPUs, and a spare thread only moves a busy connection about.
+        let threads = std::thread::available_parallelism().map_or(1, |cpus| cpus.get().div_ceil(2));
+        let runtime = runtime::Builder::new_multi_thread()
+            .worker_threads(threads)
+            .thread_name("shardfeed")
+            .enable_all()
+            .build()?;
         let result = runtime.block_on(serve(settings, host));
         runtime.shutdown_background();
         result
