@@ -206,6 +206,13 @@ def test_a_bad_argument_fails_before_any_connection(tmp_path, options, error):
         shardfeed.connect(f"unix:{tmp_path}/absent", **options)
 
 
+def test_a_servers_own_certificate_does_not_bar_its_socket(start_server, tmp_path, monkeypatch):
+    server = start_server(TEN, listen=f"unix:{tmp_path}/s")
+    monkeypatch.setenv("SHARDFEED_TLS_CERT", "server.pem")
+    monkeypatch.setenv("SHARDFEED_TLS_KEY", "server.key")
+    assert len(list(server.connect())) == 10
+
+
 def test_a_progress_bar_counts_the_steps(serve, capsys):
     list(serve("plain:ten").connect(batch_size=2, progress=True))
     assert re.search(r"epoch 0: 100%.* 5/5", capsys.readouterr().err)

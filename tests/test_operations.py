@@ -109,7 +109,7 @@ def test_the_metrics_count_what_each_dataset_has_sent(start_server):
     assert (total("sent_samples_total", dataset="read"), total("sent_batches_total")) == (200, 26)
     assert 200 * 1000 < total("sent_bytes_total", dataset="read") < 200 * 2000
     assert total("worker_busy_seconds_total", dataset="read") >= 200 * 0.002
-    for name in ("samples", "sent_bytes", "worker_busy_seconds", "trainer_seconds"):
+    for name in ("sent_samples", "sent_bytes", "worker_busy_seconds", "trainer_seconds"):
         assert total(f"{name}_total", dataset="unread") == 0
     assert total("buffer_limit_bytes") == 3 << 20
     assert total("build_info", version=version("shardfeed")) == 1

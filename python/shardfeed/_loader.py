@@ -113,8 +113,8 @@ def _connection(
     }
     addresses = [address] if isinstance(address, str) else list(address)
     # In a server's own environment the two variables are the server's, and its socket has no TLS.
-    over_tcp = not all(str(one).startswith("unix:") for one in addresses)
-    if over_tcp and (tls["tls_cert"] or tls["tls_key"]) and not all(tls.values()):
+    meant = tls_cert or tls_key or not all(str(one).startswith("unix:") for one in addresses)
+    if meant and (tls["tls_cert"] or tls["tls_key"]) and not all(tls.values()):
         raise ValueError("a client certificate needs all of tls_ca, tls_cert and tls_key")
     return {"addresses": addresses, "reconnect_timeout": reconnect_timeout, **tls}
 
