@@ -11,7 +11,7 @@ from bench.peers.parquet import PYARROW, RAY
 from bench.peers.pytorch import MAPPED, NO_WORKERS, WORKERS
 from bench.peers.tcp import TCP
 from bench.peers.tfdata import TF_DATA
-from bench.peers.threads import NODES, SPDL
+from bench.peers.threads import NODES, SPDL, SPDL_CONTINUOUS
 from bench.race import Race
 from bench.result import Result
 from bench.scaling import Scaling
@@ -40,6 +40,7 @@ RACES = {
     "large-remote-tfdata": Race(LARGE, REMOTE, TF_DATA, 4),
     "straggler-local-workers": Race(STRAGGLER, LOCAL, WORKERS, 1.35),
     "straggler-local-spdl": Race(STRAGGLER, LOCAL, SPDL, 1),
+    "straggler-local-continuous": Race(STRAGGLER, LOCAL, SPDL_CONTINUOUS),
     "jpeg-local-workers": Race(JPEG, LOCAL, WORKERS, 1.15),
     "activations-last-torch": Race(ACTIVATIONS_LAST, NATIVE, MAPPED, 30),
     "activations-all-torch": Race(ACTIVATIONS_ALL, NATIVE, MAPPED, 5),

@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import BatchSampler, RandomSampler, SequentialSampler, default_collate
 
 from bench.consumer import Batch
-from bench.feeds import Opener, Side
+from bench.feeds import Epochs, Opener, Side
 from bench.peers import RECYCLING
 from bench.workloads import Workload
 
@@ -36,29 +36,42 @@ def torchdata_nodes(workload: Workload) -> Iterator[Opener]:
 
 
 @contextmanager
-def spdl_pipeline(workload: Workload) -> Iterator[Opener]:
-    """Each thread loads whole batches, and up to `AHEAD` are begun beyond the one that is due.
+def spdl_epochs(workload: Workload) -> Iterator[Opener]:
+    """A pipeline for each epoch, so that an epoch starts when it is asked for, as ours does."""
+    dataset = workload.build()
 
-    The source is `continuous`, so the threads go on into the next epoch while the last batches of
-    one are finished. That is a sixth faster than a pipeline for each epoch.
-    """
-    from spdl.pipeline import PipelineBuilder
+    def read() -> Iterator[Batch]:
+        with (pipeline := _pipeline(dataset, workload, continuous=False)).auto_stop():
+            yield from pipeline
 
+    yield lambda: Epochs(read)
+
+
+@contextmanager
+def spdl_continuous(workload: Workload) -> Iterator[Opener]:
+    """The threads go on into the next epoch while the last batches of one are finished."""
     dataset = workload.build()
 
     def open_loader() -> Any:
-        pipeline = (
-            PipelineBuilder()
-            .add_source(_keys(dataset, workload), continuous=True)
-            .pipe(partial(_load, dataset), concurrency=AHEAD, output_order="input")
-            .add_sink(AHEAD)
-            .build(num_threads=workload.workers)
-        )
+        pipeline = _pipeline(dataset, workload, continuous=True)
         pipelines.enter_context(pipeline.auto_stop())
         return pipeline
 
     with ExitStack() as pipelines:
         yield open_loader
+
+
+def _pipeline(dataset: Any, workload: Workload, continuous: bool) -> Any:
+    """Each thread loads whole batches, and up to `AHEAD` are begun beyond the one that is due."""
+    from spdl.pipeline import PipelineBuilder
+
+    return (
+        PipelineBuilder()
+        .add_source(_keys(dataset, workload), continuous=continuous)
+        .pipe(partial(_load, dataset), concurrency=AHEAD, output_order="input")
+        .add_sink(AHEAD)
+        .build(num_threads=workload.workers)
+    )
 
 
 def _keys(dataset: Any, workload: Workload) -> BatchSampler:
@@ -76,4 +89,5 @@ NODES = Side(
     torchdata_nodes,
     environment={"THP_MEM_ALLOC_ENABLE": "1", **RECYCLING},
 )
-SPDL = Side(f"SPDL, threads, {AHEAD} batches ahead", spdl_pipeline)
+SPDL = Side(f"SPDL, threads, {AHEAD} batches ahead", spdl_epochs)
+SPDL_CONTINUOUS = Side("SPDL, working into the next epoch", spdl_continuous)
