@@ -186,11 +186,11 @@ def test_a_mapped_file_whose_twin_takes_its_place_is_let_go(tmp_path):
 
 def test_a_batch_of_many_small_fields_takes_little_more_than_its_size(tmp_path):
     values = np.random.default_rng(0).integers(0, 256, (1000, 8192), "uint8")
-    np.savez(path := tmp_path / "a.npz", **{f"f{n}": row for n, row in enumerate(values)})
+    np.savez(path := tmp_path / "a.npz", **{f"f{n}": row[:, None] for n, row in enumerate(values)})
     with shardfeed.load(path, batch_size=8192, workers=1, output="numpy") as loader:
         (batch,) = loader
         status = Path(f"/proc/{loader.workers[0].pid}/status").read_text()
-    assert np.array_equal([batch[f"f{n}"] for n in range(len(values))], values)
+    assert np.array_equal([batch[f"f{n}"][:, 0] for n in range(len(values))], values)
     assert int(status.partition("VmHWM:")[2].split()[0]) << 10 < 100 * MIB
 
 
