@@ -1,22 +1,18 @@
-//! Reads an indexed dataset in one process: whole blocks, or single rows of tensor files.
+//! Rows of local tensor files, read straight into a batch.
 
-use std::{
-    collections::{HashMap, HashSet},
-    mem,
-    ops::Range,
-    rc::Rc,
-};
+use std::{collections::HashSet, mem, ops::Range};
 
 use shardfeed_proto::{
-    layout::{Layout, Planner},
+    layout::Planner,
     v1::{Node, Span},
 };
 
+use super::{Misread, Reader};
 use crate::{
-    Block, Decoded, Form, Format, Gathered, Index, Options, Row,
+    Block, Index,
     column::{Column, Room},
-    error::{Error, Result, unwinding},
-    format::{Contents, Input},
+    error::Result,
+    format::Contents,
     gather,
     limits::Allowance,
     mappings::Mappings,
@@ -25,27 +21,9 @@ use crate::{
     tensors,
 };
 
-/// Few enough for a low limit on descriptors.
-const OPEN_FILES: usize = 128;
 const FETCHED_BLOCKS: usize = 1 << 14;
 /// Each field of each sample takes a list entry, so a wide batch is read a few fields at a time.
 const MOST_TARGETS: usize = 1 << 16;
-
-pub struct Reader {
-    index: Rc<Index>,
-    open: HashMap<u32, Object>,
-    /// The blocks that the kernel has been asked to read ahead.
-    fetched: HashSet<usize>,
-    mappings: Mappings,
-}
-
-/// Why a sample cannot be read.
-#[derive(Debug)]
-pub struct Misread {
-    /// Its offset among those that were asked for.
-    pub offset: usize,
-    pub error: Error,
-}
 
 /// Samples that lie side by side both in a block and in the batch.
 struct Run {
@@ -63,12 +41,6 @@ impl Run {
 }
 
 impl Index {
-    /// The block that a sample is in, and its row there.
-    pub fn locate(&self, sample: u64) -> (usize, usize) {
-        let block = self.blocks.partition_point(|block| block.first <= sample) - 1;
-        (block, (sample - self.blocks[block].first) as usize)
-    }
-
     /// In the order of the files.
     fn runs(&self, samples: &[u64]) -> Vec<Run> {
         let mut sorted: Vec<_> = samples.iter().copied().zip(0..).collect();
@@ -91,28 +63,9 @@ impl Index {
         runs
     }
 
-    pub fn gather<'a>(&'a self, rows: &'a [Row<'a>], form: Form) -> Gathered<'a> {
-        Gathered::new(&self.schema, rows, form)
-    }
-
-    fn contents(&self, file: u32) -> &Contents {
-        self.files[file as usize].1.as_ref().expect("a bad file has no blocks")
-    }
-
     fn tensors(&self, file: u32) -> &tensors::Contents {
         let Contents::Tensors(contents) = self.contents(file) else { panic!("it is not direct") };
         contents
-    }
-
-    fn decode(&self, Block { file, cut, .. }: &Block, object: &Object) -> Result<Decoded> {
-        // Short values take up to eight times as much here as in a text.
-        let Allowance(most) = Allowance::of_block(object.size.min(cut.weight), self.window());
-        let room = Room::new(Allowance(most.saturating_add(8 * cut.weight)));
-        let (path, options) = (&self.files[*file as usize].0.path, &self.options);
-        let (input, mut column) =
-            (Input { object, path, number: *file, options }, Column::new(&self.schema, &room));
-        unwinding(|| self.contents(*file).decode(&input, cut, &mut column))?;
-        Ok(column.finish())
     }
 
     /// The name and type of each field of a [direct](Self::is_direct) dataset.
@@ -142,39 +95,6 @@ impl Index {
 }
 
 impl Reader {
-    pub fn new(index: Rc<Index>) -> Self {
-        Self { index, open: HashMap::new(), fetched: HashSet::new(), mappings: Mappings::default() }
-    }
-
-    /// Closes its files, and forgets what it has had read ahead.
-    pub fn start_over(&mut self) {
-        (self.open, self.fetched) = Default::default();
-    }
-
-    /// What `read` makes of a file, if that is still as it was indexed.
-    fn with_file<T>(
-        &mut self,
-        file: u32,
-        read: impl FnOnce(&Object, &mut HashSet<usize>) -> Result<T>,
-    ) -> Result<T> {
-        let (store, listed) = (&self.index.store, &self.index.files[file as usize].0);
-        if self.open.len() >= OPEN_FILES && !self.open.contains_key(&file) {
-            let any = *self.open.keys().next().expect("it is full");
-            self.open.remove(&any);
-        }
-        let object = self.open.remove(&file).map_or_else(|| store.open(listed), Ok);
-        let result = object.and_then(|object| Ok((read(&object, &mut self.fetched)?, object)));
-        let (value, object) = store.check_unchanged(listed).and(result)?;
-        self.open.insert(file, object);
-        Ok(value)
-    }
-
-    pub fn decode(&mut self, block: usize) -> Result<Decoded> {
-        let index = self.index.clone();
-        let block = &index.blocks[block];
-        self.with_file(block.file, |object, _| index.decode(block, object))
-    }
-
     /// Has the kernel read a block of a direct dataset in the background. Rows are then taken from
     /// the page cache, which all processes share, and the disk sees long reads.
     pub fn fetch(&mut self, block: usize) {
@@ -316,28 +236,4 @@ fn fetch(index: &Index, block: usize, object: &Object, fetched: &mut HashSet<usi
         let Block { file, cut, .. } = &index.blocks[block];
         object.will_need(index.tensors(*file).extents(cut.range.clone()));
     }
-}
-
-/// Indexes a file that is in memory, and makes batches of its first blocks. Returns their payloads.
-pub fn read_bytes(
-    format: Format,
-    bytes: &[u8],
-    options: &Options,
-) -> Result<Vec<(Layout, Vec<u8>)>> {
-    let object = Object::from(bytes.to_vec());
-    let (index, mut batches) = (Index::of_bytes(format, &object, options)?, Vec::new());
-    for block in index.blocks.iter().take(4) {
-        let decoded = index.decode(block, &object)?.pieces().concat();
-        let rows = (0..block.rows().min(64) as usize).map(|index| Row { block: &decoded, index });
-        let rows: Vec<_> = rows.collect();
-        for form in [Form::Collated, Form::Listed] {
-            let mut gathered = index.gather(&rows, form);
-            let layout = gathered.layout();
-            let mut payload = vec![0; layout.size()];
-            layout.write(&mut payload);
-            gathered.write(&mut payload);
-            batches.push((layout, payload));
-        }
-    }
-    Ok(batches)
 }

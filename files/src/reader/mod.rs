@@ -1,0 +1,125 @@
+//! Reads an indexed dataset in one process: whole blocks, or single rows of tensor files.
+
+mod direct;
+
+use std::{
+    collections::{HashMap, HashSet},
+    rc::Rc,
+};
+
+use shardfeed_proto::layout::Layout;
+
+use crate::{
+    Block, Decoded, Form, Format, Gathered, Index, Options, Row,
+    column::{Column, Room},
+    error::{Error, Result, unwinding},
+    format::{Contents, Input},
+    limits::Allowance,
+    mappings::Mappings,
+    store::Object,
+};
+
+/// Few enough for a low limit on descriptors.
+const OPEN_FILES: usize = 128;
+
+pub struct Reader {
+    index: Rc<Index>,
+    open: HashMap<u32, Object>,
+    /// The blocks that the kernel has been asked to read ahead.
+    fetched: HashSet<usize>,
+    mappings: Mappings,
+}
+
+/// Why a sample cannot be read.
+#[derive(Debug)]
+pub struct Misread {
+    /// Its offset among those that were asked for.
+    pub offset: usize,
+    pub error: Error,
+}
+
+impl Index {
+    /// The block that a sample is in, and its row there.
+    pub fn locate(&self, sample: u64) -> (usize, usize) {
+        let block = self.blocks.partition_point(|block| block.first <= sample) - 1;
+        (block, (sample - self.blocks[block].first) as usize)
+    }
+
+    pub fn gather<'a>(&'a self, rows: &'a [Row<'a>], form: Form) -> Gathered<'a> {
+        Gathered::new(&self.schema, rows, form)
+    }
+
+    fn contents(&self, file: u32) -> &Contents {
+        self.files[file as usize].1.as_ref().expect("a bad file has no blocks")
+    }
+
+    fn decode(&self, Block { file, cut, .. }: &Block, object: &Object) -> Result<Decoded> {
+        // Short values take up to eight times as much here as in a text.
+        let Allowance(most) = Allowance::of_block(object.size.min(cut.weight), self.window());
+        let room = Room::new(Allowance(most.saturating_add(8 * cut.weight)));
+        let (path, options) = (&self.files[*file as usize].0.path, &self.options);
+        let (input, mut column) =
+            (Input { object, path, number: *file, options }, Column::new(&self.schema, &room));
+        unwinding(|| self.contents(*file).decode(&input, cut, &mut column))?;
+        Ok(column.finish())
+    }
+}
+
+impl Reader {
+    pub fn new(index: Rc<Index>) -> Self {
+        Self { index, open: HashMap::new(), fetched: HashSet::new(), mappings: Mappings::default() }
+    }
+
+    /// Closes its files, and forgets what it has had read ahead.
+    pub fn start_over(&mut self) {
+        (self.open, self.fetched) = Default::default();
+    }
+
+    /// What `read` makes of a file, if that is still as it was indexed.
+    fn with_file<T>(
+        &mut self,
+        file: u32,
+        read: impl FnOnce(&Object, &mut HashSet<usize>) -> Result<T>,
+    ) -> Result<T> {
+        let (store, listed) = (&self.index.store, &self.index.files[file as usize].0);
+        if self.open.len() >= OPEN_FILES && !self.open.contains_key(&file) {
+            let any = *self.open.keys().next().expect("it is full");
+            self.open.remove(&any);
+        }
+        let object = self.open.remove(&file).map_or_else(|| store.open(listed), Ok);
+        let result = object.and_then(|object| Ok((read(&object, &mut self.fetched)?, object)));
+        let (value, object) = store.check_unchanged(listed).and(result)?;
+        self.open.insert(file, object);
+        Ok(value)
+    }
+
+    pub fn decode(&mut self, block: usize) -> Result<Decoded> {
+        let index = self.index.clone();
+        let block = &index.blocks[block];
+        self.with_file(block.file, |object, _| index.decode(block, object))
+    }
+}
+
+/// Indexes a file that is in memory, and makes batches of its first blocks. Returns their payloads.
+pub fn read_bytes(
+    format: Format,
+    bytes: &[u8],
+    options: &Options,
+) -> Result<Vec<(Layout, Vec<u8>)>> {
+    let object = Object::from(bytes.to_vec());
+    let (index, mut batches) = (Index::of_bytes(format, &object, options)?, Vec::new());
+    for block in index.blocks.iter().take(4) {
+        let decoded = index.decode(block, &object)?.pieces().concat();
+        let rows = (0..block.rows().min(64) as usize).map(|index| Row { block: &decoded, index });
+        let rows: Vec<_> = rows.collect();
+        for form in [Form::Collated, Form::Listed] {
+            let mut gathered = index.gather(&rows, form);
+            let layout = gathered.layout();
+            let mut payload = vec![0; layout.size()];
+            layout.write(&mut payload);
+            gathered.write(&mut payload);
+            batches.push((layout, payload));
+        }
+    }
+    Ok(batches)
+}
