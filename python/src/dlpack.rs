@@ -50,11 +50,12 @@ impl Exchange {
         let capsule = capsule.cast::<PyCapsule>().ok()?;
         let table = capsule.pointer_checked(Some(c"dlpack_exchange_api")).ok()?.cast::<Table>();
         // SAFETY: every version of the table starts with its number, and this version is so laid out.
-        let look = unsafe {
-            let known = table.cast::<u32>().read() == MAJOR_VERSION;
-            known.then(|| table.as_ref().look)?
-        };
-        look.map(Self)
+        unsafe {
+            match table.cast::<u32>().read() {
+                MAJOR_VERSION => table.as_ref().look.map(Self),
+                _ => None,
+            }
+        }
     }
 
     /// The shape and start of a tensor of that very class, if it lies in main memory, row-major and
