@@ -1,6 +1,6 @@
-//! Reading from a coordinator in this very process, with no connection and no copy.
+//! Reading from a coordinator in this very process, with no connection.
 
-use std::{fmt::Debug, sync::Arc, time::Duration};
+use std::{fmt::Debug, sync::Arc, thread, time::Duration};
 
 use shardfeed_proto::v1::{
     DatasetState, DescribeRequest, DescribeResponse, ReadRequest, read_response::Kind,
@@ -24,9 +24,6 @@ pub trait Service: Debug + Send + Sync {
 
     fn read(&self, request: &ReadRequest) -> Result<Box<dyn Responses>, Error>;
 
-    /// Waits a little for a dataset that is being built.
-    fn pause(&self);
-
     /// One that [lends](Recycler::lending).
     fn recycler(&self) -> Arc<Recycler>;
 
@@ -46,7 +43,9 @@ pub fn ready(service: &dyn Service, watch: Watch<'_>) -> Result<DescribeResponse
         match dataset.state() {
             DatasetState::Ready => return Ok(answer),
             DatasetState::Failed => return Err(dataset.error.unwrap_or_default().into()),
-            DatasetState::Starting | DatasetState::Unspecified => service.pause(),
+            DatasetState::Starting | DatasetState::Unspecified => {
+                thread::sleep(Duration::from_millis(1))
+            }
         }
         tell(watch, None)?;
     }

@@ -79,7 +79,7 @@ fn work(job: Job<'_>, mut channel: Channel) -> io::Result<()> {
         // SAFETY: the default action is no handler.
         unsafe { signal(fatal, SigHandler::SigDfl) }?;
     }
-    let _ = std::fs::write("/proc/self/oom_score_adj", "1000");
+    shardfeed_sys::procfs::die_first();
     loop {
         let outline = job(channel.receive::<u64>()? as usize);
         channel.send(&postcard::to_stdvec(&outline).map_err(io::Error::other)?, Vec::new())?;

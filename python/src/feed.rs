@@ -12,7 +12,7 @@ use shardfeed_client::{
 };
 use shardfeed_proto::{
     channel::{Checkpoint, Task},
-    v1::{DeathId, DescribeRequest, read_response::Kind},
+    v1::read_response::Kind,
 };
 use shardfeed_server::{Direct, LaneStart, Read, Reading, Stopping};
 
@@ -227,23 +227,4 @@ fn poll(
 /// Keys are dealt to the lanes in turn, so the hungriest decides for all.
 fn appetite(reads: &[(Reading, Assembler)]) -> u64 {
     reads.iter().map(|(read, _)| read.appetite()).max().unwrap_or(0) * reads.len() as u64
-}
-
-/// A service's workers, and its deaths after the first `seen`, each with its number.
-pub type Described = (Vec<(u32, u32, String)>, Vec<(u64, PyErr)>);
-
-pub fn describe(py: Python<'_>, service: &Embedded, seen: u64) -> PyResult<Described> {
-    let answer = blocking(py, |_| {
-        let coordinator = service.tend()?;
-        let last = coordinator.describe(&DescribeRequest::default()).map_err(refused)?.last_death;
-        let deaths_after = last.map(|last| DeathId { sequence: seen, ..last });
-        coordinator
-            .describe(&DescribeRequest { deaths_after, ..Default::default() })
-            .map_err(refused)
-    })?;
-    let workers = answer.dataset.unwrap_or_default().workers.into_iter();
-    let deaths = answer.deaths.into_iter().map(|death| {
-        (death.id.unwrap_or_default().sequence, exception(py, &Error::WorkerDied(death.into())))
-    });
-    Ok((workers.map(|worker| (worker.index, worker.pid, worker.host)).collect(), deaths.collect()))
 }

@@ -10,7 +10,7 @@ use shardfeed_client::{
 use crate::{
     decode::{Decoder, Held},
     errors::{blocking, exception},
-    service::{Local, Service},
+    service::{Local, Service, Workers, workers},
 };
 
 #[pyclass(frozen, module = "shardfeed._native")]
@@ -129,9 +129,8 @@ impl Loader {
         blocking(py, |_| self.0.load_state(&State::from_json(json)?))
     }
 
-    fn workers(&self, py: Python<'_>) -> PyResult<Vec<(u32, u32, String)>> {
-        let workers = blocking(py, |watch| self.0.workers(watch))?;
-        Ok(workers.into_iter().map(|worker| (worker.index, worker.pid, worker.host)).collect())
+    fn workers(&self, py: Python<'_>) -> PyResult<Workers> {
+        blocking(py, |watch| self.0.workers(watch)).map(workers)
     }
 
     fn failures(&self, py: Python<'_>) -> PyResult<Vec<PyErr>> {

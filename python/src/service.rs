@@ -22,13 +22,24 @@ use shardfeed_client::{
     local::{self, ProcessLocal, Recycler, Responses, closed},
 };
 use shardfeed_proto::v1::{
-    DatasetState, DescribeRequest, DescribeResponse, ReadRequest, read_response::Kind,
+    DatasetState, DeathId, DescribeRequest, DescribeResponse, ReadRequest, Worker,
+    read_response::Kind,
 };
 use shardfeed_server::{Config, Coordinator, DatasetConfig, Inheritance, Read, Refusal, Template};
 use shardfeed_sys::lines::Stream;
 use tokio::{runtime, sync::oneshot};
 
-use crate::{errors::blocking, source::PythonFactory};
+use crate::{
+    errors::{blocking, exception},
+    source::PythonFactory,
+};
+
+/// The index, pid and host of each.
+pub type Workers = Vec<(u32, u32, String)>;
+
+pub fn workers(described: Vec<Worker>) -> Workers {
+    described.into_iter().map(|worker| (worker.index, worker.pid, worker.host)).collect()
+}
 
 #[pyclass(frozen, module = "shardfeed._native")]
 pub struct Service(pub Arc<Embedded>);
@@ -67,8 +78,20 @@ impl Service {
         })))
     }
 
-    fn describe(&self, py: Python<'_>, seen: u64) -> PyResult<crate::feed::Described> {
-        crate::feed::describe(py, &self.0, seen)
+    /// Its workers, and its deaths after the first `seen`, each with its number.
+    fn describe(&self, py: Python<'_>, seen: u64) -> PyResult<(Workers, Vec<(u64, PyErr)>)> {
+        let answer = blocking(py, |_| {
+            let coordinator = self.0.tend()?;
+            let ask = |deaths_after| {
+                let request = DescribeRequest { deaths_after, ..Default::default() };
+                coordinator.describe(&request).map_err(refused)
+            };
+            ask(ask(None)?.last_death.map(|last| DeathId { sequence: seen, ..last }))
+        })?;
+        let deaths = answer.deaths.into_iter().map(|death| {
+            (death.id.unwrap_or_default().sequence, exception(py, &Error::WorkerDied(death.into())))
+        });
+        Ok((workers(answer.dataset.unwrap_or_default().workers), deaths.collect()))
     }
 
     /// Whether the dataset is still being built, how many files have been indexed, and how many there are.
@@ -248,10 +271,6 @@ impl local::Service for Local {
     fn read(&self, request: &ReadRequest) -> Result<Box<dyn Responses>, Error> {
         let read = self.0.tend()?.read_now(request, "").map_err(refused)?;
         Ok(Box::new(Reader { service: self.0.clone(), read }))
-    }
-
-    fn pause(&self) {
-        thread::sleep(Duration::from_millis(1));
     }
 
     fn recycler(&self) -> Arc<Recycler> {

@@ -59,6 +59,11 @@ impl Stat {
     }
 }
 
+/// Has the kernel pick this process, which can be replaced, when memory runs out.
+pub fn die_first() {
+    let _ = fs::write("/proc/self/oom_score_adj", "1000");
+}
+
 fn kibibytes(line: &str, keys: &[&str]) -> Option<u64> {
     let (key, value) = line.split_once(':')?;
     keys.contains(&key).then(|| value.trim().strip_suffix(" kB")?.parse().ok())?

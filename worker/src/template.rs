@@ -232,8 +232,7 @@ impl Newborn {
         if getppid().as_raw() as u32 != self.template {
             return Ok(());
         }
-        // When memory runs out, the kernel is to pick a worker, which can be replaced.
-        let _ = std::fs::write("/proc/self/oom_score_adj", "1000");
+        shardfeed_sys::procfs::die_first();
         shardfeed_sys::heap::keep_freed_memory();
         let slot = signals::become_worker(self.template, Slot::open(self.slot)?);
         factory.write_stacks_to(self.stack_file.as_fd());
