@@ -58,7 +58,7 @@ CHECKS: dict[str, Check] = {
     "trainers-reading": ManyTrainers(256, buffer_mib=8, at_most_mb=COORDINATOR_MB),
     # The trainers hold 8 GiB between them.
     "trainers-paused": ManyTrainers(
-        256, buffer_mib=256, at_most_mb=COORDINATOR_MB, steps=144, pause_seconds=20, most_runs=1
+        256, buffer_mib=256, at_most_mb=COORDINATOR_MB, steps=192, pause_seconds=20, most_runs=1
     ),
     "files-scaling-pt": Scaling(ACTIVATIONS_ALL, "`.pt`"),
     "files-scaling-parquet": Scaling(TOKENS, "Parquet"),
