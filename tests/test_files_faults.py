@@ -333,6 +333,18 @@ def test_a_dictionary_that_swells_to_gigabytes_kills_no_worker(start_server, tmp
     assert "SIG" not in server.log
 
 
+@pytest.mark.parametrize("nesting", [0, 1, 2])
+def test_a_dictionary_page_that_claims_too_many_values_kills_no_reader(tmp_path, nesting):
+    values = np.arange(10_000).reshape(-1, *[1] * nesting).tolist()
+    pq.write_table(pa.table({"id": values}), path := tmp_path / "a.parquet", compression="none")
+    # Its count grows by a byte to 134 million, at the cost of the optional flag `is_sorted`.
+    honest, lying = bytes.fromhex("15a09c0115001200"), bytes.fromhex("15feffff7f150000")
+    assert path.read_bytes().count(honest) == 1
+    path.write_bytes(path.read_bytes().replace(honest, lying))
+    with pytest.raises(shardfeed.Error, match=r"(?s)a\.parquet.*does not agree with its header"):
+        read(path)
+
+
 def kill_openers(waiting, parent, until):
     """Kills each process below `parent` that opens a held file, so that no retry gets through."""
 

@@ -93,7 +93,9 @@ impl Levels {
                 .ok_or_else(damaged)
         };
         let (repetition, definition) = match page {
-            Page::DictionaryPage { .. } => return Ok(Some(page)),
+            Page::DictionaryPage { .. } => {
+                return values::check_dictionary(&page).map(|()| Some(page));
+            }
             Page::DataPage {
                 rep_level_encoding: Encoding::RLE,
                 def_level_encoding: Encoding::RLE,

@@ -18,10 +18,14 @@ use parquet::{
         encode_arrow_schema, parquet_to_arrow_schema,
     },
     basic::{CompressionCodec, Type as Physical},
+    column::page::PageReader,
     errors::ParquetError,
-    file::metadata::{
-        ColumnChunkMetaData, FileMetaData, FooterTail, KeyValue, ParquetMetaData,
-        ParquetMetaDataReader, ParquetMetaDataWriter, RowGroupMetaData,
+    file::{
+        metadata::{
+            ColumnChunkMetaData, FileMetaData, FooterTail, KeyValue, ParquetMetaData,
+            ParquetMetaDataReader, ParquetMetaDataWriter, RowGroupMetaData,
+        },
+        serialized_reader::SerializedPageReader,
     },
     schema::types::SchemaDescriptor,
 };
@@ -219,10 +223,24 @@ impl Group {
         Ok(Self { stored: stored.into(), metadata, leaves: wanted })
     }
 
+    fn check_dictionaries(&self, leaf: usize) -> Result<()> {
+        let group = self.metadata.metadata().row_group(0);
+        let (stored, rows) = (Arc::new(self.stored.clone()), group.num_rows() as usize);
+        let mut pages = SerializedPageReader::new(stored, group.column(leaf), rows, None)?;
+        while let Some(next) = pages.peek_next_page()? {
+            match next.is_dict {
+                true => pages.get_next_page()?.iter().try_for_each(values::check_dictionary)?,
+                false => pages.skip_next_page()?,
+            }
+        }
+        Ok(())
+    }
+
     fn batches(self, cut: &Cut, sink: Sink<'_>) -> Result<()> {
         if self.leaves.is_empty() {
             return Ok(());
         }
+        self.leaves.iter().try_for_each(|&leaf| self.check_dictionaries(leaf))?;
         let projection = ProjectionMask::leaves(self.metadata.parquet_schema(), self.leaves);
         let batches =
             ParquetRecordBatchReaderBuilder::new_with_metadata(self.stored, self.metadata)

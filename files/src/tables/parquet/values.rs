@@ -39,6 +39,12 @@ pub fn append(
     }
 }
 
+/// The library makes room for as many values as a dictionary claims, before it reads any.
+pub fn check_dictionary(page: &Page) -> Result<()> {
+    // Only booleans take less than a byte, and there are two of them.
+    if page.num_values() as usize > page.buffer().len() + 1 { Err(damaged()) } else { Ok(()) }
+}
+
 fn read<const SIZE: usize>(pages: &[Page], dtype: DType, into: &mut Column<'_>) -> Result<()> {
     let (mut dictionary, mut values) = (&[][..], [[0; SIZE]; STEP]);
     for page in pages {
