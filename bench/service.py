@@ -14,7 +14,7 @@ from threading import Barrier
 import shardfeed
 
 from bench.counting import Padded, Sleeping
-from bench.memory import anonymous_mb, proportional_mb
+from bench.memory import anonymous_mb
 from bench.result import TIMES, Finding, Result, Series, rounded, times, under
 from bench.server import Server, serving, serving_source, source_of
 
@@ -91,8 +91,7 @@ class ManyTrainers:
             Series(f"{self.trainers} trainers together", "samples/s"),
             buffered := Series("peak buffer_bytes", "MiB"),
             slowest := Series("the slowest answer of /readyz", "ms"),
-            Series("the coordinator's peak anonymous memory", "MB"),
-            memory := Series("the same, less the buffered batches in it", "MB"),
+            memory := Series("the coordinator's peak anonymous memory", "MB"),
         ]
         args = json.dumps({"length": self.length, "size": self.sample_bytes})
         flags = "--args", args, "--buffer", f"{self.buffer_mib}MiB"
@@ -124,8 +123,8 @@ class ManyTrainers:
             ]
             passes = [pool.submit(self._train, server.address, ranks, together) for ranks in shares]
             together.wait()
-            pids, start = server.pids(), time.perf_counter()
-            buffered = slowest = anonymous = copied = 0.0
+            start = time.perf_counter()
+            buffered = slowest = anonymous = 0.0
             while wait(passes, PROBE_SECONDS).not_done:
                 asked = time.perf_counter()
                 _get(server, "/readyz")
@@ -134,11 +133,9 @@ class ManyTrainers:
                 held = _number(r"^shardfeed_buffer_bytes (\S+)", metrics)
                 buffered = max(buffered, held)
                 anonymous = max(anonymous, anonymous_mb(server.pid))
-                # When the workers have too many buffers, the coordinator keeps batches in its heap.
-                copied = max(copied, held / 1e6 - proportional_mb(pids, "Shmem"))
             seconds = time.perf_counter() - start
         _check([index for one in passes for index in one.result()], self.length)
-        return self.length / seconds, buffered / MIB, 1000 * slowest, anonymous, anonymous - copied
+        return self.length / seconds, buffered / MIB, 1000 * slowest, anonymous
 
     def _train(self, address: str, ranks: range, together: Barrier) -> list[int]:
         def connect(rank: int) -> shardfeed.Loader:

@@ -88,6 +88,7 @@ def _ray_started(cpus: int) -> Iterator[Any]:
         ray.shutdown()
 
 
+# `RECYCLING` does not make it faster.
 PYARROW = Side("`pyarrow.dataset`, unshuffled", pyarrow_dataset, shuffles=False)
 RAY = Side(
     f"Ray Data, shuffle buffer of {SHUFFLE_BUFFER:,}",

@@ -27,7 +27,7 @@ def without_workers(workload: Workload) -> Iterator[Opener]:
 def with_workers(workload: Workload) -> Iterator[Opener]:
     """Persistent workers, each 8 batches ahead. 32 gains nothing, even on the straggler.
 
-    `RECYCLING` made no clear difference to `jpeg`.
+    `RECYCLING` made no clear difference on `fashion`, `large` or `jpeg`.
     """
     dataset = workload.build()
     yield lambda: DataLoader(

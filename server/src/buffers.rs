@@ -17,13 +17,15 @@ use bytes::Bytes;
 use shardfeed_proto::channel::{Filled, Made};
 use shardfeed_sys::{channel::Channel, fork, shared::SharedMemory};
 
-use crate::{ids::WorkerId, pages::Pages, scheduler::Parcel};
+use crate::{Config, ids::WorkerId, pages::Pages, scheduler::Parcel};
 
 /// Less than this is copied out, and its buffer reused at once.
 const COPY_BELOW: usize = 256 << 10;
 
-/// So is everything while a worker has this many buffers: the kernel limits a process's mappings.
-const MAX_BUFFERS: usize = 256;
+/// So is everything while a worker has too many buffers, since the kernel limits a process's mappings.
+/// Each may have the first number, or a server's its share of the second.
+const BUFFERS_EACH: usize = 256;
+const BUFFERS_IN_ALL: usize = 16 << 10;
 
 /// What the coordinator holds for a parcel and for each batch, besides their bytes.
 const PARCEL_OVERHEAD: u64 = 256;
@@ -119,12 +121,17 @@ pub struct Buffers {
     known: HashMap<u64, Weak<Buffer>>,
     /// The one that the worker may be writing into.
     offered: Option<Arc<Buffer>>,
+    most: usize,
     private: bool,
 }
 
 impl Buffers {
-    pub fn new(worker: WorkerId, spares: Arc<Spares>, private: bool) -> Self {
-        Self { worker, spares, known: HashMap::new(), offered: None, private }
+    pub fn new(worker: WorkerId, spares: Arc<Spares>, config: &Config) -> Self {
+        let workers: usize = config.datasets.iter().map(|one| one.options.workers.get()).sum();
+        // A trainer may keep what it is lent, which no budget counts.
+        let share = if config.private { 0 } else { BUFFERS_IN_ALL / workers };
+        let (most, private) = (share.max(BUFFERS_EACH), config.private);
+        Self { worker, spares, known: HashMap::new(), offered: None, most, private }
     }
 
     /// Picks the most recently used spare that suits a shard of this size.
@@ -186,7 +193,7 @@ impl Buffers {
             spares: Arc::downgrade(&self.spares),
             forks: self.private.then(fork::count),
         };
-        let (pages, data, bytes) = if loan.size < COPY_BELOW || self.known.len() > MAX_BUFFERS {
+        let (pages, data, bytes) = if loan.size < COPY_BELOW || self.known.len() > self.most {
             (None, Bytes::copy_from_slice(loan.as_ref()), content)
         } else {
             ((!self.private).then(|| loan.buffer.pages.clone()), Bytes::from_owner(loan), resident)

@@ -112,7 +112,7 @@ impl<'a> Worker<'a> {
             slot,
             stack,
             stderr: tail,
-            buffers: Buffers::new(id, pool.engine.spares.clone(), pool.engine.config.private),
+            buffers: Buffers::new(id, pool.engine.spares.clone(), &pool.engine.config),
             watchdog: Watchdog::new(pool.config().options.sample_timeout),
             ready: false,
             assignment: None,
