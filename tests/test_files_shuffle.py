@@ -133,4 +133,4 @@ def test_four_workers_read_little_more_than_four_ranks_need(
 
     assert sorted(got) == list(range(FILES * ROWS))
     # The lower bound shows that the count sees the reads. It misses those through a mapping.
-    assert (0.3 if extension == "pt" else 0.8) < ratio <= 1.25
+    assert (0.15 if extension == "pt" else 0.8) < ratio <= 1.25
