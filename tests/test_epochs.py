@@ -7,7 +7,7 @@ import warnings
 
 import pytest
 import shardfeed
-from harness import digests, flat, indices, source, wait_until
+from harness import digests, flat, indices, wait_until
 
 SHUFFLED = {"batch_size": 4, "shuffle": True, "seed": 7}
 

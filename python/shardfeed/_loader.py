@@ -193,7 +193,7 @@ class Loader:
         self._native.set_epoch(integer("epoch", epoch), steps)
 
     def state_dict(self) -> dict[str, Any]:
-        """The position after the batches handed over so far: small, JSON-safe, equal on all ranks."""
+        """The position after the batches handed over: small, JSON-safe, equal on all ranks."""
         state: dict[str, Any] = json.loads(self._native.state(*self._reading.ranks.resolve()))
         return state
 
