@@ -144,7 +144,9 @@ impl Pass {
                 Action::Cancel(span) => self.handles.remove(&span).map_or((), |call| call.abort()),
                 Action::Start { span: id, replica, steps, part } => {
                     let mut wanted = Wanted { missing: steps, ..self.wanted.clone() };
-                    wanted.request.max_skipped = state.allowance;
+                    // Told that it may skip none, a replica would not know the next for one too many.
+                    wanted.request.max_skipped =
+                        wanted.request.max_skipped.min(state.allowance.max(1));
                     wanted.request.trainer =
                         Some(self.gathering.room.trainer_time()).filter(|_| part);
                     let asked =
