@@ -179,11 +179,9 @@ def test_spawned_workers_are_gone_within_a_second_of_their_trainer(spawn, tmp_pa
     wait_gone(workers, timeout=1)
 
 
-def test_an_interrupt_that_comes_with_a_batch_loses_nothing(trainer, serve):
-    server = serve("plain:Numbers", "--workers", 1, length=40, delay=0.02)
-    process = trainer(
-        """
-        import time
+def test_an_interrupt_that_comes_with_a_batch_loses_nothing(trainer):
+    process = trainer("""
+        import linecache, time
         class Interrupting(streams.Changing):
             def item(self, index):
                 time.sleep(0.02)
@@ -192,33 +190,68 @@ def test_an_interrupt_that_comes_with_a_batch_loses_nothing(trainer, serve):
                 return super().item(index)
 
         def interrupt(_, frame):
-            # Only while it waits: nothing can shield the user's own loop.
-            if frame.f_code.co_name == "__next__" and ".next(" in line_of(frame):
+            # Only while it waits: nothing can shield a sampler, or the user's own loop.
+            line = linecache.getline(frame.f_code.co_filename, frame.f_lineno)
+            if frame.f_code.co_name == "__next__" and (".next(" in line or ".offer(" in line):
                 interrupts.append(1)
                 raise KeyboardInterrupt
 
-        def read(loader):
-            got, batches = [], iter(loader)
-            while True:
-                try:
-                    got += next(batches)["index"].tolist()
-                except KeyboardInterrupt:
-                    continue
-                except StopIteration:
-                    return got
-
-        import linecache
-        line_of = lambda frame: linecache.getline(frame.f_code.co_filename, frame.f_lineno)
-        trainer, interrupts = os.getpid(), []
+        trainer, interrupts, got = os.getpid(), [], []
         signal.signal(signal.SIGUSR1, interrupt)
-        signal.signal(signal.SIGALRM, interrupt)
         warnings.simplefilter("ignore")
-        print(sorted(set(got := read(make(Interrupting(40), 1)))) == [*range(40)], len(got) % 40)
-        signal.setitimer(signal.ITIMER_REAL, 0.05, 0.05)
-        print(read(shardfeed.connect(sys.argv[1], queue="q", output="numpy")) == [*range(40)])
-        signal.setitimer(signal.ITIMER_REAL, 0)
-        print(bool(interrupts))
-        """,
-        server.address,
+        batches = iter(make(Interrupting(40), 1))
+        while True:
+            try:
+                got += next(batches)["index"].tolist()
+            except KeyboardInterrupt:
+                continue
+            except StopIteration:
+                break
+        print(sorted(set(got)) == [*range(40)], len(got) % 40, bool(interrupts))
+    """)
+    assert process.communicate(timeout=120) == ("True 0 True\n", "")
+
+
+STORM = """
+import signal, sys, plain, shardfeed
+
+def interrupt(_, frame):
+    if frame.f_code.co_name == "__next__":
+        raise KeyboardInterrupt
+
+loader = {}
+batches, interrupts = iter(loader), 0
+got = next(batches)["index"].tolist()
+signal.signal(signal.SIGALRM, interrupt)
+signal.setitimer(signal.ITIMER_REAL, 1e-4, 1e-4)
+while True:
+    try:
+        for batch in batches:
+            got += batch["index"].tolist()
+        break
+    except KeyboardInterrupt:
+        interrupts += 1
+signal.setitimer(signal.ITIMER_REAL, 0)
+print(got == [*range(loader.samples)], interrupts > 0)
+"""
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "load(plain.Numbers(2000), workers=1",
+        "load(plain.Numbers(2000), workers=1, progress=True",
+        "connect(sys.argv[1]",
+        "connect(sys.argv[1], queue='q'",
+    ],
+)
+def test_a_loader_loses_nothing_wherever_in_next_an_interrupt_falls(serve, spawn, call):
+    server = serve("plain:Numbers", "--workers", 1, length=2000)
+    script = STORM.format(f"shardfeed.{call}, output='numpy')")
+    process = spawn(
+        python_command(script, server.address),
+        stderr=subprocess.PIPE,
+        env={**os.environ, "PYTHONPATH": str(SETS)},
     )
-    assert process.communicate(timeout=120) == ("True 0\nTrue\nTrue\n", "")
+    output, errors = process.communicate(timeout=120)
+    assert output == "True True\n", errors

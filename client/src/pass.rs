@@ -89,7 +89,7 @@ impl Pass {
     pub fn accept(&mut self, Receipt { step, skipped }: Receipt) {
         self.missing.remove(step);
         self.skipped += skipped;
-        if self.missing.is_empty() {
+        if self.missing.is_empty() || self.course.is_queue() {
             self.fetching = None;
         }
         let place = if self.missing.is_empty() {
@@ -117,10 +117,6 @@ impl Pass {
                 self.accept(Receipt { step: 0, skipped: 0 });
                 break;
             };
-            // Not in `accept`: an interrupt that came during this would lose the item.
-            if self.course.is_queue() {
-                self.fetching = None;
-            }
             let receipt = Receipt { step, skipped: delivery.skipped.len() as u64 };
             match (delivery.batch, delivery.skipped.pop()) {
                 (Some(batch), _) => return Ok(Some(Offer { batch, receipt })),

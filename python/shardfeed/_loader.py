@@ -238,6 +238,7 @@ class _Pass:
         self._loader = loader
         self._native: _native.Pass | None = None
         self._bar: Any = None
+        self._taken = 0
 
     def __iter__(self) -> "_Pass":
         return self
@@ -251,11 +252,14 @@ class _Pass:
             self._native = loader._native.start(*reading.ranks.resolve(), reading.output)
             if reading.progress:
                 self._show_progress(self._native)
-        batch = self._native.next(reading.pin)
+        batch = self._native.offer(reading.pin)
         if self._bar is not None:
-            self._bar.update()
+            self._bar.update(self._taken + 1 - self._bar.n)
             if self._bar.n == self._bar.total:
                 self._bar.close()
+        # No call may follow, since an interrupt can come after any.
+        self._taken += 1
+        self._native.accepted = True
         return batch
 
     def _show_progress(self, native: _native.Pass) -> None:

@@ -175,9 +175,8 @@ impl Pass {
         self.pass().steps()
     }
 
-    /// The next batch, put through `finish` if that is given. It counts as handed over only when
-    /// nothing can go wrong with it any more.
-    fn next<'py>(
+    /// The next batch, put through `finish` if that is given. It comes again until it is accepted.
+    fn offer<'py>(
         &mut self,
         py: Python<'py>,
         finish: Option<&Bound<'py, PyAny>>,
@@ -189,13 +188,19 @@ impl Pass {
             self.offered = Some((Held::new(py, batch)?, receipt));
         }
         let (batch, _) = self.offered.as_ref().expect("it was just set");
-        let mut value = self.decoder.decode(py, batch)?;
-        if let Some(finish) = finish {
-            value = finish.call1((value,))?;
+        let value = self.decoder.decode(py, batch)?;
+        match finish {
+            Some(finish) => finish.call1((value,)),
+            None => Ok(value),
         }
-        py.check_signals()?;
-        let (_, receipt) = self.offered.take().expect("it is still there");
-        self.pass().accept(receipt);
-        Ok(value)
+    }
+
+    /// No method, since Python runs signal handlers after a call but not after an assignment. One
+    /// that raised between this and the `return` would lose the batch.
+    #[setter]
+    fn set_accepted(&mut self, accepted: bool) {
+        if let Some((_, receipt)) = self.offered.take_if(|_| accepted) {
+            self.pass().accept(receipt);
+        }
     }
 }
