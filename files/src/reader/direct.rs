@@ -136,34 +136,28 @@ impl Reader {
         let index = self.index.clone();
         let (fields, runs): (Vec<_>, _) =
             (index.direct_fields().zip(spans).enumerate().collect(), index.runs(samples));
-        // Of the run that starts at each offset.
-        let mut lengths = vec![0; samples.len()];
-        runs.iter().for_each(|run| lengths[run.offset] = run.len());
+        // The number and the length of the run that starts at each offset.
+        let mut starting = vec![(0, 0); samples.len()];
+        runs.iter().enumerate().for_each(|(nth, run)| starting[run.offset] = (nth, run.len()));
         for fields in fields.chunks((MOST_TARGETS / samples.len().max(1)).max(1)) {
+            // For each field, in the order of the runs: copying soon pushes this list out of the cache.
             let (mut targets, mut rest, mut end) = (Vec::new(), &mut *payload, 0);
             for (_, ((_, number), span)) in fields {
                 let mut take = |size| rest.split_off_mut(..size).expect("it was planned");
                 take(span.offset as usize - end);
-                let size = number.bytes();
-                targets.extend(lengths.iter().map(|length| take(length * size)));
+                let (size, mut own) = (number.bytes(), Vec::new());
+                own.resize_with(runs.len(), Default::default);
+                for &(nth, length) in starting.iter().filter(|(_, length)| *length > 0) {
+                    own[nth] = take(length * size);
+                }
+                targets.push(own.into_iter());
                 end = span.range().end;
             }
             let mut plain = Vec::new();
             self.each_block(&runs, mappings.as_deref_mut(), about_to, |contents, object, runs| {
-                let each_field = fields.iter().zip(targets.chunks_mut(samples.len()));
-                for (&(guess, ((name, number), _)), targets) in each_field {
-                    for run in runs {
-                        let (rows, target) =
-                            (run.rows.clone(), mem::take(&mut targets[run.offset]));
-                        contents.read(
-                            object,
-                            (name, guess),
-                            rows,
-                            number.dtype,
-                            target,
-                            &mut plain,
-                        )?;
-                    }
+                for (&(guess, ((name, number), _)), targets) in fields.iter().zip(&mut targets) {
+                    let runs = runs.iter().map(|run| run.rows.clone()).zip(targets);
+                    contents.read(object, (name, guess), number.dtype, runs, &mut plain)?;
                 }
                 object.fill(&mut plain).map(|()| plain.clear())
             })?;

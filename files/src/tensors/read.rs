@@ -26,23 +26,13 @@ impl Contents {
     }
 
     /// `guess` is the field's place in the schema, which most files share.
-    fn pieces(&self, field: &str, guess: usize, rows: Range<u64>) -> impl Iterator<Item = Piece> {
-        let all =
-            schema::position(&self.fields, field, guess).map_or(&[][..], |i| &self.fields[i].1);
-        let start = all.partition_point(|piece| piece.first + piece.rows <= rows.start);
-        all[start..].iter().take_while(move |piece| piece.first < rows.end).map(move |piece| {
-            let (first, end) =
-                (piece.first.max(rows.start), rows.end.min(piece.first + piece.rows));
-            let offset = piece.offset + (first - piece.first) * piece.stride;
-            Piece { first, rows: end - first, offset, ..*piece }
-        })
+    fn field(&self, name: &str, guess: usize) -> &[Piece] {
+        schema::position(&self.fields, name, guess).map_or(&[], |index| &self.fields[index].1)
     }
 
     /// The ranges of a [flat](Self::is_flat) file that these rows lie in.
     pub fn extents(&self, rows: Range<u64>) -> impl Iterator<Item = Range<u64>> {
-        let fields = self.fields.iter().enumerate();
-        let pieces =
-            fields.flat_map(move |(index, (name, _))| self.pieces(name, index, rows.clone()));
+        let pieces = self.fields.iter().flat_map(move |(_, all)| within(all, rows.clone()));
         pieces.flat_map(|piece| {
             let bytes = self.layouts[piece.layout as usize].bytes();
             // Rows more than a page apart are fetched one by one.
@@ -54,34 +44,37 @@ impl Contents {
         })
     }
 
-    /// Writes rows of one field, one after the other, as `dtype`. Bytes that need no change are only
-    /// added to `plain`, for [`Object::fill`].
+    /// Writes runs of one field's rows as `dtype`, each into its buffer. They come in the order of their
+    /// first rows. Bytes that need no change are only added to `plain`, for [`Object::fill`].
     pub fn read<'a>(
         &self,
         object: &Object,
         (field, guess): (&str, usize),
-        rows: Range<u64>,
         dtype: DType,
-        mut into: &'a mut [u8],
+        runs: impl IntoIterator<Item = (Range<u64>, &'a mut [u8])>,
         plain: &mut Vec<(u64, &'a mut [u8])>,
     ) -> Result<()> {
-        let mut inflated = Inflated::None;
-        for piece in self.pieces(field, guess, rows) {
-            let layout = &self.layouts[piece.layout as usize];
-            let size = (piece.rows * layout.elements()) as usize * dtype.size();
-            let target = into.split_off_mut(..size).ok_or_else(unexpected)?;
-            let adjacent = piece.rows == 1 || piece.stride == layout.bytes();
-            if layout.dtype == dtype && !layout.big_endian && adjacent && layout.is_flat() {
-                plain.push((piece.offset, target));
-                continue;
+        let (mut all, mut inflated) = (self.field(field, guess), Inflated::None);
+        for (rows, mut into) in runs {
+            all = from_row(all, rows.start);
+            for piece in within(all, rows) {
+                let layout = &self.layouts[piece.layout as usize];
+                let row = layout.elements() as usize * dtype.size();
+                let target =
+                    into.split_off_mut(..piece.rows as usize * row).ok_or_else(unexpected)?;
+                let adjacent = piece.rows == 1 || piece.stride == row as u64;
+                if layout.dtype == dtype && !layout.big_endian && adjacent && layout.is_flat() {
+                    plain.push((piece.offset, target));
+                    continue;
+                }
+                let source =
+                    layout.deflated.map_or(Ok(object), |d| inflate(object, d, &mut inflated))?;
+                let mut stored = gather(source, piece, layout)?;
+                if layout.big_endian {
+                    number::swap_bytes(layout.dtype, &mut stored);
+                }
+                number::convert(layout.dtype, &stored, dtype, target)?;
             }
-            let source =
-                layout.deflated.map_or(Ok(object), |d| inflate(object, d, &mut inflated))?;
-            let mut stored = gather(source, piece, layout)?;
-            if layout.big_endian {
-                number::swap_bytes(layout.dtype, &mut stored);
-            }
-            number::convert(layout.dtype, &stored, dtype, target)?;
         }
         Ok(())
     }
@@ -108,7 +101,7 @@ impl Contents {
         if let Kind::List(..) = numbers.of.kind {
             let before = numbers.items()?.rows();
             count = 0;
-            for piece in self.pieces(field.0, field.1, rows.clone()) {
+            for piece in within(self.field(field.0, field.1), rows.clone()) {
                 for _ in 0..piece.rows {
                     count += self.layouts[piece.layout as usize].elements();
                     numbers.end_list(before + count)?;
@@ -118,9 +111,28 @@ impl Contents {
         }
         let (dtype, target) = numbers.numbers(count)?;
         let mut plain = Vec::new();
-        self.read(object, field, rows, dtype, target, &mut plain)?;
+        self.read(object, field, dtype, [(rows, target)], &mut plain)?;
         object.fill(&mut plain)
     }
+}
+
+/// Without the pieces that end before this row. It is quick if those are few.
+#[inline]
+fn from_row(all: &[Piece], row: u64) -> &[Piece] {
+    let before = |piece: &Piece| piece.first + piece.rows <= row;
+    let near = all.iter().take(4).position(|piece| !before(piece));
+    &all[near.unwrap_or_else(|| all.partition_point(before))..]
+}
+
+/// The pieces that hold these rows, cut to them.
+#[inline]
+fn within(all: &[Piece], rows: Range<u64>) -> impl Iterator<Item = Piece> {
+    let touched = from_row(all, rows.start).iter().take_while(move |piece| piece.first < rows.end);
+    touched.map(move |piece| {
+        let (first, end) = (piece.first.max(rows.start), rows.end.min(piece.first + piece.rows));
+        let offset = piece.offset + (first - piece.first) * piece.stride;
+        Piece { first, rows: end - first, offset, ..*piece }
+    })
 }
 
 fn inflate<'a>(file: &Object, member: Deflated, last: &'a mut Inflated) -> Result<&'a Object> {
