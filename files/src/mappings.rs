@@ -18,7 +18,7 @@ const READS_PER_SPAN: u64 = 4;
 /// Past any of these it starts over, which bounds page tables and mappings.
 const MOST_SPANS: u64 = 1 << 15;
 const MOST_FILES: usize = 1 << 12;
-const MOST_BLOCKS: usize = 1 << 14;
+const MOST_BLOCKS: usize = 1 << 12;
 
 #[derive(Default)]
 pub struct Mappings {
