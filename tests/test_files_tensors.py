@@ -148,6 +148,12 @@ def test_select_picks_a_layer_and_rows_its_tokens(tmp_path, prompts, select, row
     assert_same(read(tmp_path / "group_*.pt", select=select, rows=rows), expected)
 
 
+def test_a_batch_that_holds_rows_several_times_has_each_in_its_place(tmp_path, prompts):
+    rows = torch.cat([prompt[0] for prompt in prompts])
+    padded = read(tmp_path / "group_*.pt", select=0, batch_size=30, tail="pad")
+    assert_same(padded, rows[torch.arange(30) % len(rows)])
+
+
 def test_without_select_nested_lists_give_all_their_rows(tmp_path, prompts):
     assert_same(read(tmp_path), torch.cat([layer for prompt in prompts for layer in prompt]))
 
