@@ -12,7 +12,7 @@ import torch
 from pyarrow.fs import LocalFileSystem
 
 from bench.child import require_confinement
-from bench.consumer import Batch
+from bench.consumer import Batch, consume
 from bench.feeds import Epochs, Opener, Side
 from bench.files import Files, token_rows
 
@@ -58,9 +58,18 @@ def ray_data(workload: Files) -> Iterator[Opener]:
                 token_rows(column.chunk(0) if column.num_chunks == 1 else column.combine_chunks())
             ]
 
+    current: Iterator[Batch] = iter(())
+
+    def begin(dataset: Any) -> Iterator[Batch]:
+        nonlocal current
+        current = read(dataset)
+        return current
+
     with _ray_started(workload.workers) as ray:
         dataset = partial(ray.data.read_parquet, folder, override_num_blocks=workload.workers)
-        yield lambda: Epochs(partial(read, dataset()))
+        yield lambda: Epochs(partial(begin, dataset()))
+        # The threads of an unfinished pass would call into Ray after its shutdown, and crash.
+        consume(current)
 
 
 @contextmanager
@@ -93,8 +102,13 @@ PYARROW = Side("`pyarrow.dataset`, unshuffled", pyarrow_dataset, shuffles=False)
 RAY = Side(
     f"Ray Data, shuffle buffer of {SHUFFLE_BUFFER:,}",
     ray_data,
-    # The second, on Linux too, makes it take the loopback address and seek no route outwards.
-    environment={"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"},
+    environment={
+        "RAY_USAGE_STATS_ENABLED": "0",
+        # On Linux too, this makes it take the loopback address and seek no route outwards.
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        # A stray call must not start another Ray, with the default settings.
+        "RAY_ENABLE_AUTO_CONNECT": "0",
+    },
     confined=True,
     # Its second epoch is still slower than the later ones.
     warm_seconds=3,
