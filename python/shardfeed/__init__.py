@@ -12,19 +12,20 @@ from shardfeed._errors import (
     Unavailable,
     WorkerDied,
 )
-from shardfeed._load import load
-from shardfeed._loader import Loader, connect
+from shardfeed._loader.connect import connect
+from shardfeed._loader.load import load
+from shardfeed._loader.loader import Loader
 from shardfeed._native import VERSION as _VERSION
 from shardfeed._run import run
 
 if _TYPE_CHECKING:
-    from shardfeed._dataloader import DataLoader as DataLoader
-    from shardfeed._queue import DataQueue as DataQueue
+    from shardfeed._dataloader.dataloader import DataLoader as DataLoader
+    from shardfeed._queue.queue import DataQueue as DataQueue
 
 __version__ = _VERSION
 
 # These need torch, so they are imported when they are first used, and `import *` leaves them out.
-_WITH_TORCH = {"DataLoader": "_dataloader", "DataQueue": "_queue"}
+_WITH_TORCH = {"DataLoader": "_dataloader.dataloader", "DataQueue": "_queue.queue"}
 
 
 def __getattr__(name: str) -> object:

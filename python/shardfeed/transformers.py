@@ -7,7 +7,7 @@ import transformers
 from accelerate.data_loader import DataLoaderStateMixin  # type: ignore[import-untyped]
 from accelerate.state import GradientState  # type: ignore[import-untyped]
 
-from shardfeed._loader import Loader
+from shardfeed._loader.loader import Loader
 
 __all__ = ["Trainer"]
 

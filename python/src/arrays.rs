@@ -118,7 +118,8 @@ impl Arrays {
         if let Some(dense) = self.as_it_is(value) {
             return Ok(dense);
         }
-        let plain = value.py().import("shardfeed._columns")?.call_method1("plain", (value,))?;
+        let plain =
+            value.py().import("shardfeed._worker.columns")?.call_method1("plain", (value,))?;
         self.as_it_is(&plain).ok_or_else(|| match plain.getattr("dtype") {
             Ok(dtype) => PyTypeError::new_err(format!("an array of {dtype} cannot be sent")),
             Err(error) => error,

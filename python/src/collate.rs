@@ -46,7 +46,7 @@ impl<'py> Encoder<'_, 'py> {
             Some(Container::Tuple(length)) => Container::List(length),
             Some(container) => container,
             None => {
-                let columns = first.py().import("shardfeed._columns")?;
+                let columns = first.py().import("shardfeed._worker.columns")?;
                 let stacked = columns.call_method1("stack", (column,)).map_err(Unfit::from);
                 return stacked
                     .and_then(|stacked| self.loosely(&stacked))
@@ -122,7 +122,7 @@ fn pack<const N: usize>(
 /// Looks for the sample that is unlike the others.
 fn explain(column: &[Object<'_>], cause: PyErr) -> Unfit {
     let explained = || {
-        let columns = column[0].py().import("shardfeed._columns")?;
+        let columns = column[0].py().import("shardfeed._worker.columns")?;
         let (error, culprit) = columns.call_method1("explain", (column, cause))?.extract()?;
         PyResult::Ok(Unfit { error: PyErr::from_value(error), path: Vec::new(), culprit })
     };

@@ -26,7 +26,7 @@ use crate::{
 };
 
 fn dataset_module(py: Python<'_>) -> PyResult<Bound<'_, PyModule>> {
-    py.import("shardfeed._dataset")
+    py.import("shardfeed._worker.dataset")
 }
 
 /// An exception's type, message and traceback.

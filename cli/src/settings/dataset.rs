@@ -148,7 +148,7 @@ impl DatasetSettings {
         names.iter().try_for_each(|name| PythonName::parse(name)?.check_file())?;
         let template = Template::Command(match names[..] {
             [] => host.template(),
-            _ => vec![python.into(), "-m".into(), "shardfeed._template".into()],
+            _ => vec![python.into(), "-m".into(), "shardfeed._worker.template".into()],
         });
         Ok(DatasetConfig { name, source, template, options: self.into_options()?, pinned: false })
     }

@@ -13,7 +13,12 @@ const MAX_DUMP: u64 = 1 << 20;
 const MAX_STACK: usize = 8 << 10;
 
 /// The modules from which templates start. Beyond their frames is the trainer, if anything.
-const FORKING: [&str; 4] = ["_template.py", "_load.py", "_loader.py", "_worker_iterator.py"];
+const FORKING: [&str; 4] = [
+    "_worker/template.py",
+    "_loader/load.py",
+    "_loader/loader.py",
+    "_dataloader/worker_iterator.py",
+];
 
 /// The file that one process writes its stacks to.
 pub struct StackFile {
@@ -78,7 +83,7 @@ mod tests {
 Thread 0x00007f02 (most recent call first):
   File "/app/wait.py", line 3 in wait
   File "/app/data.py", line 41 in __getitem__
-  File "/env/site-packages/shardfeed/_template.py", line 9 in main
+  File "/env/site-packages/shardfeed/_worker/template.py", line 9 in main
   File "<frozen runpy>", line 88 in _run_code
 "#;
 

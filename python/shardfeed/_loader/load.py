@@ -6,11 +6,11 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
 from shardfeed import _native
-from shardfeed._loader import Loader
-from shardfeed._reading import Reading
+from shardfeed._loader.loader import Loader
+from shardfeed._loader.reading import Reading
+from shardfeed._loader.service import Service
 from shardfeed._recipe import Recipe, is_factory, is_iterable
 from shardfeed._relay import Relay, has_threads
-from shardfeed._service import Service
 
 
 def load(

@@ -10,10 +10,10 @@ import torch
 from torch.utils.data import IterDataPipe, MapDataPipe, default_collate, graph_settings
 from torch.utils.data._utils import collate, worker
 
-from shardfeed._built import Built
 from shardfeed._raised import Raised
 from shardfeed._recipe import TorchRecipe
-from shardfeed._seeding import Seeder
+from shardfeed._worker.built import Built
+from shardfeed._worker.seeding import Seeder
 
 
 class TorchBuilt(Built):

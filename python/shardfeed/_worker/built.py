@@ -4,12 +4,12 @@ from collections.abc import Iterator, Sized
 from contextlib import suppress
 from typing import Any
 
-from shardfeed._epochs import EpochAttributes
-from shardfeed._lanes import Lane, WorkerInfo
 from shardfeed._libraries import unless_short_of_shards, unshare_epoch
 from shardfeed._native import mix
 from shardfeed._recipe import is_iterable
-from shardfeed._seeding import Seeder
+from shardfeed._worker.epochs import EpochAttributes
+from shardfeed._worker.lanes import Lane, WorkerInfo
+from shardfeed._worker.seeding import Seeder
 
 
 class Built:

@@ -2,7 +2,7 @@
 
 from shardfeed import _output
 from shardfeed._arguments import U64, choice, integer
-from shardfeed._ranks import Ranks
+from shardfeed._loader.ranks import Ranks
 
 
 class Reading:

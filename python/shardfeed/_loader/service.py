@@ -16,7 +16,7 @@ from shardfeed._command import relaunch
 # With our own module path, so that the template can import what we can.
 _BOOTSTRAP = (
     "import json, sys; sys.path[:] = json.loads(sys.argv.pop(1)); "
-    "from shardfeed._template import main; main()"
+    "from shardfeed._worker.template import main; main()"
 )
 
 
@@ -44,7 +44,7 @@ class Service:
         if recipe is not None:
             command = [sys.executable, "-c", _BOOTSTRAP, json.dumps([*map(str, sys.path)])]
             # Once here is quicker than in each fork.
-            importlib.import_module("shardfeed._dataset")
+            importlib.import_module("shardfeed._worker.dataset")
         # A fork would inherit what is still to be written.
         for stream in (sys.stdout, sys.stderr):
             with suppress(AttributeError, ValueError, OSError):

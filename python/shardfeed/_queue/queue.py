@@ -13,10 +13,10 @@ from typing import Any, Generic, TypeVar
 import torch
 
 from shardfeed._arguments import integer
-from shardfeed._dataloader import DataLoader
+from shardfeed._dataloader.dataloader import DataLoader
 from shardfeed._errors import Unavailable
 from shardfeed._local_socket import Link
-from shardfeed._queue_store import Store
+from shardfeed._queue.store import Store
 
 _T = TypeVar("_T")
 

@@ -13,8 +13,8 @@ from torch.utils.data import IterDataPipe, MapDataPipe, graph_settings
 from torch.utils.data._utils.pin_memory import pin_memory
 from torch.utils.data.dataloader import _BaseDataLoaderIter, _DatasetKind
 
+from shardfeed._dataloader.progress import Progress
 from shardfeed._errors import SampleError, WorkerDied
-from shardfeed._progress import Progress
 from shardfeed._recipe import is_iterable
 
 # The most failures, and skipped samples, that a loader lists.

@@ -18,11 +18,12 @@ from types import ModuleType
 from typing import Any
 
 # All that a worker may need is imported before the fork.
-from shardfeed import _columns, _output, _pickling  # noqa: F401
-from shardfeed._built import Built
+from shardfeed import _output, _pickling
 from shardfeed._errors import DatasetError
 from shardfeed._recipe import Recipe, TorchRecipe, is_factory, is_iterable
-from shardfeed._seeding import Seeder
+from shardfeed._worker import columns  # noqa: F401
+from shardfeed._worker.built import Built
+from shardfeed._worker.seeding import Seeder
 
 _built: Built | None = None
 
@@ -51,7 +52,7 @@ def build(
         _pickling.pickle_classes_by_value()
         recipe = pickle.loads(Path(source.removeprefix("pickle:")).read_bytes())
     if isinstance(recipe, TorchRecipe):
-        from shardfeed._torch_worker import TorchBuilt
+        from shardfeed._worker.torch_worker import TorchBuilt
 
         _built = TorchBuilt(recipe, seeder)
     else:
@@ -156,7 +157,7 @@ def describe(error: BaseException) -> tuple[str, str, str]:
     kind = type(error)
     name = f"{kind.__module__}.{kind.__qualname__}".removeprefix("builtins.")
     report = traceback.TracebackException.from_exception(error)
-    ours = (str(Path(__file__).parent), "<frozen importlib")
+    ours = (str(Path(__file__).parents[1]), "<frozen importlib")
     report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(ours)]
     texts = name, str(report), "".join(report.format()).rstrip()
     name, message, trace = (text.encode(errors="backslashreplace").decode() for text in texts)

@@ -8,13 +8,13 @@ from typing import Any, Literal, TypeVar
 import torch.utils.data
 
 from shardfeed._arguments import choice, integer
+from shardfeed._dataloader.iterators import InProcess
+from shardfeed._dataloader.progress import Progress
+from shardfeed._dataloader.worker_iterator import WithWorkers
 from shardfeed._errors import SampleError, WorkerDied
-from shardfeed._iterators import InProcess
-from shardfeed._loader import Worker
-from shardfeed._progress import Progress
+from shardfeed._loader.loader import Worker
 from shardfeed._recipe import is_iterable
 from shardfeed._relay import has_threads
-from shardfeed._worker_iterator import WithWorkers
 
 _T_co = TypeVar("_T_co", covariant=True)
 

@@ -13,15 +13,15 @@ import warnings
 from typing import Any
 
 from shardfeed import _native
+from shardfeed._dataloader.iterators import REMEMBERED, Base
+from shardfeed._dataloader.keys import Keys
+from shardfeed._dataloader.progress import LaneProgress, Progress
 from shardfeed._errors import SampleError, WorkerDied
 from shardfeed._generators import mentions
-from shardfeed._iterators import REMEMBERED, Base
-from shardfeed._keys import Keys
-from shardfeed._loader import Worker
-from shardfeed._progress import LaneProgress, Progress
+from shardfeed._loader.loader import Worker
+from shardfeed._loader.service import Service
 from shardfeed._raised import Raised
 from shardfeed._recipe import TorchRecipe
-from shardfeed._service import Service
 
 # The most keys drawn at once, so that no one batch waits for thousands.
 _DRAW = 256

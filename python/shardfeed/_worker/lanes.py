@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from shardfeed._recipe import has_state
-from shardfeed._seeding import Seeder
+from shardfeed._worker.seeding import Seeder
 
 
 class WorkerInfo:

@@ -1,0 +1,1 @@
+"""`connect`, `load` and the `Loader` that they return. This runs in the trainer."""

@@ -1,0 +1,113 @@
+"""`connect`: a loader that reads from servers."""
+
+import os
+from collections.abc import Sequence
+from typing import Any, Literal
+
+from shardfeed import _native
+from shardfeed._loader.loader import Loader
+from shardfeed._loader.reading import Reading
+
+_Path = str | os.PathLike[str]
+
+
+def connect(
+    address: str | Sequence[str],
+    dataset: str | None = None,
+    *,
+    batch_size: int | None = 1,
+    shuffle: bool = False,
+    seed: int = 0,
+    rank: int | None = None,
+    world_size: int | None = None,
+    tail: Literal["spread", "drop", "pad", "uneven"] | None = None,
+    drop_last: bool = False,
+    in_order: bool = True,
+    queue: str | None = None,
+    on_error: Literal["raise", "skip"] = "raise",
+    max_skipped: int = 100,
+    output: Literal["torch", "numpy"] | None = None,
+    pin_memory: bool = False,
+    progress: bool = False,
+    reconnect_timeout: float = 120,
+    token: _Path | None = None,
+    tls_ca: _Path | None = None,
+    tls_cert: _Path | None = None,
+    tls_key: _Path | None = None,
+) -> Loader:
+    """Returns a loader for a dataset of `shardfeed serve`, once the dataset is ready.
+
+    Args:
+        address: `HOST:PORT` or `unix:PATH`, or a list of them. Every address that a name has is
+            used as a replica.
+        dataset: Its name. May be left out if the server has only one.
+        batch_size: Samples per step and rank. None gives single samples, not collated.
+        shuffle: Whether each epoch has an order of its own.
+        seed: With the epoch, decides the order and the dataset's random draws.
+        rank: This trainer's share. By default from torch.distributed, else `RANK`, else 0.
+        world_size: The number of shares. By default from there too, else `WORLD_SIZE`, else 1.
+        tail: What becomes of samples that do not fill a last step. "spread", the default, shares
+            them out so that all ranks take equally many steps. "drop" leaves them out. "pad" fills
+            the step from the epoch's start. "uneven" gives them to the lowest ranks.
+        drop_last: The same as `tail="drop"`.
+        in_order: If False, batches come as they finish.
+        queue: Loaders that give the same name share one stream, first come first served.
+        on_error: "skip" leaves out a sample that raises or keeps killing workers.
+        max_skipped: How many samples one pass may leave out.
+        output: The type of all arrays. By default "torch" if that is installed, else "numpy".
+        pin_memory: Whether to copy tensors to pinned memory. Without an accelerator it only warns.
+        progress: Whether to show a progress bar.
+        reconnect_timeout: Seconds without a reachable server before `Unavailable` is raised.
+        token: The server's token, or the `Path` of a file whose last line it is. By default the
+            file that `SHARDFEED_TOKEN_FILE` names, else `SHARDFEED_TOKEN`.
+        tls_ca: Use TLS, trusting the authorities in this PEM file. By default `SHARDFEED_TLS_CA`.
+        tls_cert: This client's certificate. By default `SHARDFEED_TLS_CERT`.
+        tls_key: The key of that certificate. By default `SHARDFEED_TLS_KEY`.
+    """
+    reading = Reading(
+        batch_size=batch_size,
+        shuffle=shuffle,
+        seed=seed,
+        rank=rank,
+        world_size=world_size,
+        tail=tail,
+        drop_last=drop_last,
+        in_order=in_order,
+        queue=queue,
+        on_error=on_error,
+        max_skipped=max_skipped,
+        output=output,
+        pin_memory=pin_memory,
+        progress=progress,
+    )
+    connection = _connection(address, reconnect_timeout, tls_ca, tls_cert, tls_key) | _token(token)
+    return Loader(_native.Loader.connect(connection, dataset or "", reading.options), reading, None)
+
+
+def _connection(
+    address: str | Sequence[str],
+    reconnect_timeout: float,
+    tls_ca: _Path | None,
+    tls_cert: _Path | None,
+    tls_key: _Path | None,
+) -> dict[str, Any]:
+    if not reconnect_timeout >= 0:
+        raise ValueError(f"reconnect_timeout must be at least 0, not {reconnect_timeout}")
+    given = {"tls_ca": tls_ca, "tls_cert": tls_cert, "tls_key": tls_key}
+    tls = {
+        name: path or os.getenv(f"SHARDFEED_{name.upper()}") or None for name, path in given.items()
+    }
+    addresses = [address] if isinstance(address, str) else list(address)
+    # In a server's own environment the two variables are the server's, and its socket has no TLS.
+    meant = tls_cert or tls_key or not all(str(one).startswith("unix:") for one in addresses)
+    if meant and (tls["tls_cert"] or tls["tls_key"]) and not all(tls.values()):
+        raise ValueError("a client certificate needs all of tls_ca, tls_cert and tls_key")
+    return {"addresses": addresses, "reconnect_timeout": reconnect_timeout, **tls}
+
+
+def _token(token: _Path | None) -> dict[str, Any]:
+    if token is None:
+        text, file = (os.getenv(f"SHARDFEED_{name}") or None for name in ("TOKEN", "TOKEN_FILE"))
+        return {"token": None if file else text, "token_file": file}
+    is_text = isinstance(token, str)
+    return {"token": token if is_text else None, "token_file": None if is_text else token}

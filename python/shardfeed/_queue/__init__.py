@@ -1,0 +1,1 @@
+"""`DataQueue`, a queue that a trainer shares with the processes that it starts."""

@@ -1,0 +1,1 @@
+"""Building a dataset, seeding it and keeping its lanes. This runs in templates and workers."""
