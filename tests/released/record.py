@@ -55,7 +55,7 @@ def image(folder):
 def batch(release, folder):
     cases = f"python:released.{release.name}.cases"
     arguments = [f"{cases}:numbers", "--collate", f"{cases}:every_kind", "--workers=1"]
-    server = Server(arguments, folder / "log", {"PYTHONPATH": str(ROOT / "tests")})
+    server = Server(arguments, folder / "log", {"PYTHONPATH": f"{ROOT}/tests:{ROOT}/tests/support"})
     try:
         return protocol.first_batch(release, server.start(), 1).SerializeToString()
     finally:

@@ -18,7 +18,7 @@ import psutil
 import pytest
 import shardfeed
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 SETS = ROOT / "tests" / "sets"
 COMMAND = str(Path(sys.executable).with_name("shardfeed"))
 

@@ -1,4 +1,4 @@
-"""Today's build keeps what every release has promised. See released/README.md."""
+"""Today's build keeps what every release has promised. See README.md beside this file."""
 
 import functools
 import re

@@ -97,7 +97,7 @@ def test_every_block_is_run_or_checked_elsewhere_or_is_plain_text():
 
     for start in EXCUSED:
         assert any(part.startswith(start) for block in BLOCKS for part in block.parts), start
-    code = "".join(path.read_text() for path in (ROOT / "tests").glob("test_*.py"))
+    code = "".join(path.read_text() for path in (ROOT / "tests").rglob("test_*.py"))
     assert {*ELSEWHERE} <= {*re.findall(r"^def (test_\w+)", code, re.MULTILINE)}
 
 
