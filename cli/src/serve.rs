@@ -123,7 +123,7 @@ pub async fn start(settings: Settings, host: &Host) -> anyhow::Result<Running> {
         grace: settings.grace,
         keeper: host.keeper(),
         socket_files,
-        private: false,
+        pickles: false,
         output: settings.log_format.sink(),
     })?;
 

@@ -73,8 +73,8 @@ struct Source<'py> {
 }
 
 impl Decoder {
-    pub fn new(output: String, private: bool) -> Self {
-        let buffers = private.then(|| Box::new(Self::new("numpy".into(), false)));
+    pub fn new(output: String, pickles: bool) -> Self {
+        let buffers = pickles.then(|| Box::new(Self::new("numpy".into(), false)));
         Self { output, carriers: Vec::new(), buffers }
     }
 

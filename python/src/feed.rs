@@ -18,8 +18,10 @@ use shardfeed_server::{Direct, LaneStart, Read, Reading, Stopping};
 
 use crate::{
     decode::{Decoder, Held},
+    embedded::Embedded,
     errors::{blocking, exception},
-    service::{Embedded, Local, Service, refused, with_context},
+    local::{Local, refused, with_context},
+    service::Service,
 };
 
 #[derive(FromPyObject)]
@@ -121,7 +123,7 @@ impl Feed {
                     Direct { seed, epoch, uncollated, unordered, max_skipped, lane, unmetered };
                 Ok((
                     coordinator.read_direct(&read).map_err(refused)?,
-                    Assembler::new(service.recycler.clone()),
+                    Assembler::new(Arc::new(local::Recycler::lending())),
                 ))
             };
             starts.into_iter().map(open).collect::<Result<Vec<_>, Error>>()

@@ -4,12 +4,14 @@ mod arrays;
 mod collate;
 mod decode;
 mod dlpack;
+mod embedded;
 mod encode;
 mod errors;
 mod feed;
 mod job;
 mod loader;
 mod loading;
+mod local;
 mod service;
 mod source;
 

@@ -10,7 +10,8 @@ use shardfeed_client::{
 use crate::{
     decode::{Decoder, Held},
     errors::{blocking, exception},
-    service::{Local, Service, Workers, workers},
+    local::Local,
+    service::{Service, Workers, workers},
 };
 
 #[pyclass(frozen, module = "shardfeed._native")]

@@ -219,7 +219,7 @@ impl PythonSource {
         Ok(self.send(&value, count, output).map_err(alone)?.map(|()| loaded))
     }
 
-    /// As a tree if it can be one, and else, on a private channel, as a pickle.
+    /// As a tree if it can be one, and else, where that is allowed, as a pickle.
     fn send(
         &mut self,
         value: &Object<'_>,
@@ -229,7 +229,7 @@ impl PythonSource {
         let mut encoder = Encoder::new(&mut self.arrays, self.like_torch);
         let unfit = match encoder.value(value).map(|root| output.envelop(root)) {
             Ok(root) => return Ok(encoder.write(&root, samples, output)),
-            Err(unfit) if !output.is_private() => return Err(unfit),
+            Err(unfit) if !output.may_pickle() => return Err(unfit),
             Err(unfit) => unfit,
         };
         let packed = value.py().import("shardfeed._pickling")?.call_method1("pack", (value,));

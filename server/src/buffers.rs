@@ -129,8 +129,8 @@ impl Buffers {
     pub fn new(worker: WorkerId, spares: Arc<Spares>, config: &Config) -> Self {
         let workers: usize = config.datasets.iter().map(|one| one.options.workers.get()).sum();
         // A trainer may keep what it is lent, which no budget counts.
-        let share = if config.private { 0 } else { BUFFERS_IN_ALL / workers };
-        let (most, private) = (share.max(BUFFERS_EACH), config.private);
+        let share = if config.pickles { 0 } else { BUFFERS_IN_ALL / workers };
+        let (most, private) = (share.max(BUFFERS_EACH), config.pickles);
         Self { worker, spares, known: HashMap::new(), offered: None, most, private }
     }
 

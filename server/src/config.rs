@@ -31,9 +31,8 @@ pub struct Config {
     /// Socket files for the keepers to remove if the coordinator is killed.
     pub socket_files: Vec<PathBuf>,
     pub output: Sink,
-    /// The trainer is this very process. Batches may then hold pickles, and may be written to, so
-    /// none is handed out twice.
-    pub private: bool,
+    /// Batches may hold pickles. Such a coordinator is never served over gRPC.
+    pub pickles: bool,
 }
 
 #[derive(Clone)]

@@ -13,7 +13,8 @@ use shardfeed_proto::{
 };
 use tokio::sync::mpsc::UnboundedSender;
 
-use crate::{files::Files, ids::PoolId, meter::Rate, pool::LaneSeat};
+pub use crate::files::Files;
+use crate::{ids::PoolId, meter::Rate, pool::LaneSeat};
 
 const DEATHS_REMEMBERED: usize = 256;
 const LONGEST_REPORT: f64 = 86_400.0;

@@ -21,7 +21,7 @@ use crate::{
     plan::{Direct, Plan},
     pool::LaneSeat,
     positions::Positions,
-    scheduler::{Demand, Next},
+    scheduler::{Coupling, Extent, Next, StreamSpec},
 };
 
 /// More batches than any lane will ever have.
@@ -85,31 +85,38 @@ impl<'a> Opening<'a> {
     }
 
     pub fn planned(self, plan: Plan, unordered: bool, max_skipped: u64) -> Reading {
-        let demand = Demand {
+        let demand = StreamSpec {
             batches: plan.positions().map_or(0, |positions| positions.batches),
             in_order: !unordered,
             max_skipped,
-            cohort: plan.positions().and_then(Positions::cohort),
-            ..Demand::default()
+            coupling: plan
+                .positions()
+                .and_then(Positions::cohort)
+                .map_or(Coupling::Independent, Coupling::Cohort),
+            ..StreamSpec::default()
         };
         self.open(plan, demand)
     }
 
     pub fn direct(self, read: &Direct) -> Reading {
         let plan = Plan::direct(read);
-        let demand = Demand {
+        let demand = StreamSpec {
             batches: if read.unmetered { ENDLESS } else { 0 },
             in_order: !read.unordered,
             // An iterator cannot be made to pass over an item.
             max_skipped: if plan.is_of_items() { 0 } else { read.max_skipped },
-            open_ended: !read.unmetered,
-            sequential: read.lane.is_some(),
-            ..Demand::default()
+            extent: if read.unmetered { Extent::Fixed } else { Extent::Open },
+            coupling: if read.lane.is_some() {
+                Coupling::Sequential
+            } else {
+                Coupling::Independent
+            },
+            ..StreamSpec::default()
         };
         self.open(plan, demand)
     }
 
-    fn open(self, plan: Plan, demand: Demand) -> Reading {
+    fn open(self, plan: Plan, demand: StreamSpec) -> Reading {
         let Self { engine, pool, label, deaths_after, trainer } = self;
         engine.with(|state, now| {
             let id = StreamId(state.new_id());
@@ -129,7 +136,12 @@ impl<'a> Opening<'a> {
                 });
             }
             let deaths_seen = deaths_after.unwrap_or(dataset.deaths.last());
-            state.scheduler.open(id, crew, Demand { batch_size: plan.batch_size(), ..demand }, now);
+            state.scheduler.open(
+                id,
+                crew,
+                StreamSpec { batch_size: plan.batch_size(), epoch: plan.epoch_seed(), ..demand },
+                now,
+            );
             let reader = Reader {
                 pool,
                 crew,

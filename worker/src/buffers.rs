@@ -19,7 +19,7 @@ const MIN_CAPACITY: usize = 1 << 20;
 pub(crate) struct Buffers {
     mapped: HashMap<u64, SharedMemory>,
     created: u64,
-    private: bool,
+    pickles: bool,
 }
 
 /// Where the batches of one shard go.
@@ -32,8 +32,8 @@ pub struct Output<'a> {
 }
 
 impl Buffers {
-    pub(crate) fn new(private: bool) -> Self {
-        Self { private, ..Self::default() }
+    pub(crate) fn new(pickles: bool) -> Self {
+        Self { pickles, ..Self::default() }
     }
 
     pub(crate) fn output(&mut self, shard: &Shard) -> Output<'_> {
@@ -59,14 +59,14 @@ impl Buffers {
 
 impl Output<'_> {
     /// Whether the trainer owns the pool, so that a batch may hold pickles.
-    pub fn is_private(&self) -> bool {
-        self.buffers.private
+    pub fn may_pickle(&self) -> bool {
+        self.buffers.pickles
     }
 
-    /// On a private channel a batch's root is an envelope: a list of the one tree, or else a tuple of
+    /// Where pickles are allowed, a batch's root is an envelope: a list of the one tree, or else a tuple of
     /// a pickle and its buffers.
     pub fn envelop(&self, root: Node) -> Node {
-        if self.is_private() { Kind::List(Sequence { items: vec![root] }).into() } else { root }
+        if self.may_pickle() { Kind::List(Sequence { items: vec![root] }).into() } else { root }
     }
 
     /// The latest batch and its payload.

@@ -36,7 +36,7 @@ impl Place {
         let (batches, digest) = checkpoint.map_or((0, 0), |point| (point.batches, point.digest));
         let mut place = Self { lane: lane.id, batches, digest };
 
-        let mut buffers = Buffers::new(progress.private);
+        let mut buffers = Buffers::new(progress.pickles);
         while place.batches < lane.first {
             let first = place.batches * lane.batch_size;
             let task =

@@ -111,7 +111,7 @@ impl From<io::Error> for Fault {
 pub struct Progress<'a> {
     pub(crate) slot: &'a Slot,
     pub(crate) channel: &'a RefCell<Channel>,
-    pub(crate) private: bool,
+    pub(crate) pickles: bool,
     pub(crate) task: u32,
     /// While a lane is replayed: the number of the batch's first item.
     pub(crate) replaying: Option<u32>,

@@ -252,7 +252,7 @@ impl Newborn {
                 factory.start_worker(self.request.worker);
                 let description = source.describe(self.request.try_splitting);
                 channel.send(&work::event(worker_event::Kind::Ready(description)), Vec::new())?;
-                work::serve(source, channel, slot, setup.private)
+                work::serve(source, channel, slot, setup.pickles)
             }
             Err(reason) => {
                 channel.send(&work::event(worker_event::Kind::BuildFailed(reason)), Vec::new())

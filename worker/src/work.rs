@@ -40,11 +40,11 @@ pub(crate) fn serve(
     source: Box<dyn Source>,
     channel: Channel,
     slot: &Slot,
-    private: bool,
+    pickles: bool,
 ) -> io::Result<()> {
     let channel = &RefCell::new(channel);
     let mut worker = Worker { source, slot, channel, pid: process::id(), epoch: None, lane: None };
-    let mut buffers = Buffers::new(private);
+    let mut buffers = Buffers::new(pickles);
     loop {
         let shard: Shard = channel.borrow_mut().receive()?;
         let mut output = buffers.output(&shard);
@@ -76,7 +76,7 @@ impl Worker<'_> {
         done: &mut Done,
     ) -> Result<(), Fault> {
         let mut progress = Progress {
-            private: output.is_private(),
+            pickles: output.may_pickle(),
             slot: self.slot,
             channel: self.channel,
             task: 0,

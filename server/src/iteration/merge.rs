@@ -73,7 +73,7 @@ impl Merge {
             Opening::new(engine, pool, format!("lane {index}")).direct(&read)
         };
         let state = State { lanes: (0..count).map(lane).collect(), ..State::default() };
-        let limit = if engine.config.private { 0 } else { engine.config.buffer / 4 };
+        let limit = if engine.config.pickles { 0 } else { engine.config.buffer / 4 };
         Self { key, limit, crowd: Arc::default(), state: Mutex::new(state) }
     }
 

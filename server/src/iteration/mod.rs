@@ -76,7 +76,7 @@ impl Iterations {
     /// A merge that has, or will have, this batch.
     fn find(&self, reader: &Dealt, batch: u64) -> Arc<Merge> {
         let start = || Arc::new(Merge::start(&reader.outbox.engine, reader.key.clone()));
-        if reader.outbox.engine.config.private {
+        if reader.outbox.engine.config.pickles {
             return start();
         }
         let mut merges = self.0.lock().unwrap();

@@ -25,11 +25,11 @@ impl Assignment {
     pub fn new(shard: Shard, plan: Arc<Plan>) -> Self {
         let task = |batch| {
             let mut task = plan.task(batch);
-            task.samples.retain(|sample| !shard.care.leave_out.contains(sample));
-            if task.samples.is_empty() && !shard.care.leave_out.is_empty() {
+            task.samples.retain(|sample| !shard.retry.leave_out.contains(sample));
+            if task.samples.is_empty() && !shard.retry.leave_out.is_empty() {
                 task.keys.clear();
             }
-            task.probe = shard.care.probe;
+            task.probe = shard.retry.probe;
             task
         };
         let message = channel::Shard {
@@ -75,7 +75,10 @@ impl Assignment {
                 .for_each(|made| lane.note_batch(made));
             failure = failure.or_else(|| done.diverged.then(|| (lane.divergence(dataset), None)));
         }
-        Ok((self.shard.batches.start + made, Outcome { parcels, failure }))
+        Ok((
+            self.shard.batches.start + made,
+            Outcome { parcels, failure, switch: Default::default() },
+        ))
     }
 
     fn file_of(&self, sample: u64) -> Option<String> {

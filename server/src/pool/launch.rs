@@ -77,7 +77,7 @@ pub fn setup(pool: &Pool, start: Start) -> Setup {
         start: start.into(),
         owner_pid: process::id(),
         grace_ms: pool.engine.config.grace.as_millis() as u64,
-        private: pool.engine.config.private,
+        pickles: pool.engine.config.pickles,
         files: config.options.files.clone().unwrap_or_default(),
         workers: config.options.workers.get() as u32,
     }

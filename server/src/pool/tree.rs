@@ -30,7 +30,7 @@ use super::{
     seat::{Seat, Seating},
     stack::StackFile,
 };
-use crate::{Start, files::Files, keeper::Keeper};
+use crate::{Start, dataset::Files, keeper::Keeper};
 
 /// A tree that has served for this long has worked, even if nobody asked it for a batch.
 const PROVEN: Duration = Duration::from_secs(10);

@@ -11,7 +11,7 @@
 use std::{collections::BTreeMap, time::Instant};
 
 use super::{
-    Action, Care, Cohort, Running, Scheduler, Shard, StreamId, memory::Claim, stream::Stream,
+    Action, Cohort, Retry, Running, Scheduler, Shard, StreamId, memory::Claim, stream::Stream,
 };
 
 /// A stream whose reader is the slower side stops making batches ahead at this many ready bytes or
@@ -46,9 +46,13 @@ impl<P> Scheduler<P> {
     pub fn appetite(&self, id: StreamId) -> u64 {
         let stream = &self.streams[&id];
         let workers = self.pools[&stream.pool].size as u64;
-        let enough = 2 * workers * stream.pace.batches_per_shard(stream.demand.batch_size);
-        let waiting = stream.todo().map_or(0, |todo| stream.demand.batches - todo.start);
-        if stream.demand.open_ended && waiting < enough { 2 * enough - waiting } else { 0 }
+        let enough = 2 * workers * stream.pace.batches_per_shard(stream.spec.batch_size);
+        let waiting = stream.todo().map_or(0, |todo| stream.spec.batches - todo.start);
+        if stream.spec.extent == Extent::Open && waiting < enough {
+            2 * enough - waiting
+        } else {
+            0
+        }
     }
 
     fn pick(&mut self, refused: &[StreamId], now: Instant) -> Option<StreamId> {
@@ -83,8 +87,8 @@ impl<P> Scheduler<P> {
             return true;
         }
         // Past its limit on skips a stream is bound to fail, and each skip holds a report.
-        let doomed = stream.troubles.skipped() > stream.demand.max_skipped;
-        let too_large = stream.stored + stream.pace.bytes(stream.demand.batch_size) > self.share();
+        let doomed = stream.troubles.skipped() > stream.spec.max_skipped;
+        let too_large = stream.stored + stream.pace.bytes(stream.spec.batch_size) > self.share();
         if stream.dormant || doomed || too_large || stream.todo().is_none() {
             return false;
         }
@@ -98,7 +102,7 @@ impl<P> Scheduler<P> {
 
     fn next_shard(&self, id: StreamId, stream: &Stream<P>) -> Shard {
         let todo = stream.todo().expect("the stream was picked for having work");
-        let batch_size = stream.demand.batch_size;
+        let batch_size = stream.spec.batch_size;
         let workers = self.pools[&stream.pool].size as u64;
         let batch_bytes = stream.pace.bytes(batch_size);
         let mut count = (stream.pace.batches_per_shard(batch_size))
@@ -106,14 +110,16 @@ impl<P> Scheduler<P> {
             .min((todo.end - todo.start).div_ceil(workers))
             .min(self.share() / (2 * workers) / batch_bytes.max(1))
             .max(1);
-        let mut care = Care::default();
+        let mut retry = Retry::default();
         match stream.troubles.next_from(todo.start) {
-            Some((batch, its_care)) if batch == todo.start => (count, care) = (1, its_care.clone()),
+            Some((batch, its_retry)) if batch == todo.start => {
+                (count, retry) = (1, its_retry.clone())
+            }
             Some((batch, _)) => count = count.min(batch - todo.start),
             None => {}
         }
         let batches = todo.start..todo.start + count;
-        Shard { serial: self.shards, stream: id, batches, bytes: count * batch_bytes, care }
+        Shard { serial: self.shards, stream: id, batches, bytes: count * batch_bytes, retry }
     }
 
     fn start(&mut self, shard: Shard, now: Instant) {
@@ -121,7 +127,7 @@ impl<P> Scheduler<P> {
         let pool = self.pools.get_mut(&stream.pool).expect("it has a stream");
         let worker = pool.idle.pop().expect("the stream was picked for having a worker");
 
-        let samples = (shard.batches.end - shard.batches.start) * stream.demand.batch_size;
+        let samples = (shard.batches.end - shard.batches.start) * stream.spec.batch_size;
         let charged = stream.pace.time(samples).max(super::SHARD_TIME / 10);
         pool.clock = pool.clock.max(stream.served);
         stream.served = pool.clock + charged;

@@ -7,10 +7,10 @@
 //! follows from that: a lost shard goes back on the list, and so does a batch whose memory is
 //! needed.
 
+mod cursor;
 mod dispatch;
 mod memory;
 mod pace;
-mod place;
 mod ranges;
 mod stream;
 mod trouble;
@@ -27,23 +27,40 @@ use self::{pace::Pace, stream::Stream};
 pub use self::{
     pace::SHARD_TIME,
     stream::{Next, Parcel},
-    trouble::{Attempt, Blame, Care, Suspect},
+    trouble::{Attempt, Blame, Retry, Suspect},
 };
 pub use crate::ids::{PoolId, StreamId, WorkerId};
 
 /// What a reader asks for.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Demand {
+pub struct StreamSpec {
     pub batches: u64,
     pub batch_size: u64,
     pub in_order: bool,
     pub max_skipped: u64,
+    pub extent: Extent,
+    pub coupling: Coupling,
+    /// Stands for the seed and epoch. A worker whose last shard had another must first switch.
+    pub epoch: u64,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Extent {
+    #[default]
+    Fixed,
     /// More batches will be added with [`Scheduler::extend`].
-    pub open_ended: bool,
+    Open,
+}
+
+/// What ties a stream's batches to other batches.
+#[derive(Clone, Copy, Debug, Default)]
+pub enum Coupling {
+    #[default]
+    Independent,
+    Cohort(Cohort),
     /// Each batch follows from the one before, so none is dropped to be made again. Such a stream
     /// must have a pool of one worker.
-    pub sequential: bool,
-    pub cohort: Option<Cohort>,
+    Sequential,
 }
 
 /// Streams with one `id` go through the same decoded blocks, and are kept close to each other.
@@ -73,7 +90,7 @@ pub struct Shard {
     /// The size that they are expected to have, or 0 if that is not known yet.
     pub bytes: u64,
     /// For a batch that has failed before. It is then alone in its shard.
-    pub care: Care,
+    pub retry: Retry,
 }
 
 /// How a worker ended a shard. It may stop early for any reason.
@@ -83,6 +100,8 @@ pub struct Outcome<P> {
     pub parcels: Vec<Parcel<P>>,
     /// Why the batch after them failed, and the sample whose absence would mend it.
     pub failure: Option<(Failure, Option<u64>)>,
+    /// The part of the shard's time that went into switching to its epoch.
+    pub switch: Duration,
 }
 
 #[derive(Debug)]
@@ -167,8 +186,8 @@ impl<P> Scheduler<P> {
         self.dispatch(now);
     }
 
-    pub fn open(&mut self, id: StreamId, pool: PoolId, demand: Demand, now: Instant) {
-        let stream = Stream::new(pool, demand, self.pools[&pool].pace, now);
+    pub fn open(&mut self, id: StreamId, pool: PoolId, spec: StreamSpec, now: Instant) {
+        let stream = Stream::new(pool, spec, self.pools[&pool].pace, now);
         self.streams.insert(id, stream);
         self.dispatch(now);
     }
@@ -190,7 +209,7 @@ impl<P> Scheduler<P> {
     /// shard that found that out.
     pub fn truncate(&mut self, id: StreamId, batches: u64) {
         if let Some(stream) = self.streams.get_mut(&id) {
-            (stream.demand.batches, stream.demand.open_ended) = (batches, false);
+            (stream.spec.batches, stream.spec.extent) = (batches, Extent::Fixed);
         }
     }
 
@@ -231,7 +250,7 @@ impl<P> Scheduler<P> {
         let id = running.shard.stream;
         if let Some(stream) = self.streams.get_mut(&id) {
             let took = running.bill(stream, now);
-            stream.pace.observe(&outcome.parcels, stream.demand.batch_size, took);
+            stream.pace.observe(&outcome.parcels, stream.spec.batch_size, took);
             self.pools.entry(running.pool).and_modify(|pool| pool.pace = stream.pace);
 
             let failed = stream.store(running.shard.batches, outcome.parcels);

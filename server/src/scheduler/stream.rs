@@ -10,9 +10,9 @@ use std::{
 use shardfeed_proto::v1::Failure;
 
 use super::{
-    Cohort, Demand, PoolId,
+    Cohort, PoolId, StreamSpec,
+    cursor::{PATIENCE, ParcelCursor},
     pace::Pace,
-    place::{PATIENCE, Place},
     ranges::Ranges,
     trouble::Troubles,
 };
@@ -49,7 +49,7 @@ pub enum Next<'a, P> {
 #[derive(Debug)]
 pub(super) struct Stream<P> {
     pub pool: PoolId,
-    pub demand: Demand,
+    pub spec: StreamSpec,
     pub pace: Pace,
     pub troubles: Troubles,
     /// The worker time that it has had.
@@ -64,7 +64,7 @@ pub(super) struct Stream<P> {
     /// By their first batch.
     made: BTreeMap<u64, Parcel<P>>,
     /// In the parcel that the reader is taking.
-    place: Option<Place>,
+    place: Option<ParcelCursor>,
     /// The lowest batch that cannot be made.
     failure: Option<(u64, Failure)>,
     waiting: bool,
@@ -73,12 +73,12 @@ pub(super) struct Stream<P> {
 }
 
 impl<P> Stream<P> {
-    pub fn new(pool: PoolId, demand: Demand, pace: Pace, now: Instant) -> Self {
+    pub fn new(pool: PoolId, spec: StreamSpec, pace: Pace, now: Instant) -> Self {
         let mut todo = Ranges::default();
-        todo.insert(0..demand.batches);
+        todo.insert(0..spec.batches);
         Self {
             pool,
-            demand,
+            spec,
             pace,
             troubles: Troubles::default(),
             served: Duration::ZERO,
@@ -97,7 +97,7 @@ impl<P> Stream<P> {
 
     /// Batches from this one on will never be delivered.
     fn end(&self) -> u64 {
-        self.failure.as_ref().map_or(self.demand.batches, |(batch, _)| *batch)
+        self.failure.as_ref().map_or(self.spec.batches, |(batch, _)| *batch)
     }
 
     /// The lowest unbroken range of batches that wait for a worker.
@@ -108,7 +108,8 @@ impl<P> Stream<P> {
 
     /// With the position of its next shard.
     pub fn in_cohort(&self) -> Option<(Cohort, u64)> {
-        let (cohort, next) = (self.demand.cohort?, self.todo()?.start);
+        let Coupling::Cohort(cohort) = self.spec.coupling else { return None };
+        let next = self.todo()?.start;
         Some((cohort, cohort.origin.saturating_add(next.saturating_mul(cohort.stride))))
     }
 
@@ -120,7 +121,7 @@ impl<P> Stream<P> {
 
     /// The parcels that the reader could take now without waiting.
     pub fn ready(&self) -> impl Iterator<Item = (&u64, &Parcel<P>)> {
-        self.made.range(..if self.demand.in_order { self.gap() } else { self.end() })
+        self.made.range(..if self.spec.in_order { self.gap() } else { self.end() })
     }
 
     /// Its reader is waiting, and for a batch that no worker has.
@@ -134,17 +135,17 @@ impl<P> Stream<P> {
     }
 
     pub fn extend(&mut self, batches: u64) -> u64 {
-        let first = self.demand.batches;
-        if self.demand.open_ended {
-            self.demand.batches += batches;
-            self.todo.insert(first..self.demand.batches);
+        let first = self.spec.batches;
+        if self.spec.extent == Extent::Open {
+            self.spec.batches += batches;
+            self.todo.insert(first..self.spec.batches);
         }
         first
     }
 
     /// The bytes that it could be made to give up.
     pub fn contested(&self) -> u64 {
-        if self.demand.sequential { 0 } else { self.stored }
+        if matches!(self.spec.coupling, Coupling::Sequential) { 0 } else { self.stored }
     }
 
     pub fn start(&mut self, batches: Range<u64>) {
@@ -168,7 +169,7 @@ impl<P> Stream<P> {
 
     /// A batch cannot be made as it is. Leaves `sample` out, or else ends the stream there.
     pub fn give_up(&mut self, batch: u64, sample: Option<u64>, failure: Failure) {
-        let limit = self.demand.max_skipped;
+        let limit = self.spec.max_skipped;
         let failure = match sample.filter(|_| limit > 0) {
             None => failure,
             Some(sample) => {
@@ -205,7 +206,8 @@ impl<P> Stream<P> {
     /// Moves the reader to a batch that it may have, if one is ready. Returns whether it need not
     /// wait.
     fn settle(&mut self, now: Instant) -> bool {
-        let entry = |stream: &Self| stream.ready().next().map(|(&first, _)| Place::new(first, now));
+        let entry =
+            |stream: &Self| stream.ready().next().map(|(&first, _)| ParcelCursor::new(first, now));
         while let Some(mut place) = self.place.or_else(|| entry(self)) {
             place.ask(now);
             self.place = Some(place);
@@ -214,11 +216,11 @@ impl<P> Stream<P> {
             self.fail(place.batch(), failure);
             self.take_back(place.first);
         }
-        self.gap() == self.end() && (self.failure.is_some() || !self.demand.open_ended)
+        self.gap() == self.end() && (self.failure.is_some() || self.spec.extent == Extent::Fixed)
     }
 
     fn past_limit(&self, batch: u64) -> Option<Failure> {
-        self.troubles.past_limit(batch, self.demand.max_skipped).cloned().map(Failure::one_too_many)
+        self.troubles.past_limit(batch, self.spec.max_skipped).cloned().map(Failure::one_too_many)
     }
 
     pub fn next(&self) -> Next<'_, P> {
@@ -271,6 +273,6 @@ impl<P> Stream<P> {
         let parcel = self.made.remove(&first).expect("the parcel was just seen");
         self.stored -= parcel.bytes;
         let place = self.place.take_if(|place| place.first == first);
-        self.todo.insert(place.map_or(first, Place::batch)..first + parcel.batches);
+        self.todo.insert(place.map_or(first, ParcelCursor::batch)..first + parcel.batches);
     }
 }

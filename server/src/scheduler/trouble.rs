@@ -47,7 +47,7 @@ impl Attempt {
 
 /// How to make a batch that has failed before.
 #[derive(Clone, Debug, Default)]
-pub struct Care {
+pub struct Retry {
     pub leave_out: Vec<u64>,
     /// First load each sample by itself, to learn which of them crashes.
     pub probe: bool,
@@ -55,7 +55,7 @@ pub struct Care {
 
 #[derive(Debug, Default)]
 struct Trouble {
-    care: Care,
+    retry: Retry,
     attempts: BTreeMap<Suspect, u32>,
     excuses: u32,
     skipped: Vec<Failure>,
@@ -71,8 +71,8 @@ pub struct Troubles {
 
 impl Troubles {
     /// The first troubled batch from `batch` on.
-    pub fn next_from(&self, batch: u64) -> Option<(u64, &Care)> {
-        self.batches.range(batch..).next().map(|(&batch, trouble)| (batch, &trouble.care))
+    pub fn next_from(&self, batch: u64) -> Option<(u64, &Retry)> {
+        self.batches.range(batch..).next().map(|(&batch, trouble)| (batch, &trouble.retry))
     }
 
     /// Records a death. `None` if it does not count as an attempt.
@@ -82,8 +82,8 @@ impl Troubles {
             trouble.excuses += 1;
             return None;
         }
-        if blame.suspect == Suspect::Samples && !trouble.care.probe {
-            trouble.care.probe = true;
+        if blame.suspect == Suspect::Samples && !trouble.retry.probe {
+            trouble.retry.probe = true;
             return None;
         }
         let number = trouble.attempts.entry(blame.suspect).or_default();
@@ -98,7 +98,7 @@ impl Troubles {
     /// Leaves a sample out of a batch.
     pub fn skip(&mut self, batch: u64, sample: u64, failure: Failure) {
         let trouble = self.batches.entry(batch).or_default();
-        trouble.care.leave_out.push(sample);
+        trouble.retry.leave_out.push(sample);
         trouble.skipped.push(failure);
         self.skipped += 1;
     }

@@ -59,18 +59,18 @@ impl Delivery {
 
     pub fn is_over_its_skips(&self) -> bool {
         let condemned = self.records.values().map(|record| record.condemned.len() as u64);
-        condemned.sum::<u64>() > self.job.demand.max_skipped
+        condemned.sum::<u64>() > self.job.spec.max_skipped
     }
 
     pub fn started(&mut self, shard: &Shard) {
-        assert!(!shard.batches.is_empty() && shard.batches.end <= self.job.demand.batches);
+        assert!(!shard.batches.is_empty() && shard.batches.end <= self.job.spec.batches);
         for batch in shard.batches.clone() {
             assert!(!self.has(batch), "batch {batch} is made after its delivery");
             assert!(self.running.insert(batch), "two workers have batch {batch}");
             let condemned = self.records.get(&batch).map_or(&[][..], |record| &record.condemned);
-            let left_out: Vec<_> = shard.care.leave_out.iter().copied().map(Some).collect();
+            let left_out: Vec<_> = shard.retry.leave_out.iter().copied().map(Some).collect();
             assert_eq!(left_out, condemned, "batch {batch} leaves out other than the bad samples");
-            let allowed = self.job.demand.max_skipped;
+            let allowed = self.job.spec.max_skipped;
             assert!(left_out.len() as u64 <= allowed, "batch {batch} is tried after it has failed");
         }
     }
@@ -113,11 +113,11 @@ impl Delivery {
             record.reported += 1;
             self.skips_reported += 1;
         }
-        assert!(self.skips_reported <= self.job.demand.max_skipped, "too many are skipped");
+        assert!(self.skips_reported <= self.job.spec.max_skipped, "too many are skipped");
     }
 
     pub fn delivered(&mut self, batch: u64, samples: &[u64]) {
-        assert!(!self.job.demand.in_order || batch == self.count(), "batch {batch} is out of turn");
+        assert!(!self.job.spec.in_order || batch == self.count(), "batch {batch} is out of turn");
         assert!(self.delivered.insert(batch), "batch {batch} is delivered twice");
         let record = self.records.get(&batch);
         let skipped = record.map_or(&[][..], |record| &record.condemned[..record.reported]);
@@ -131,13 +131,13 @@ impl Delivery {
         let missing = (0..=batch).find(|&batch| !self.has(batch));
         assert_eq!(missing, Some(batch), "the failure of batch {batch} is out of turn");
         let record = &self.records[&batch];
-        let allowance = self.job.demand.max_skipped - self.skips_reported;
+        let allowance = self.job.spec.max_skipped - self.skips_reported;
         let mut unreported = record.condemned[record.reported..].iter().zip(0..);
         let fatal = unreported.find(|(sample, before)| sample.is_none() || *before == allowance);
         assert_eq!(Some(sample), fatal.map(|(sample, _)| *sample), "the wrong cause is named");
     }
 
     pub fn ended(&self) {
-        assert_eq!(self.count(), self.job.demand.batches, "the stream ends early");
+        assert_eq!(self.count(), self.job.spec.batches, "the stream ends early");
     }
 }

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, ops::Range, time::Duration};
 
-use shardfeed_server::scheduler::Demand;
+use shardfeed_server::scheduler::StreamSpec;
 
 use crate::random::Random;
 
@@ -28,7 +28,7 @@ pub struct Pool {
 #[derive(Clone, Debug)]
 pub struct Job {
     pub pool: usize,
-    pub demand: Demand,
+    pub spec: StreamSpec,
     pub batch_time: Duration,
     pub batch_bytes: u64,
     /// The chance, in percent, that a batch is far slower or larger than that.
@@ -83,12 +83,12 @@ impl Job {
     pub fn steady(batches: u64, batch_time: Duration, batch_bytes: u64) -> Self {
         Self {
             pool: 0,
-            demand: Demand {
+            spec: StreamSpec {
                 batches,
                 batch_size: 1,
                 in_order: true,
                 max_skipped: 0,
-                ..Demand::default()
+                ..StreamSpec::default()
             },
             batch_time,
             batch_bytes,
@@ -107,26 +107,26 @@ impl Job {
 
     fn any(random: &mut Random, pools: usize) -> Self {
         let longest = random.pick(&[4, 60, 60, 400]);
-        let demand = Demand {
+        let spec = StreamSpec {
             batches: random.below(longest),
             batch_size: random.scale(16),
             in_order: random.percent(50),
             max_skipped: random.pick(&[0, 1, 2, 4, 8, u64::MAX, u64::MAX]),
-            ..Demand::default()
+            ..StreamSpec::default()
         };
         let (in_samples, in_batches) = (random.pick(&[0, 0, 1, 4, 16]), random.pick(&[0, 0, 0, 1]));
         // A link may be so slow that its trainer looks stalled after every chunk.
         let slowest = Duration::from_millis(random.pick(&[0, 0, 0, 0, 0, 1200]));
-        let fate = (random.below(demand.batches + 1), Fate::Vanishes);
+        let fate = (random.below(spec.batches + 1), Fate::Vanishes);
         Self {
             pool: random.below(pools as u64) as usize,
-            demand,
+            spec,
             batch_time: random.time(Duration::from_secs(2)),
             batch_bytes: 64 * random.scale(1 << 20),
             outliers: random.pick(&[0, 3, 30]),
             together: random.percent(30),
-            bad_samples: flaws(random, in_samples, demand.batches * demand.batch_size),
-            bad_batches: flaws(random, in_batches, demand.batches),
+            bad_samples: flaws(random, in_samples, spec.batches * spec.batch_size),
+            bad_batches: flaws(random, in_batches, spec.batches),
             arrival: random.time(Duration::from_secs(20)),
             chunks: random.scale(4),
             chunk_time: slowest + random.time(Duration::from_secs(5)),
@@ -137,7 +137,7 @@ impl Job {
     }
 
     pub fn samples(&self, batch: u64) -> Range<u64> {
-        batch * self.demand.batch_size..(batch + 1) * self.demand.batch_size
+        batch * self.spec.batch_size..(batch + 1) * self.spec.batch_size
     }
 }
 

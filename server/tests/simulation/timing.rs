@@ -58,7 +58,7 @@ fn a_late_stream_gets_half_and_not_what_it_has_missed() {
 fn time_spent_hanging_counts_against_a_stream() {
     let mut hanging = Job::steady(1000, MILLISECOND, 1000);
     hanging.bad_samples = (0..1000).map(|sample| (sample, Flaw::Hangs)).collect();
-    hanging.demand.max_skipped = 1000;
+    hanging.spec.max_skipped = 1000;
     let mut world = world(ROOMY, &[2], [hanging, Job::steady(ENDLESS, 10 * MILLISECOND, 1000)]);
     world.run_until(100 * SECOND);
     assert!(served(&world, 1) > 80.0, "{} of 200 s", served(&world, 1));

@@ -32,9 +32,9 @@ pub struct Trainer {
 
 impl World {
     pub fn arrive(&mut self, job: usize) {
-        let (pool, demand) = (self.scenario.jobs[job].pool, self.scenario.jobs[job].demand);
+        let (pool, spec) = (self.scenario.jobs[job].pool, self.scenario.jobs[job].spec);
         self.trainers[job].state = State::Active;
-        self.scheduler.open(StreamId(job as u64), PoolId(pool), demand, self.now());
+        self.scheduler.open(StreamId(job as u64), PoolId(pool), spec, self.now());
         self.act(Call::Other);
         self.ask_after(job, Duration::ZERO);
     }

@@ -30,12 +30,12 @@ pub struct Work {
 }
 
 fn samples(job: &Job, shard: &Shard, batch: u64) -> Vec<u64> {
-    job.samples(batch).filter(|sample| !shard.care.leave_out.contains(sample)).collect()
+    job.samples(batch).filter(|sample| !shard.retry.leave_out.contains(sample)).collect()
 }
 
 /// What a supervisor can tell of a worker that died in this sample.
 fn suspect(job: &Job, shard: &Shard, sample: u64) -> Suspect {
-    if job.together && !shard.care.probe { Suspect::Samples } else { Suspect::Sample(sample) }
+    if job.together && !shard.retry.probe { Suspect::Samples } else { Suspect::Sample(sample) }
 }
 
 fn first_flaw(job: &Job, shard: &Shard, batch: u64, samples: &[u64]) -> Option<(Suspect, Flaw)> {
@@ -128,7 +128,11 @@ impl World {
         let sample = flaw.map(|(suspect, _)| suspect.sample());
         let failure = sample.map(|sample| (self.deliveries[job].condemn(batch, sample), sample));
         self.deliveries[job].returned(&shard);
-        self.scheduler.finished(id, Outcome { parcels, failure }, self.now());
+        self.scheduler.finished(
+            id,
+            Outcome { parcels, failure, switch: Duration::ZERO },
+            self.now(),
+        );
         self.act(Call::Finished);
         self.offer(id);
     }

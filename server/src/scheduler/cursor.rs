@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 pub const PATIENCE: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, Debug)]
-pub struct Place {
+pub struct ParcelCursor {
     /// The parcel's first batch, and how many of its batches are delivered.
     pub first: u64,
     pub delivered: u64,
@@ -15,7 +15,7 @@ pub struct Place {
     asked: Option<Instant>,
 }
 
-impl Place {
+impl ParcelCursor {
     pub fn new(first: u64, now: Instant) -> Self {
         Self { first, delivered: 0, entered: now, asked: Some(now) }
     }

@@ -1,0 +1,152 @@
+//! A coordinator inside the trainer's process, on a thread of its own.
+
+use std::{
+    env,
+    ffi::OsString,
+    fmt, io,
+    num::NonZero,
+    os::fd::AsFd,
+    sync::{Arc, Mutex, mpsc},
+    thread::{self, JoinHandle},
+    time::Duration,
+};
+
+use pyo3::prelude::*;
+use shardfeed_cli::settings::{DEFAULT_GRACE, default_buffer};
+use shardfeed_client::{
+    Error,
+    local::{ProcessLocal, closed},
+};
+use shardfeed_server::{Config, Coordinator, DatasetConfig, Inheritance, Template};
+use shardfeed_sys::lines::Stream;
+use tokio::{runtime, sync::oneshot};
+
+use crate::source::PythonFactory;
+
+pub struct Embedded {
+    dataset: DatasetConfig,
+    recipe: Option<Py<PyAny>>,
+    keeper: Vec<OsString>,
+    state: Mutex<State>,
+}
+
+enum State {
+    Unused,
+    /// In a forked child this counts as unused.
+    Running(ProcessLocal<Running>),
+    Closed,
+}
+
+impl State {
+    fn running(&self) -> Option<&Running> {
+        if let Self::Running(running) = self { running.get() } else { None }
+    }
+}
+
+/// When it is dropped, the thread ends the pool and then itself.
+struct Running {
+    coordinator: Coordinator,
+    forks: mpsc::Receiver<Inheritance>,
+    stop: Option<(oneshot::Sender<()>, JoinHandle<()>)>,
+}
+
+impl fmt::Debug for Embedded {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Embedded").field("dataset", &self.dataset.name).finish_non_exhaustive()
+    }
+}
+
+/// Without the standard library's lock, which a forked child would inherit in the locked state.
+fn print(stream: Stream, lines: &str) {
+    let (stdout, stderr) = (io::stdout(), io::stderr());
+    let target = if stream == Stream::Stdout { stdout.as_fd() } else { stderr.as_fd() };
+    let mut rest = lines.as_bytes();
+    while let Ok(count @ 1..) = nix::unistd::write(target, rest) {
+        rest = &rest[count..];
+    }
+}
+
+/// The trainers on this machine, as torchrun tells them. Each has a service of its own.
+fn ranks_here() -> u64 {
+    let count = env::var("LOCAL_WORLD_SIZE").ok().and_then(|count| count.parse().ok());
+    count.map_or(1, NonZero::<u64>::get)
+}
+
+impl Embedded {
+    pub fn new(dataset: DatasetConfig, recipe: Option<Py<PyAny>>, keeper: Vec<OsString>) -> Self {
+        Self { dataset, recipe, keeper, state: Mutex::new(State::Unused) }
+    }
+
+    fn start(&self) -> io::Result<Running> {
+        let (asking, forks) = mpsc::channel();
+        let mut dataset = self.dataset.clone();
+        if self.recipe.is_some() {
+            dataset.template = Template::Fork(asking);
+        }
+        let config = Config {
+            datasets: vec![dataset],
+            buffer: default_buffer().map_err(io::Error::other)? / ranks_here(),
+            grace: DEFAULT_GRACE,
+            keeper: self.keeper.clone(),
+            socket_files: Vec::new(),
+            output: Arc::new(print),
+            pickles: true,
+        };
+        let runtime = runtime::Builder::new_current_thread().enable_all().build()?;
+        let coordinator = {
+            let _entered = runtime.enter();
+            Coordinator::start(config)?
+        };
+        let ((stop, stopped), own) = (oneshot::channel(), coordinator.clone());
+        let thread = thread::Builder::new().name("shardfeed".into()).spawn(move || {
+            let _ = runtime.block_on(stopped);
+            runtime.block_on(own.stop());
+        })?;
+        Ok(Running { coordinator, forks, stop: Some((stop, thread)) })
+    }
+
+    /// The coordinator, started if need be. If its pool is waiting for a fork, that is done here, on
+    /// a thread that Python knows. Call it without the interpreter lock.
+    pub fn tend(&self) -> Result<Coordinator, Error> {
+        let mut state = self.state.lock().unwrap();
+        if !matches!(*state, State::Closed) && state.running().is_none() {
+            let running =
+                self.start().map_err(|e| Error::Other(format!("cannot start workers: {e}")))?;
+            *state = State::Running(ProcessLocal::new(running));
+        }
+        let running = state.running().ok_or_else(closed)?;
+        let (coordinator, wanted) = (running.coordinator.clone(), running.forks.try_recv());
+        drop(state);
+        if let Ok(Inheritance { lifeline, control, output, reply }) = wanted {
+            let recipe =
+                Python::attach(|py| self.recipe.as_ref().map(|recipe| recipe.clone_ref(py)));
+            let factory = &mut PythonFactory { recipe };
+            let forked =
+                shardfeed_worker::embedded::start(&self.keeper, lifeline, control, output, factory);
+            // If it was closed meanwhile, the keeper finds its lifeline shut, and is reaped here.
+            if let Err(Ok(pid)) = reply.send(forked) {
+                thread::spawn(move || {
+                    nix::sys::wait::waitpid(nix::unistd::Pid::from_raw(pid as i32), None)
+                });
+            }
+        }
+        Ok(coordinator)
+    }
+
+    pub fn stop(&self, wait: bool) {
+        let state = std::mem::replace(&mut *self.state.lock().unwrap(), State::Closed);
+        if let State::Running(mut running) = state
+            && let Some((stop, thread)) = running.get_mut().and_then(|running| running.stop.take())
+        {
+            drop(stop);
+            if wait {
+                let _ = thread.join();
+            }
+        }
+    }
+
+    /// Sleeps until a read that this thread has polled has something, or at most this long.
+    pub fn park(&self, timeout: Duration) -> Result<(), Error> {
+        self.tend().map(|_| thread::park_timeout(timeout))
+    }
+}
