@@ -186,7 +186,7 @@ impl Coordinator {
                 Some(lanes) => Box::new(self.iterations.read(opening, request, lanes)?),
                 None => {
                     let files = engine.with(|state, _| state.datasets[pool.0].files.clone());
-                    let plan = Plan::new(request, length.unwrap_or(0), files.as_deref())?;
+                    let plan = Plan::new(request, length.unwrap_or(0), files)?;
                     Box::new(opening.planned(plan, request.unordered, request.max_skipped))
                 }
             })

@@ -114,7 +114,7 @@ impl State {
             if let Some(positions) = reader.plan.positions()
                 && let Some(windows) = &positions.windows
             {
-                demand.add(windows.id, positions.start(reader.sent));
+                demand.add(windows.epoch.id(), positions.start(reader.sent));
             }
         }
         demand

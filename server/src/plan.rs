@@ -1,7 +1,11 @@
 //! A read as a numbered list of batches.
 
-use std::{collections::BTreeMap, sync::Mutex};
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, Mutex},
+};
 
+use shardfeed_order::Epoch;
 use shardfeed_proto::{
     ORDER_VERSION,
     channel::Task,
@@ -11,7 +15,6 @@ use shardfeed_proto::{
 use crate::{
     files::Files,
     lane::{Lane, LaneStart},
-    order::Order,
     positions::Positions,
 };
 
@@ -37,7 +40,7 @@ pub struct Direct {
 pub struct Plan {
     pub epoch: u64,
     pub uncollated: bool,
-    order: Order,
+    order: Epoch,
     batches: Batches,
 }
 
@@ -56,7 +59,7 @@ impl Plan {
     pub fn new(
         request: &ReadRequest,
         length: u64,
-        files: Option<&Files>,
+        files: Option<Arc<Files>>,
     ) -> Result<Self, BadRequest> {
         if request.deal.is_some() {
             return Err(BadRequest(
@@ -73,9 +76,8 @@ impl Plan {
                 )));
             }
         };
-        let order = Order::new(length, request.seed, request.epoch, shuffle);
-        let windows = files.filter(|_| length > 0).map(|files| files.order(&order));
-        let batches = Batches::Positions(Positions::new(request, length, windows)?);
+        let order = Epoch { seed: request.seed, number: request.epoch, shuffle };
+        let batches = Batches::Positions(Positions::new(request, length, order, files)?);
         Ok(Self { epoch: request.epoch, uncollated: request.uncollated, order, batches })
     }
 
@@ -84,7 +86,7 @@ impl Plan {
             Some(start) if start.batch_size > 0 => Batches::Items(Lane::new(start)),
             start => Batches::Keys { supplied: Mutex::default(), lane: start.map(Lane::new) },
         };
-        let order = Order::new(1, read.seed, read.epoch, false);
+        let order = Epoch { seed: read.seed, number: read.epoch, shuffle: false };
         Self { epoch: read.epoch, uncollated: read.uncollated, order, batches }
     }
 
@@ -114,7 +116,7 @@ impl Plan {
     }
 
     pub fn epoch_seed(&self) -> u64 {
-        self.order.epoch_seed()
+        self.order.set_epoch_seed()
     }
 
     /// Gives tasks the numbers from `first` on. Each one's `seed` is to hold its place in the epoch.
@@ -133,7 +135,7 @@ impl Plan {
 
     pub fn task(&self, batch: u64) -> Task {
         match &self.batches {
-            Batches::Positions(positions) => positions.task(batch, &self.order),
+            Batches::Positions(positions) => positions.task(batch, self.order),
             Batches::Keys { supplied, .. } => {
                 supplied.lock().unwrap().get(&batch).cloned().unwrap_or_default()
             }

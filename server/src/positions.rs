@@ -2,6 +2,7 @@
 
 use std::{ops::Range, sync::Arc};
 
+use shardfeed_order::{Epoch, Permutation, Windowed};
 use shardfeed_proto::{
     MAX_BATCH_SIZE, MAX_RUNS,
     channel::Task,
@@ -9,8 +10,7 @@ use shardfeed_proto::{
 };
 
 use crate::{
-    files::{Lease, Windows},
-    order::Order,
+    files::{Files, Lease},
     plan::BadRequest,
     scheduler::Cohort,
 };
@@ -24,7 +24,9 @@ pub struct Positions {
     /// The size of the largest batch, or 1 if there is none.
     pub batch_size: u64,
     /// For a source made of files. It takes the place of the order's own shuffle.
-    pub windows: Option<Arc<Windows>>,
+    pub windows: Option<Arc<Windowed>>,
+    pub files: Option<Arc<Files>>,
+    length: u64,
     /// Each run with the number of its first batch.
     runs: Vec<(u64, Run)>,
 }
@@ -33,9 +35,12 @@ impl Positions {
     pub fn new(
         request: &ReadRequest,
         length: u64,
-        windows: Option<Arc<Windows>>,
+        epoch: Epoch,
+        files: Option<Arc<Files>>,
     ) -> Result<Self, BadRequest> {
-        let mut positions = Self { batches: 0, batch_size: 1, windows, runs: Vec::new() };
+        let windows = files.as_ref().filter(|_| length > 0).map(|files| files.order(epoch));
+        let mut positions =
+            Self { batches: 0, batch_size: 1, windows, files, length, runs: Vec::new() };
         for run in runs(request, length)? {
             check_size(run.size, request.uncollated)?;
             positions.add(run, length)?;
@@ -77,21 +82,24 @@ impl Positions {
         }
     }
 
-    pub fn task(&self, batch: u64, order: &Order) -> Task {
+    pub fn task(&self, batch: u64, epoch: Epoch) -> Task {
         let Range { start, end } = self.of(batch);
         let samples = match &self.windows {
-            Some(windows) => windows.samples(start, end - start),
-            None => order.samples(start..end),
+            Some(windows) => windows.samples(start..end),
+            None => Permutation::new(self.length, epoch).samples(start..end),
         };
-        Task { seed: order.batch_seed(start), samples, ..Task::default() }
+        Task { seed: epoch.batch_seed(start), samples, ..Task::default() }
     }
 
     /// For a source whose workers share decoded blocks.
     pub fn cohort(&self) -> Option<Cohort> {
-        let windows = self.windows.as_ref().filter(|windows| !windows.blocks.listed.direct)?;
+        let windows = self
+            .windows
+            .as_ref()
+            .filter(|_| self.files.as_ref().is_some_and(|files| !files.catalog.direct))?;
         let (_, Run { first, stride, .. }) = *self.runs.first()?;
         let slack = windows.blocks.samples_in(COHORT_SLACK).max(stride.saturating_mul(2)).max(1);
-        Some(Cohort { id: windows.id, origin: first, stride, slack })
+        Some(Cohort { id: windows.epoch.id(), origin: first, stride, slack })
     }
 
     /// For a shard of a source made of files.

@@ -33,14 +33,14 @@ pub fn dataset(engine: &Engine, state: &State, pool: PoolId, now: Instant) -> Da
     let known = &state.datasets[pool.0];
     if engine.config.datasets[pool.0].options.files.is_some() {
         let none = Catalog::default();
-        let catalog = known.files.as_ref().map_or(&none, |files| &files.catalog.listed);
+        let catalog = known.files.as_ref().map_or(&none, |files| &files.catalog);
         dataset.files = Some(Files {
             indexed: known.indexing.done,
             count: known.indexing.files,
             bad_files: catalog.bad_files.clone(),
             shuffle_warning: catalog.shuffle_warning.clone(),
             warnings: catalog.warnings.clone(),
-            epoch_bytes: known.files.as_ref().map_or(0, |files| files.catalog.weight),
+            epoch_bytes: known.files.as_ref().map_or(0, |files| files.blocks.weight()),
             decoded_bytes: known.files.as_ref().map_or(0, |files| files.decoded()),
         });
     }

@@ -86,7 +86,7 @@ fn datasets(page: &mut Page, engine: &Engine, state: &State, now: Instant) {
         Some(of(pool).files.as_ref()?.decoded() as f64)
     });
     each("epoch_bytes", "Bytes of the blocks of one epoch of files.", &|pool| {
-        Some(of(pool).files.as_ref()?.catalog.weight as f64)
+        Some(of(pool).files.as_ref()?.blocks.weight() as f64)
     });
 
     let deaths = pools().flat_map(|pool| {

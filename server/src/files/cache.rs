@@ -13,7 +13,9 @@ use std::{
 
 use shardfeed_proto::channel::Places;
 
-use super::{Windows, space::Space};
+use shardfeed_order::Windowed;
+
+use super::space::Space;
 
 /// About how far the ranks of a job drift apart, through their batches that are ready or on the way.
 const DRIFT: u64 = 64 << 20;
@@ -75,7 +77,7 @@ pub struct Cache {
 /// One worker's hold on blocks, for the length of a shard.
 #[derive(Debug)]
 pub struct Lease {
-    windows: Arc<Windows>,
+    windows: Arc<Windowed>,
     current: Range<u32>,
     ahead: Range<u32>,
     horizon: u32,
@@ -95,7 +97,7 @@ pub enum Step {
 
 impl Lease {
     /// For a shard of these positions, in a read that ends with `last`.
-    pub fn new(windows: Arc<Windows>, positions: Range<u64>, last: u64) -> Self {
+    pub fn new(windows: Arc<Windowed>, positions: Range<u64>, last: u64) -> Self {
         let (current, horizon) = (windows.current(positions.start), windows.horizon(last));
         let ahead = windows.ahead(positions);
         let (ahead, pinned, needed) =
@@ -136,22 +138,26 @@ impl Cache {
 
     fn pin(&mut self, lease: &mut Lease, turn: u32, now: Instant) {
         let windows = &lease.windows;
-        let entry = self.epochs.entry(windows.id).or_default().entry(turn).or_insert_with(|| {
-            let (weight, needed_until) = (windows.weight(turn), windows.needed_until(turn));
-            Entry { state: State::Absent, pins: 0, weight, needed_until, used: now }
-        });
+        let entry =
+            self.epochs.entry(windows.epoch.id()).or_default().entry(turn).or_insert_with(|| {
+                let (weight, needed_until) = (windows.weight(turn), windows.needed_until(turn));
+                Entry { state: State::Absent, pins: 0, weight, needed_until, used: now }
+            });
         entry.pins += u32::from(lease.pinned.insert(turn));
         entry.used = now;
     }
 
     fn state(&self, lease: &Lease, turn: u32) -> &State {
-        let entry = self.epochs.get(&lease.windows.id).and_then(|entries| entries.get(&turn));
+        let entry =
+            self.epochs.get(&lease.windows.epoch.id()).and_then(|entries| entries.get(&turn));
         entry.map_or(&State::Absent, |entry| &entry.state)
     }
 
     fn set(&mut self, lease: &Lease, turn: u32, state: State) {
-        let entry =
-            self.epochs.get_mut(&lease.windows.id).and_then(|entries| entries.get_mut(&turn));
+        let entry = self
+            .epochs
+            .get_mut(&lease.windows.epoch.id())
+            .and_then(|entries| entries.get_mut(&turn));
         entry.expect("it is pinned").state = state;
     }
 
@@ -232,7 +238,7 @@ impl Cache {
 
     pub fn release(&mut self, mut lease: Lease, stopped: bool) {
         self.settle(&mut lease, false, stopped);
-        let Some(entries) = self.epochs.get_mut(&lease.windows.id) else { return };
+        let Some(entries) = self.epochs.get_mut(&lease.windows.epoch.id()) else { return };
         for turn in lease.pinned {
             let entry = entries.get_mut(&turn).expect("it is pinned");
             entry.pins -= 1;

@@ -2,7 +2,6 @@
 //! decoded blocks among workers. It never opens a file itself.
 
 mod cache;
-mod order;
 mod space;
 
 use std::{
@@ -18,62 +17,22 @@ use shardfeed_proto::{
 };
 use tokio::sync::watch;
 
-pub use self::{
-    cache::{Cache, Demand, Lease, Step},
-    order::Windows,
-};
-use crate::order::Order;
+pub use self::cache::{Cache, Demand, Lease, Step};
+use shardfeed_order::{Blocks, Windowed};
 
 const MAX_WINDOW_STARTS: u64 = 1 << 16;
 
 /// The files as one template has indexed them.
 #[derive(Debug)]
 pub struct Files {
-    pub catalog: Arc<Blocks>,
+    pub catalog: Catalog,
+    pub blocks: Arc<Blocks>,
     pub cache: Mutex<Cache>,
     /// Fires when a block is stored or given up, for the workers that wait.
     pub changed: watch::Sender<()>,
     memory: File,
     /// An order takes memory for each block, so the ranks of a job share theirs.
-    orders: Mutex<Vec<Weak<Windows>>>,
-}
-
-#[derive(Debug)]
-pub struct Blocks {
-    pub listed: Catalog,
-    /// The first sample of each block, and then the dataset's length.
-    firsts: Vec<u64>,
-    pub weight: u64,
-}
-
-impl Blocks {
-    fn new(listed: Catalog) -> Self {
-        let weight = listed.block_weights.iter().sum();
-        Self { firsts: running_sums(listed.block_rows.iter().copied()), weight, listed }
-    }
-
-    /// About how many samples weigh this much.
-    pub fn samples_in(&self, weight: u64) -> u64 {
-        let samples = u128::from(self.firsts[self.firsts.len() - 1]);
-        (samples * u128::from(weight) / u128::from(self.weight.max(1))) as u64
-    }
-
-    pub fn file_of_block(&self, block: u32) -> Option<&String> {
-        self.listed.files.get(*self.listed.block_files.get(block as usize)? as usize)
-    }
-
-    pub fn file_of_sample(&self, sample: u64) -> Option<&String> {
-        self.file_of_block(self.firsts.partition_point(|&first| first <= sample) as u32 - 1)
-    }
-}
-
-/// From 0 to the total.
-fn running_sums(counts: impl Iterator<Item = u64>) -> Vec<u64> {
-    let sums = counts.scan(0, |sum, count| {
-        *sum += count;
-        Some(*sum)
-    });
-    [0].into_iter().chain(sums).collect()
+    orders: Mutex<Vec<Weak<Windowed>>>,
 }
 
 impl Files {
@@ -82,7 +41,12 @@ impl Files {
         let largest = catalog.block_weights.iter().copied().max().unwrap_or(0);
         let cache = Cache::new(catalog.shuffle_window.saturating_add(largest), buffer, workers);
         Self {
-            catalog: Arc::new(Blocks::new(catalog)),
+            blocks: Arc::new(Blocks::new(
+                &catalog.block_rows,
+                catalog.block_weights.clone(),
+                catalog.shuffle_window,
+            )),
+            catalog,
             cache: cache.into(),
             changed: watch::Sender::new(()),
             memory,
@@ -90,12 +54,20 @@ impl Files {
         }
     }
 
-    pub fn order(&self, order: &Order) -> Arc<Windows> {
+    pub fn file_of_block(&self, block: u32) -> Option<&String> {
+        self.catalog.files.get(*self.catalog.block_files.get(block as usize)? as usize)
+    }
+
+    pub fn file_of_sample(&self, sample: u64) -> Option<&String> {
+        self.file_of_block(self.blocks.block_of(sample))
+    }
+
+    pub fn order(&self, epoch: shardfeed_order::Epoch) -> Arc<Windowed> {
         let mut orders = self.orders.lock().unwrap();
         orders.retain(|known| known.strong_count() > 0);
-        let known = orders.iter().filter_map(Weak::upgrade).find(|own| own.id == order.id());
+        let known = orders.iter().filter_map(Weak::upgrade).find(|own| own.epoch == epoch);
         known.unwrap_or_else(|| {
-            let windows = Arc::new(Windows::new(self.catalog.clone(), order));
+            let windows = Arc::new(Windowed::new(self.blocks.clone(), epoch));
             orders.push(Arc::downgrade(&windows));
             windows
         })
@@ -103,13 +75,10 @@ impl Files {
 
     pub fn window_starts(&self, Epoch { seed, epoch, order }: Epoch) -> Vec<u64> {
         let shuffled = matches!(order, Some(epoch::Order::Shuffled(_)));
-        let windows = self.order(&Order::new(1, seed, epoch, shuffled));
+        let windows = self.order(shardfeed_order::Epoch { seed, number: epoch, shuffle: shuffled });
         // Without a shuffle each block is a window, and several are taken together.
-        let least = if shuffled {
-            0
-        } else {
-            self.catalog.samples_in(self.catalog.listed.shuffle_window / 8)
-        };
+        let least =
+            if shuffled { 0 } else { self.blocks.samples_in(self.catalog.shuffle_window / 8) };
         let least = least.max(windows.length().div_ceil(MAX_WINDOW_STARTS));
         let mut starts: Vec<_> = windows.window_starts().collect();
         starts.dedup_by(|later, earlier| *later - *earlier < least);

@@ -41,7 +41,7 @@ impl Seat {
             }
         }
         let files = self.files().cloned();
-        let digest = files.as_ref().map(|files| files.catalog.listed.digest.as_str());
+        let digest = files.as_ref().map(|files| files.catalog.digest.as_str());
         let ready = Condition::Ready {
             length,
             lanes,

@@ -82,7 +82,7 @@ impl Assignment {
     }
 
     fn file_of(&self, sample: u64) -> Option<String> {
-        self.plan.positions()?.windows.as_ref()?.blocks.file_of_sample(sample).cloned()
+        self.plan.positions()?.files.as_ref()?.file_of_sample(sample).cloned()
     }
 
     /// The batch and the activity that a slot's position stands for.

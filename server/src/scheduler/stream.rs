@@ -10,7 +10,7 @@ use std::{
 use shardfeed_proto::v1::Failure;
 
 use super::{
-    Cohort, PoolId, StreamSpec,
+    Cohort, Coupling, Extent, PoolId, StreamSpec,
     cursor::{PATIENCE, ParcelCursor},
     pace::Pace,
     ranges::Ranges,

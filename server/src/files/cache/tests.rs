@@ -1,17 +1,25 @@
 use super::*;
-use crate::files::order::tests::windows;
+use shardfeed_order::{Blocks, Epoch};
+
+/// Each row weighs one byte.
+fn windows(rows: &[u64], window: u64, seed: u64, shuffle: bool) -> Windowed {
+    Windowed::new(
+        Blocks::new(rows, rows.to_vec(), window).into(),
+        Epoch { seed, number: 0, shuffle },
+    )
+}
 
 const BLOCK: u64 = 8 << 20;
 const WINDOW: u64 = 4 * BLOCK;
 
-fn demand(windows: &Windows, positions: &[u64]) -> Demand {
+fn demand(windows: &Windowed, positions: &[u64]) -> Demand {
     let mut demand = Demand::default();
-    positions.iter().for_each(|&position| demand.add(windows.id, position));
+    positions.iter().for_each(|&position| demand.add(windows.epoch.id(), position));
     demand
 }
 
 /// A lease for a quarter of a window, whose worker needs all of that window's blocks.
-fn lease(cache: &mut Cache, windows: &Arc<Windows>, position: u64) -> Lease {
+fn lease(cache: &mut Cache, windows: &Arc<Windowed>, position: u64) -> Lease {
     let mut lease = Lease::new(windows.clone(), position..position + BLOCK, windows.length() - 1);
     let blocks: Vec<_> = windows.current(position).map(|turn| windows.block(turn)).collect();
     cache.need(&mut lease, &blocks, Instant::now()).unwrap();

@@ -59,7 +59,7 @@ impl Worker<'_> {
     pub(super) fn start_lease(&mut self, assignment: &Assignment) -> Vec<u32> {
         self.lease =
             assignment.plan.positions().and_then(|all| all.lease(&assignment.shard.batches));
-        let direct = self.seat.files().filter(|files| files.catalog.listed.direct);
+        let direct = self.seat.files().filter(|files| files.catalog.direct);
         let Some((files, lease)) = direct.zip(self.lease.as_ref()) else { return Vec::new() };
         files.cache.lock().unwrap().upcoming(lease)
     }
@@ -77,7 +77,7 @@ impl Worker<'_> {
 
     /// The file that it reads while doing this.
     pub(super) fn file(&self, doing: Doing) -> Option<String> {
-        let blocks = &self.seat.files()?.catalog;
+        let blocks = self.seat.files()?;
         match doing {
             Doing::ReadingAhead(block) => blocks.file_of_block(block).cloned(),
             doing => blocks.file_of_sample(doing.suspect().sample()?).cloned(),

@@ -1,36 +1,27 @@
-//! Which sample stands at which position of an epoch, and which seed a batch gets.
-//!
-//! This is version 1 of a stored format: saved states refer to it, and the golden vectors below
-//! pin it. A change needs a new version beside this one.
+//! The order of a dataset with indices: version 1 of the shuffle.
 
 use std::ops::Range;
 
 use shardfeed_proto::mix::{mix, scramble};
+
+use crate::Epoch;
 
 const ROUNDS: usize = 8;
 
 /// A Feistel network on very few bits reaches some permutations far more often than others.
 const MIN_BITS: u32 = 8;
 
-// What a hash of seed and epoch is used for.
-const SHUFFLE: u64 = 1;
-const SET_EPOCH: u64 = 2;
-const BATCHES: u64 = 3;
-const PARTS: u64 = 4;
-
-/// One epoch of one dataset. It takes constant time and memory, whatever the length.
+/// It takes constant time and memory, whatever the length.
 #[derive(Clone, Debug)]
-pub struct Order {
+pub struct Permutation {
     length: u64,
-    key: u64,
     round_keys: Option<[u64; ROUNDS]>,
 }
 
-impl Order {
-    pub fn new(length: u64, seed: u64, epoch: u64, shuffle: bool) -> Self {
-        let key = mix(seed, epoch);
-        let round_key = |round| mix(mix(mix(key, SHUFFLE), length), round as u64);
-        Self { length, key, round_keys: shuffle.then(|| std::array::from_fn(round_key)) }
+impl Permutation {
+    pub fn new(length: u64, epoch: Epoch) -> Self {
+        let round_keys = |key| std::array::from_fn(|round| mix(mix(key, length), round as u64));
+        Self { length, round_keys: epoch.shuffle_key().map(round_keys) }
     }
 
     /// The samples at these positions. Past the end, the order starts over. The length must not be 0.
@@ -56,30 +47,6 @@ impl Order {
         }
         values
     }
-
-    /// An order of its own for one of several things that an epoch shuffles.
-    pub fn of_part(&self, part: u64, length: u64) -> Self {
-        Self::new(length, mix(self.key, PARTS), part, self.shuffles())
-    }
-
-    pub fn shuffles(&self) -> bool {
-        self.round_keys.is_some()
-    }
-
-    /// Tells the orders of one dataset apart.
-    pub fn id(&self) -> u64 {
-        mix(self.key, self.shuffles().into())
-    }
-
-    /// Seeds the random draws of the dataset's `set_epoch`.
-    pub fn epoch_seed(&self) -> u64 {
-        mix(self.key, SET_EPOCH)
-    }
-
-    /// Seeds the random draws of the batch that starts at this position.
-    pub fn batch_seed(&self, first_position: u64) -> u64 {
-        mix(mix(self.key, BATCHES), first_position)
-    }
 }
 
 fn feistel(value: u64, bits: u32, round_keys: &[u64; ROUNDS]) -> u64 {
@@ -101,8 +68,12 @@ mod tests {
 
     use super::*;
 
+    fn order(length: u64, seed: u64, number: u64) -> Permutation {
+        Permutation::new(length, Epoch { seed, number, shuffle: true })
+    }
+
     fn shuffled(length: u64, seed: u64, epoch: u64) -> Vec<u64> {
-        Order::new(length, seed, epoch, true).samples(0..length)
+        order(length, seed, epoch).samples(0..length)
     }
 
     proptest! {
@@ -125,7 +96,7 @@ mod tests {
         ) {
             let length = (length | 1 << 63) >> (64 - bits);
             let first = first % (length - 1000);
-            let order = Order::new(length, seed, 0, true);
+            let order = order(length, seed, 0);
             let samples: HashSet<_> = order.samples(first..first + 1000).into_iter().collect();
             prop_assert_eq!(samples.len(), 1000);
             prop_assert!(samples.iter().all(|&sample| sample < length));
@@ -160,11 +131,11 @@ mod tests {
         let lengths = [1, 2, 10, 257, 65_537, 10_000_000_000, u64::MAX];
         let mut vectors = String::new();
         for (seed, epoch) in [(0, 0), (0, 1), (1, 0), (u64::MAX, 77)] {
-            let order = Order::new(1, seed, epoch, false);
-            let seeds = (order.epoch_seed(), order.batch_seed(0), order.batch_seed(256));
+            let of = Epoch { seed, number: epoch, shuffle: false };
+            let seeds = (of.set_epoch_seed(), of.batch_seed(0), of.batch_seed(256));
             vectors += &format!("seed {seed}, epoch {epoch}: seeds {seeds:?}\n");
             for length in lengths {
-                let order = Order::new(length, seed, epoch, true);
+                let order = order(length, seed, epoch);
                 let samples = order.samples(0..length.min(10));
                 vectors += &format!("  {length}: {samples:?}\n");
             }

@@ -5,16 +5,13 @@
 
 use std::{ops::Range, sync::Arc};
 
-use super::{Blocks, running_sums};
-use crate::order::Order;
+use crate::{Blocks, Epoch, Permutation, blocks::running_sums};
 
 /// A block's *turn* is its place in the epoch's sequence of blocks.
 #[derive(Debug)]
-pub struct Windows {
-    /// Differs between seeds and epochs.
-    pub id: u64,
+pub struct Windowed {
+    pub epoch: Epoch,
     pub blocks: Arc<Blocks>,
-    order: Order,
     block_at: Vec<u32>,
     turn_of: Vec<u32>,
     /// The first position of each turn, and then the dataset's length.
@@ -24,26 +21,26 @@ pub struct Windows {
     bounds: Vec<u32>,
 }
 
-impl Windows {
-    pub(super) fn new(blocks: Arc<Blocks>, order: &Order) -> Self {
-        let (listed, count) = (&blocks.listed, blocks.listed.block_rows.len());
-        let sequence = order.of_part(0, count as u64);
+impl Windowed {
+    pub fn new(blocks: Arc<Blocks>, epoch: Epoch) -> Self {
+        let count = blocks.weights.len();
+        let sequence = Permutation::new(count as u64, epoch.of_part(0));
         let block_at: Vec<_> =
             sequence.samples(0..count as u64).into_iter().map(|block| block as u32).collect();
         let mut turn_of = vec![0; count];
-        block_at.iter().zip(0..).for_each(|(&block, turn)| turn_of[block as usize] = turn);
-        let in_turn = |of: &[u64]| running_sums(block_at.iter().map(|&block| of[block as usize]));
+        for (&block, turn) in block_at.iter().zip(0..) {
+            turn_of[block as usize] = turn;
+        }
 
         // All windows weigh the same, so that the last mixes as well as the others.
-        let offsets = in_turn(&listed.block_weights);
+        let offsets = running_sums(block_at.iter().map(|&block| blocks.weights[block as usize]));
         let total = u128::from(offsets[count].max(1));
-        let windows = total.div_ceil(listed.shuffle_window.into());
+        let windows = total.div_ceil(blocks.shuffle_window().into());
         let window = |turn: usize| u128::from(offsets[turn]) * windows / total;
-        let opens =
-            |&turn: &usize| turn == 0 || !order.shuffles() || window(turn) > window(turn - 1);
+        let opens = |&turn: &usize| turn == 0 || !epoch.shuffle || window(turn) > window(turn - 1);
         let bounds = (0..count).filter(opens).chain([count]).map(|turn| turn as u32).collect();
-        let (id, order, starts) = (order.id(), order.clone(), in_turn(&listed.block_rows));
-        Self { id, blocks, order, block_at, turn_of, starts, bounds }
+        let starts = running_sums(block_at.iter().map(|&block| blocks.rows(block)));
+        Self { epoch, blocks, block_at, turn_of, starts, bounds }
     }
 
     pub fn length(&self) -> u64 {
@@ -71,13 +68,15 @@ impl Windows {
         (0..self.bounds.len() - 1).map(|window| self.positions(window).start)
     }
 
-    pub fn samples(&self, first: u64, count: u64) -> Vec<u64> {
+    pub fn samples(&self, positions: Range<u64>) -> Vec<u64> {
+        let (first, count) = (positions.start, positions.end - positions.start);
         let mut samples = Vec::with_capacity(count as usize);
         while let left @ 1.. = count - samples.len() as u64 {
             let position = (first + count - left) % self.length();
             let window = self.window_at(position);
             let (turns, span) = (self.turns(window), self.positions(window));
-            let rows = self.order.of_part(1 + window as u64, span.end - span.start);
+            let rows =
+                Permutation::new(span.end - span.start, self.epoch.of_part(1 + window as u64));
             let starts = &self.starts[turns.start as usize..turns.end as usize];
             let within = position - span.start..span.end.min(position + left) - span.start;
             samples.extend(rows.samples(within).into_iter().map(|row| {
@@ -99,7 +98,7 @@ impl Windows {
     }
 
     pub fn weight(&self, turn: u32) -> u64 {
-        self.blocks.listed.block_weights[self.block(turn) as usize]
+        self.blocks.weights[self.block(turn) as usize]
     }
 
     /// The position from which a turn's block is needed no more.
@@ -131,17 +130,15 @@ impl Windows {
 }
 
 #[cfg(test)]
-pub(super) mod tests {
+mod tests {
     use proptest::{collection::vec, prelude::*, test_runner::RngSeed};
-    use shardfeed_proto::channel::Catalog;
 
     use super::*;
 
     /// Each row weighs one byte.
-    pub fn windows(rows: &[u64], shuffle_window: u64, seed: u64, shuffle: bool) -> Windows {
-        let (block_rows, block_weights) = (rows.to_vec(), rows.to_vec());
-        let catalog = Catalog { block_rows, block_weights, shuffle_window, ..Catalog::default() };
-        Windows::new(Blocks::new(catalog).into(), &Order::new(rows.iter().sum(), seed, 0, shuffle))
+    fn windows(rows: &[u64], shuffle_window: u64, seed: u64, shuffle: bool) -> Windowed {
+        let blocks = Blocks::new(rows, rows.to_vec(), shuffle_window);
+        Windowed::new(blocks.into(), Epoch { seed, number: 0, shuffle })
     }
 
     proptest! {
@@ -152,8 +149,8 @@ pub(super) mod tests {
         ) {
             let windows = windows(&rows, window, seed, shuffle);
             let length = windows.length();
-            let mut whole = windows.samples(0, length);
-            let cut = (0..length).step_by(size as usize).flat_map(|first| windows.samples(first, size));
+            let mut whole = windows.samples(0..length);
+            let cut = (0..length).step_by(size as usize).flat_map(|first| windows.samples(first..first + size));
             prop_assert!(whole.iter().copied().cycle().zip(cut).all(|(a, b)| a == b));
             if shuffle {
                 whole.sort_unstable();
@@ -174,7 +171,7 @@ pub(super) mod tests {
     #[test]
     fn version_1_is_unchanged() {
         let orders =
-            [0, 1].map(|seed| windows(&[3, 1, 4, 1, 5, 9, 2, 6], 12, seed, true).samples(0, 31));
+            [0, 1].map(|seed| windows(&[3, 1, 4, 1, 5, 9, 2, 6], 12, seed, true).samples(0..31));
         insta::assert_snapshot!(format!("{:?}\n{:?}", orders[0], orders[1]));
     }
 }
