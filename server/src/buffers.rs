@@ -1,6 +1,6 @@
-//! The coordinator's side of the workers' shared buffers: it lends their contents out as `Bytes`,
-//! and offers each back to its worker afterwards. Writing into fresh memory costs more in page
-//! faults than the copy itself, so reuse is what makes large batches fast.
+//! The coordinator's side of the workers' shared buffers: it hands their contents out, and offers
+//! each back to its worker afterwards. Writing into fresh memory costs more in page faults than the
+//! copy itself, so reuse is what makes large batches fast.
 
 use std::{
     collections::HashMap,
@@ -15,15 +15,19 @@ use std::{
 
 use bytes::Bytes;
 use shardfeed_proto::channel::{Filled, Made};
-use shardfeed_sys::{channel::Channel, fork, shared::SharedMemory};
+use shardfeed_sys::{
+    channel::Channel,
+    pages::{Excerpt, Pages},
+    shared::SharedMemory,
+};
 
-use crate::{Config, ids::WorkerId, pages::Pages, scheduler::Parcel};
+use crate::{config::Config, ids::WorkerId, scheduler::Parcel};
 
 /// Less than this is copied out, and its buffer reused at once.
 const COPY_BELOW: usize = 256 << 10;
 
 /// So is everything while a worker has too many buffers, since the kernel limits a process's mappings.
-/// Each may have the first number, or a server's its share of the second.
+/// Each may have the first number, or its share of the second.
 const BUFFERS_EACH: usize = 256;
 const BUFFERS_IN_ALL: usize = 16 << 10;
 
@@ -32,22 +36,64 @@ const PARCEL_OVERHEAD: u64 = 256;
 
 const SPARE_LIFETIME: Duration = Duration::from_secs(10);
 
+/// Bytes of a batch on their way to a reader.
+#[derive(Debug)]
+pub enum Data {
+    Copied(Bytes),
+    InBuffer(Excerpt),
+}
+
+impl Data {
+    pub fn size(&self) -> usize {
+        match self {
+            Self::Copied(bytes) => bytes.len(),
+            Self::InBuffer(excerpt) => excerpt.as_ref().len(),
+        }
+    }
+
+    pub fn slice(&self, range: Range<usize>) -> Self {
+        match self {
+            Self::Copied(bytes) => Self::Copied(bytes.slice(range)),
+            Self::InBuffer(excerpt) => Self::InBuffer(excerpt.slice(range)),
+        }
+    }
+}
+
+impl Clone for Data {
+    fn clone(&self) -> Self {
+        self.slice(0..self.size())
+    }
+}
+
+impl From<Data> for Bytes {
+    fn from(data: Data) -> Self {
+        match data {
+            Data::Copied(bytes) => bytes,
+            Data::InBuffer(excerpt) => Self::from_owner(excerpt),
+        }
+    }
+}
+
 /// The contents of a [`Parcel`].
 #[derive(Debug)]
-pub struct Batches {
+pub struct Contents {
     /// Tells this from an earlier making of the same batches.
     pub serial: u64,
     pub index: Vec<Made>,
-    data: Bytes,
-    /// Those that `data` lies in, if it goes to a connection from there.
-    pages: Option<Arc<Pages>>,
+    storage: Storage,
 }
 
-impl Batches {
-    pub fn bytes(&self, range: Range<usize>) -> Bytes {
-        match &self.pages {
-            Some(pages) => pages.excerpt(range),
-            None => self.data.slice(range),
+#[derive(Debug)]
+enum Storage {
+    Copied(Bytes),
+    InBuffer(InUse),
+}
+
+impl Contents {
+    pub fn data(&self, range: Range<usize>) -> Data {
+        match &self.storage {
+            Storage::Copied(bytes) => Data::Copied(bytes.slice(range)),
+            Storage::InBuffer(used) => Data::InBuffer(used.buffer.pages.excerpt(range)),
         }
     }
 }
@@ -56,18 +102,12 @@ impl Batches {
 struct Buffer {
     worker: WorkerId,
     id: u64,
-    pages: Arc<Pages>,
+    pages: Pages,
     /// How much of it has ever been written, and so takes up memory.
     resident: AtomicU64,
 }
 
-impl Drop for Buffer {
-    fn drop(&mut self) {
-        self.pages.give_up();
-    }
-}
-
-/// The buffers that hold nothing now, oldest first.
+/// The buffers that hold no parcel, oldest first. Readers may still have some of their bytes.
 #[derive(Debug, Default)]
 pub struct Spares(Mutex<Vec<(Arc<Buffer>, Instant)>>);
 
@@ -90,25 +130,16 @@ impl Spares {
     }
 }
 
-struct Loan {
+/// A buffer that holds a parcel. It becomes a spare afterwards.
+#[derive(Debug)]
+struct InUse {
     buffer: Arc<Buffer>,
-    size: usize,
     spares: Weak<Spares>,
-    /// The count of forks at its start, if the trainer is this process and may fork with it in hand.
-    forks: Option<u64>,
 }
 
-impl AsRef<[u8]> for Loan {
-    fn as_ref(&self) -> &[u8] {
-        &self.buffer.pages.memory.bytes()[..self.size]
-    }
-}
-
-impl Drop for Loan {
+impl Drop for InUse {
     fn drop(&mut self) {
-        if self.forks.is_some_and(|before| before != fork::count()) {
-            self.buffer.pages.frozen.store(true, Relaxed);
-        } else if let Some(spares) = self.spares.upgrade() {
+        if let Some(spares) = self.spares.upgrade() {
             spares.put(self.buffer.clone());
         }
     }
@@ -122,16 +153,13 @@ pub struct Buffers {
     /// The one that the worker may be writing into.
     offered: Option<Arc<Buffer>>,
     most: usize,
-    private: bool,
 }
 
 impl Buffers {
     pub fn new(worker: WorkerId, spares: Arc<Spares>, config: &Config) -> Self {
         let workers: usize = config.datasets.iter().map(|one| one.options.workers.get()).sum();
-        // A trainer may keep what it is lent, which no budget counts.
-        let share = if config.pickles { 0 } else { BUFFERS_IN_ALL / workers };
-        let (most, private) = (share.max(BUFFERS_EACH), config.pickles);
-        Self { worker, spares, known: HashMap::new(), offered: None, most, private }
+        let most = (BUFFERS_IN_ALL / workers).max(BUFFERS_EACH);
+        Self { worker, spares, known: HashMap::new(), offered: None, most }
     }
 
     /// Picks the most recently used spare that suits a shard of this size.
@@ -139,9 +167,9 @@ impl Buffers {
         let mut spares = self.spares.0.lock().unwrap();
         let suits = |buffer: &Buffer| {
             buffer.worker == self.worker
-                && buffer.pages.memory.size() as u64 >= bytes
+                && buffer.pages.size() as u64 >= bytes
                 && buffer.resident.load(Relaxed) <= (2 * bytes).max(COPY_BELOW as u64)
-                && buffer.pages.are_unread()
+                && buffer.pages.reclaim()
         };
         let index = spares.iter().rposition(|(buffer, _)| suits(buffer))?;
         Some(self.offered.insert(spares.remove(index).0).id)
@@ -157,7 +185,7 @@ impl Buffers {
         &mut self,
         filled: Vec<Filled>,
         channel: &mut Channel,
-    ) -> io::Result<Vec<Parcel<Batches>>> {
+    ) -> io::Result<Vec<Parcel<Contents>>> {
         let parcels = filled.into_iter().map(|filled| self.parcel(filled, channel)).collect();
         if let Some(unused) = self.offered.take() {
             self.spares.put(unused);
@@ -165,7 +193,7 @@ impl Buffers {
         parcels
     }
 
-    fn parcel(&mut self, filled: Filled, channel: &mut Channel) -> io::Result<Parcel<Batches>> {
+    fn parcel(&mut self, filled: Filled, channel: &mut Channel) -> io::Result<Parcel<Contents>> {
         static SERIALS: AtomicU64 = AtomicU64::new(0);
         let Filled { buffer: id, new, batches: index } = filled;
         let buffer = if new {
@@ -183,20 +211,16 @@ impl Buffers {
             offered.ok_or_else(|| io::Error::other("it wrote into a buffer that is in use"))?
         };
         let end = index.iter().map(|made| made.offset.saturating_add(made.size)).max();
-        let Some(content) = end.filter(|&end| end <= buffer.pages.memory.size() as u64) else {
+        let Some(content) = end.filter(|&end| end <= buffer.pages.size() as u64) else {
             return Err(io::Error::other("its batches are not within their buffer"));
         };
         let resident = buffer.resident.fetch_max(content, Relaxed).max(content);
-        let loan = Loan {
-            buffer,
-            size: content as usize,
-            spares: Arc::downgrade(&self.spares),
-            forks: self.private.then(fork::count),
-        };
-        let (pages, data, bytes) = if loan.size < COPY_BELOW || self.known.len() > self.most {
-            (None, Bytes::copy_from_slice(loan.as_ref()), content)
+        let used = InUse { buffer, spares: Arc::downgrade(&self.spares) };
+        let (storage, bytes) = if content < COPY_BELOW as u64 || self.known.len() > self.most {
+            let all = used.buffer.pages.excerpt(0..content as usize);
+            (Storage::Copied(Bytes::copy_from_slice(all.as_ref())), content)
         } else {
-            ((!self.private).then(|| loan.buffer.pages.clone()), Bytes::from_owner(loan), resident)
+            (Storage::InBuffer(used), resident)
         };
         let states = index.iter().flat_map(|made| &made.checkpoint).map(|point| point.state.len());
         let overhead = PARCEL_OVERHEAD + (size_of_val(&index[..]) + states.sum::<usize>()) as u64;
@@ -204,7 +228,7 @@ impl Buffers {
             batches: index.len() as u64,
             content: content + overhead,
             bytes: bytes + overhead,
-            payload: Batches { serial: SERIALS.fetch_add(1, Relaxed), index, data, pages },
+            payload: Contents { serial: SERIALS.fetch_add(1, Relaxed), index, storage },
         })
     }
 }

@@ -15,7 +15,7 @@ use tokio::sync::{mpsc, watch};
 
 use crate::{
     Condition, Config,
-    buffers::{Batches, Spares},
+    buffers::{Contents, Spares},
     dataset::{Dataset, Waiting},
     files::Demand,
     ids::{PoolId, StreamId, WorkerId},
@@ -35,7 +35,7 @@ pub struct Engine {
 }
 
 pub struct State {
-    pub scheduler: Scheduler<Batches>,
+    pub scheduler: Scheduler<Contents>,
     /// By [`PoolId`], as in the configuration.
     pub datasets: Vec<Dataset>,
     pub readers: BTreeMap<StreamId, Reader>,

@@ -14,7 +14,6 @@ mod iteration;
 pub mod keeper;
 mod lane;
 mod meter;
-mod pages;
 mod plan;
 mod pool;
 mod positions;

@@ -207,7 +207,8 @@ impl Reading {
         let identity = (payload.serial, index);
         let start = self.partial.filter(|(of, _)| *of == identity).map_or(0, |(_, sent)| sent);
         let end = made.size.min(start.saturating_add(chunk));
-        let data = payload.bytes((made.offset + start) as usize..(made.offset + end) as usize);
+        let data =
+            payload.data((made.offset + start) as usize..(made.offset + end) as usize).into();
 
         for failure in state.scheduler.take_skipped(self.id, index) {
             reader

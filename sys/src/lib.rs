@@ -9,6 +9,7 @@ pub mod fork;
 pub mod heap;
 pub mod lines;
 pub mod mapped;
+pub mod pages;
 pub mod process;
 pub mod procfs;
 pub mod shared;

@@ -2,9 +2,9 @@
 //! behind, and once mapped it needs no descriptor.
 #![allow(unsafe_code)]
 
-use std::{ffi::CStr, fs::File, io, ops::Range, os::fd::OwnedFd};
+use std::{ffi::CStr, fs::File, io, os::fd::OwnedFd};
 
-use memmap2::{Mmap, MmapOptions, MmapRaw, RemapOptions, UncheckedAdvice};
+use memmap2::{Mmap, MmapOptions, MmapRaw, RemapOptions};
 use nix::{
     fcntl::{FcntlArg, SealFlag, fcntl},
     sys::memfd::{MFdFlags, memfd_create},
@@ -52,21 +52,6 @@ impl SharedMemory {
 
     pub(crate) fn as_ptr(&self) -> *const u8 {
         self.0.as_ptr()
-    }
-
-    /// Gives all pages but those of `kept` back to the system now, though the other process still maps
-    /// them. They read as zeros from then on.
-    pub fn release_around(&self, kept: Range<usize>) {
-        // A multiple of any page size.
-        const GRAIN: usize = 64 << 10;
-        let (before, after) = (kept.start / GRAIN * GRAIN, kept.end.next_multiple_of(GRAIN));
-        for range in [0..before, after..self.size()].into_iter().filter(|range| !range.is_empty()) {
-            // SAFETY: as for `bytes`, the caller knows that nobody reads them. If this fails, the
-            // pages go when the other process unmaps them.
-            let _ = unsafe {
-                self.0.unchecked_advise_range(UncheckedAdvice::Remove, range.start, range.len())
-            };
-        }
     }
 }
 

@@ -10,7 +10,7 @@ use shardfeed_sys::slot::{Activity, Position};
 
 use super::report::Doing;
 use crate::{
-    buffers::Batches,
+    buffers::Contents,
     plan::Plan,
     scheduler::{Outcome, Parcel, SHARD_TIME, Shard},
 };
@@ -49,10 +49,10 @@ impl Assignment {
     /// Checks a worker's answer. Returns the first batch that was not made, and what came of the shard.
     pub fn outcome(
         &self,
-        parcels: Vec<Parcel<Batches>>,
+        parcels: Vec<Parcel<Contents>>,
         done: Done,
         dataset: &str,
-    ) -> io::Result<(u64, Outcome<Batches>)> {
+    ) -> io::Result<(u64, Outcome<Contents>)> {
         let made = parcels.iter().map(|parcel| parcel.batches).sum::<u64>();
         let (answered, asked) =
             (made + u64::from(done.error.is_some()), self.message.tasks.len() as u64);

@@ -11,7 +11,8 @@
 use std::{collections::BTreeMap, time::Instant};
 
 use super::{
-    Action, Cohort, Extent, Retry, Running, Scheduler, Shard, StreamId, memory::Claim, stream::Stream,
+    Action, Cohort, Extent, Retry, Running, Scheduler, Shard, StreamId, memory::Claim,
+    stream::Stream,
 };
 
 /// A stream whose reader is the slower side stops making batches ahead at this many ready bytes or
