@@ -7,7 +7,10 @@ use shardfeed_proto::{
     v1::{self, Failure, Skipped},
 };
 
-use crate::{Batch, Error, Payload, memory::Recycler};
+use crate::{
+    Batch, Error, Payload,
+    memory::{Lent, Recycler},
+};
 
 /// One step's batch, and the failures of the samples left out of it.
 #[derive(Debug)]
@@ -15,6 +18,8 @@ pub struct Delivery {
     /// `None` if all were left out.
     pub batch: Option<Batch>,
     pub skipped: Vec<Failure>,
+    /// As the server has sent it: only the lanes that have moved.
+    pub moved: Option<Box<v1::Bookmark>>,
 }
 
 pub struct Assembler {
@@ -35,19 +40,36 @@ impl Assembler {
 
     /// Starts a batch, in place of any unfinished one. Returns as [`add`](Self::add) does.
     pub fn begin(&mut self, mut header: v1::Batch) -> Result<Option<(u64, Delivery)>, Error> {
-        self.partial = None;
-        if let Some(payload) =
-            self.recycler.borrow(&header.data).filter(|lent| lent.len() as u64 == header.size)
-        {
-            self.partial = Some((header, payload, 0));
-            return self.advance(usize::MAX);
+        let data = std::mem::take(&mut header.data);
+        self.begin_with(header, &data)
+    }
+
+    /// As [`begin`](Self::begin), for a batch that comes whole in a worker's own buffer.
+    pub fn borrow(
+        &mut self,
+        header: v1::Batch,
+        bytes: Box<dyn Lent>,
+    ) -> Result<Option<(u64, Delivery)>, Error> {
+        match self.recycler.keep(bytes) {
+            Ok(payload) => {
+                self.partial = Some((header, payload, 0));
+                self.advance(usize::MAX)
+            }
+            Err(bytes) => self.begin_with(header, &bytes),
         }
+    }
+
+    fn begin_with(
+        &mut self,
+        header: v1::Batch,
+        data: &[u8],
+    ) -> Result<Option<(u64, Delivery)>, Error> {
+        self.partial = None;
         let payload = self.recycler.payload(header.size as usize).map_err(|error| {
             Error::Other(format!("there is no room for a batch of {} bytes: {error}", header.size))
         })?;
-        let data = std::mem::take(&mut header.data);
         self.partial = Some((header, payload, 0));
-        self.add(&data)
+        self.add(data)
     }
 
     /// Once the batch is whole, returns it with its index in the read.
@@ -75,6 +97,6 @@ impl Assembler {
             batch = Some(Batch { samples: header.samples, root, payload });
         }
         let skipped = self.skipped.remove(&header.index).unwrap_or_default();
-        Ok(Some((header.index, Delivery { batch, skipped })))
+        Ok(Some((header.index, Delivery { batch, skipped, moved: header.bookmark })))
     }
 }

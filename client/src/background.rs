@@ -4,6 +4,7 @@ use std::{
     io, process,
     sync::mpsc::{self, RecvTimeoutError},
     thread::{self, JoinHandle},
+    time::Duration,
 };
 
 use tokio::{runtime, sync::oneshot, task::AbortHandle};
@@ -71,7 +72,7 @@ impl Background {
         let work = work(Reporter(sender.clone()));
         let task = self.runtime.spawn(async move {
             if let Err(error) = work.await {
-                let _ = sender.send(Event::Failed(error));
+                let _ = sender.send(Err(error));
             }
         });
         Task { events, abort: task.abort_handle() }
@@ -87,41 +88,47 @@ impl Drop for Background {
     }
 }
 
-enum Event<T> {
+pub enum Event<T> {
     Item(T),
     Warning(Warning),
-    Failed(Error),
 }
 
 /// A background task's way to the thread that waits for it. If nobody does, it is about to be aborted.
-pub struct Reporter<T>(mpsc::Sender<Event<T>>);
+pub struct Reporter<T>(mpsc::Sender<Result<Event<T>, Error>>);
 
 impl<T> Reporter<T> {
     pub fn send(&self, item: T) {
-        let _ = self.0.send(Event::Item(item));
+        let _ = self.0.send(Ok(Event::Item(item)));
     }
 
     pub fn warn(&self, warning: Warning) {
-        let _ = self.0.send(Event::Warning(warning));
+        let _ = self.0.send(Ok(Event::Warning(warning)));
     }
 }
 
 /// Aborted when dropped.
 pub struct Task<T> {
-    events: mpsc::Receiver<Event<T>>,
+    events: mpsc::Receiver<Result<Event<T>, Error>>,
     abort: AbortHandle,
 }
 
 impl<T> Task<T> {
     pub fn next(&self, watch: Watch<'_>) -> Result<T, Error> {
         loop {
-            match self.events.recv_timeout(SLICE) {
-                Ok(Event::Item(item)) => return Ok(item),
-                Ok(Event::Failed(error)) => return Err(error),
-                Ok(Event::Warning(warning)) => tell(watch, Some(&warning))?,
-                Err(RecvTimeoutError::Timeout) => tell(watch, None)?,
-                Err(RecvTimeoutError::Disconnected) => return Err(closed()),
+            match self.poll(SLICE)? {
+                Some(Event::Item(item)) => return Ok(item),
+                Some(Event::Warning(warning)) => tell(watch, Some(&warning))?,
+                None => tell(watch, None)?,
             }
+        }
+    }
+
+    /// `None` after a wait of `timeout`.
+    pub fn poll(&self, timeout: Duration) -> Result<Option<Event<T>>, Error> {
+        match self.events.recv_timeout(timeout) {
+            Ok(event) => event.map(Some),
+            Err(RecvTimeoutError::Timeout) => Ok(None),
+            Err(RecvTimeoutError::Disconnected) => Err(closed()),
         }
     }
 }

@@ -2,35 +2,43 @@
 
 use std::sync::Arc;
 
-use shardfeed_proto::v1::{ReadRequest, read_response::Kind};
+use shardfeed_proto::v1::{self, Bookmark, ReadRequest, read_response::Kind};
 
 use crate::{
     Error, Warning,
     assemble::{Assembler, Delivery},
-    course::Course,
-    memory::Recycler,
+    memory::{Lent, Recycler},
     missing::Missing,
-    remote::room::Place,
+    read_kind::ReadKind,
+    remote::room::Reservation,
 };
 
 /// The part of a pass that has not come yet.
 #[derive(Clone)]
 pub struct Wanted {
-    /// For the course to complete.
+    /// For `kind` to complete.
     pub request: ReadRequest,
-    pub course: Course,
+    pub kind: ReadKind,
     pub missing: Missing,
 }
 
 pub struct Arrival {
     /// `None` at the end of a pass whose length was not known.
     pub step: Option<(u64, Delivery)>,
+    /// Where an iterable dataset's lanes are, if the server has told.
+    pub bookmark: Option<Arc<Bookmark>>,
     /// Its room among the batches that are fetched ahead.
     #[allow(dead_code, reason = "it is only held")]
-    pub place: Option<Place>,
+    pub reservation: Option<Reservation>,
 }
 
-pub enum Intaken {
+pub enum Response {
+    Message(Kind),
+    /// From a coordinator in this process: a whole batch, in its worker's buffer.
+    Lent(v1::Batch, Box<dyn Lent>),
+}
+
+pub enum Received {
     Nothing,
     Warning(Warning),
     Arrival(Arrival),
@@ -47,43 +55,67 @@ pub struct Intake {
 impl Intake {
     pub fn start(wanted: &Wanted, recycler: Arc<Recycler>) -> (Self, ReadRequest) {
         let intake = Self { asked: wanted.missing.clone(), assembler: Assembler::new(recycler) };
-        (intake, wanted.course.ask(&wanted.request, &wanted.missing))
+        (intake, wanted.kind.ask(&wanted.request, &wanted.missing))
     }
 
-    pub fn take(&mut self, response: Kind, wanted: &mut Wanted) -> Result<Intaken, Error> {
+    pub fn take(&mut self, response: Response, wanted: &mut Wanted) -> Result<Received, Error> {
         let out_of_turn =
             || Error::Other("the server did not send the batches that were asked for".into());
         let whole = match response {
-            Kind::Batch(header) => self.assembler.begin(header)?,
-            Kind::Chunk(chunk) => self.assembler.add(&chunk)?,
-            Kind::End(_) if wanted.missing.is_empty() => return Ok(Intaken::Done),
-            Kind::End(_) if wanted.course.steps().is_some() => return Err(out_of_turn()),
-            Kind::End(_) => {
-                wanted.missing = Missing::all(0);
-                return Ok(Intaken::Arrival(Arrival { step: None, place: None }));
+            Response::Lent(header, bytes) => self.assembler.borrow(header, bytes)?,
+            Response::Message(Kind::Batch(header)) => self.assembler.begin(header)?,
+            Response::Message(Kind::Chunk(chunk)) => self.assembler.add(&chunk)?,
+            Response::Message(Kind::End(_)) if wanted.missing.is_empty() => {
+                return Ok(Received::Done);
             }
-            Kind::Failure(failure) => return Err((*failure).into()),
-            Kind::Skipped(skipped) => {
+            Response::Message(Kind::End(_)) if wanted.kind.steps().is_some() => {
+                return Err(out_of_turn());
+            }
+            Response::Message(Kind::End(end)) => {
+                wanted.missing = Missing::all(0);
+                let bookmark = wanted.note_lanes(end.bookmark);
+                return Ok(Received::Arrival(Arrival { step: None, bookmark, reservation: None }));
+            }
+            Response::Message(Kind::Failure(failure)) => return Err((*failure).into()),
+            Response::Message(Kind::Skipped(skipped)) => {
                 self.assembler.skip(*skipped);
                 None
             }
-            Kind::Death(death) => {
-                wanted.request.deaths_after = death.id;
-                return Ok(Intaken::Warning(Warning::Death(death)));
+            Response::Message(Kind::Death(death)) => {
+                return Ok(Received::Warning(Warning::Death(death)));
             }
-            Kind::Stall(stall) => return Ok(Intaken::Warning(Warning::Stall(stall))),
+            Response::Message(Kind::Stall(stall)) => {
+                return Ok(Received::Warning(Warning::Stall(stall)));
+            }
+            Response::Message(Kind::Warning(text)) => {
+                return Ok(Received::Warning(Warning::Dataset(text)));
+            }
         };
-        let Some((index, delivery)) = whole else { return Ok(Intaken::Nothing) };
+        let Some((index, mut delivery)) = whole else { return Ok(Received::Nothing) };
         let in_turn = |step: &u64| wanted.request.unordered || wanted.missing.nth(0) == Some(*step);
         let step =
             self.asked.nth(index).filter(in_turn).filter(|&step| wanted.missing.remove(step));
         let step = step.ok_or_else(out_of_turn)?;
-        if wanted.course.is_queue() {
+        if wanted.kind.is_queue() {
             // The next item is not claimed until it is asked for.
             wanted.missing = Missing::all(0);
         }
-        let allowance = &mut wanted.request.max_skipped;
-        *allowance = allowance.saturating_sub(delivery.skipped.len() as u64);
-        Ok(Intaken::Arrival(Arrival { step: Some((step, delivery)), place: None }))
+        let bookmark = wanted.note_lanes(delivery.moved.take().map(|moved| *moved));
+        Ok(Received::Arrival(Arrival { step: Some((step, delivery)), bookmark, reservation: None }))
+    }
+}
+
+impl Wanted {
+    /// Brings the request's bookmark up to date, and returns it.
+    fn note_lanes(&mut self, moved: Option<Bookmark>) -> Option<Arc<Bookmark>> {
+        let (all, moved) = (self.request.bookmark.as_mut()?, moved?);
+        all.turn = moved.turn;
+        for position in moved.lanes {
+            match all.lanes.binary_search_by_key(&position.lane, |known| known.lane) {
+                Ok(index) => all.lanes[index] = position,
+                Err(index) => all.lanes.insert(index, position),
+            }
+        }
+        Some(Arc::new(all.clone()))
     }
 }

@@ -6,18 +6,19 @@ use serde::{Deserialize, Serialize};
 use shardfeed_proto::{
     MAX_BATCH_SIZE, ORDER_VERSION,
     v1::{
-        DescribeRequest, Failure, Queue, ReadRequest, Sequential, Shuffled, Worker, WorkerDied,
-        failure, read_request::Order,
+        Failure, Queue, ReadRequest, Sequential, Shuffled, Worker, WorkerDied, failure,
+        read_request::Order,
     },
 };
 
 use crate::{
     Batching, Connection, Error, Pass, Ranks, Remote, State, Tail, Warning, Watch,
-    course::Course,
-    cursor::{Cursor, Place},
+    cursor::{Cursor, EpochPosition, Point, Tracker},
+    endpoint::Endpoint,
     journal::Journal,
     local::Service,
     ranks::Schedule,
+    read_kind::ReadKind,
     transport::Transport,
     watch::tell,
 };
@@ -52,10 +53,9 @@ pub struct Loader(Arc<Shared>);
 
 #[derive(Debug)]
 struct Shared {
-    transport: Transport,
+    endpoint: Endpoint,
     facts: Facts,
-    cursor: Mutex<Cursor>,
-    journal: Mutex<Journal>,
+    cursor: Arc<Mutex<Cursor>>,
 }
 
 /// What is settled when a loader connects.
@@ -69,6 +69,8 @@ struct Facts {
     length: Option<u64>,
     /// Of the server that a queue lives in.
     instance: u64,
+    /// As a server has given it. An embedded coordinator keeps to its first by itself.
+    revision: String,
 }
 
 /// All that it takes to have the same loader in another process. It is no stored format.
@@ -133,19 +135,29 @@ impl Loader {
         let samples = dataset.samples.filter(|_| batching.is_none());
         let origin = State::at_start(dataset.fingerprint, samples, batching, shuffle, options.seed);
         let instance = ready.last_death.unwrap_or_default().instance;
-        let facts =
-            Facts { dataset: dataset.name, options, origin, length: dataset.samples, instance };
+        let revision =
+            if let Transport::Remote(_) = transport { dataset.revision } else { String::new() };
+        let facts = Facts {
+            dataset: dataset.name,
+            options,
+            origin,
+            length: dataset.samples,
+            instance,
+            revision,
+        };
         let loader = Self::new(transport, facts, Cursor::default());
-        loader.journal().last_death = ready.last_death;
+        loader.journal().set_last_death(ready.last_death);
         let files = dataset.files.unwrap_or_default();
         for (number, bad) in files.bad_files.into_iter().enumerate() {
-            let failure = failure::Kind::SampleError(bad).into();
-            loader.journal().note_skipped(&failure);
+            let warning = Warning::Skipped(Box::new(failure::Kind::SampleError(bad).into()));
+            loader.journal().note(&warning);
             if number < BAD_FILES_WARNED_OF {
-                tell(watch, Some(&Warning::Skipped(Box::new(failure))))?;
+                tell(watch, Some(&warning))?;
             }
         }
-        files.warnings.into_iter().try_for_each(|text| tell(watch, Some(&Warning::Other(text))))?;
+        for text in files.warnings {
+            tell(watch, Some(&Warning::Other(text)))?;
+        }
         if loader.options().shuffle && !files.shuffle_warning.is_empty() {
             tell(watch, Some(&Warning::Other(files.shuffle_warning)))?;
         }
@@ -153,18 +165,14 @@ impl Loader {
     }
 
     fn new(transport: Transport, facts: Facts, cursor: Cursor) -> Self {
-        Self(Arc::new(Shared {
-            transport,
-            facts,
-            cursor: Mutex::new(cursor),
-            journal: Mutex::default(),
-        }))
+        let endpoint = Endpoint { transport: Arc::new(transport), journal: Journal::default() };
+        Self(Arc::new(Shared { endpoint, facts, cursor: Arc::new(Mutex::new(cursor)) }))
     }
 
     /// A text from which [`unpack`](Self::unpack), of the same version, makes an independent copy.
     #[doc(hidden)]
     pub fn pack(&self) -> Result<String, Error> {
-        let connection = match &self.0.transport {
+        let connection = match self.transport() {
             Transport::Remote(remote) => Some(remote.connection().clone()),
             Transport::Local(_) => None,
         };
@@ -192,7 +200,7 @@ impl Loader {
 
     #[doc(hidden)]
     pub fn is_embedded(&self) -> bool {
-        matches!(self.0.transport, Transport::Local(_))
+        matches!(self.transport(), Transport::Local(_))
     }
 
     pub fn options(&self) -> &Options {
@@ -206,7 +214,7 @@ impl Loader {
 
     /// The steps that one rank takes in a whole epoch, if that can be known.
     pub fn steps(&self, ranks: Ranks) -> Result<Option<u64>, Error> {
-        Ok(self.course(Some(0), ranks)?.steps())
+        Ok(self.read_kind(Some(0), ranks)?.steps())
     }
 
     /// Starts the next pass: over the rest of the epoch if a state was just loaded or a step set,
@@ -221,20 +229,24 @@ impl Loader {
             let warning = Warning::Other(format!(
                 "the last pass stopped before the end of epoch {}, so this one repeats its \
                  batches; call set_epoch before each pass to choose the order",
-                cursor.epoch
+                cursor.upcoming().epoch
             ));
             drop(cursor);
             tell(watch, Some(&warning))?;
-            cursor = self.cursor();
+        } else {
+            drop(cursor);
         }
-        let (epoch, place) = cursor.upcoming();
-        let course = self.course(self.position(place, ranks)?, ranks)?;
+        let (tracker, start) = Tracker::start(&self.0.cursor);
+        let kind = self.read_kind(self.position(start.position, ranks)?, ranks)?;
         // Otherwise the cursor moves only with a batch, so a first one that fails costs no resume.
-        let generation = cursor.generation;
-        if course.steps() == Some(0) {
-            cursor.reach(generation, epoch, Place::End);
+        if kind.steps() == Some(0) {
+            tracker.reach(Point { position: EpochPosition::End, bookmark: None, ..start });
         }
-        Ok(Pass::new(self.clone(), course, epoch, generation))
+        let mut request = self.request(start.epoch);
+        if let ReadKind::Turns(_) = kind {
+            request.bookmark = Some(start.bookmark.as_deref().cloned().unwrap_or_default());
+        }
+        Ok(Pass::of_loader(self.0.endpoint.clone(), request, kind, tracker))
     }
 
     /// Chooses the epoch of the next pass, and how many of its steps to pass over.
@@ -244,13 +256,16 @@ impl Loader {
 
     /// The position after the batches handed over so far.
     pub fn state(&self, ranks: Ranks) -> Result<State, Error> {
-        let Cursor { epoch, place, .. } = *self.cursor();
-        Ok(State { epoch, position: self.position(place, ranks)?, ..self.0.facts.origin.clone() })
+        let Point { epoch, position, bookmark } = self.cursor().current().clone();
+        let position = self.position(position, ranks)?;
+        Ok(State { epoch, position, ..self.0.facts.origin.clone() }
+            .with_bookmark(bookmark.as_deref()))
     }
 
     pub fn load_state(&self, state: &State) -> Result<(), Error> {
         state.check(&self.0.facts.origin)?;
-        self.cursor().load(state);
+        let bookmark = state.decode_bookmark()?;
+        self.cursor().load(state, bookmark);
         Ok(())
     }
 
@@ -273,36 +288,23 @@ impl Loader {
 
     /// Ends its thread and connections. Its state can still be saved.
     pub fn close(&self) {
-        self.0.transport.close();
+        self.transport().close();
     }
 
     fn refresh(&self, patient: bool, watch: Watch<'_>) -> Result<Vec<Worker>, Error> {
-        let deaths_after = self.journal().last_death;
-        let request = DescribeRequest {
-            dataset: self.0.facts.dataset.clone(),
-            deaths_after,
-            windows_of: None,
-        };
-        let answer =
-            self.0.transport.describe(request, &self.0.facts.origin.fingerprint, patient, watch)?;
-        for death in answer.deaths {
-            if self.journal().note_death(&death) {
-                tell(watch, Some(&Warning::Death(Box::new(death))))?;
-            }
-        }
-        self.journal().last_death = answer.last_death;
-        Ok(answer.dataset.unwrap_or_default().workers)
+        let Facts { dataset, origin, .. } = &self.0.facts;
+        self.0.endpoint.refresh(dataset, &origin.fingerprint, patient, watch)
     }
 
     /// The rest of an epoch from `position`, where `None` is the end of an iterable dataset's.
-    fn course(&self, position: Option<u64>, ranks: Ranks) -> Result<Course, Error> {
+    fn read_kind(&self, position: Option<u64>, ranks: Ranks) -> Result<ReadKind, Error> {
         let Facts { options, origin, instance, .. } = &self.0.facts;
         let batch_size = options.batch_size.unwrap_or(1);
         let of = |position, ranks| match (position, origin.samples) {
-            (Some(first), None) => Course::turns(first, ranks, options.tail),
+            (Some(first), None) => ReadKind::turns(first, ranks, options.tail),
             (first, length) => {
                 let positions = first.unwrap_or(0)..length.unwrap_or(0);
-                Schedule::new(positions, batch_size, ranks, options.tail).map(Course::Positions)
+                Schedule::new(positions, batch_size, ranks, options.tail).map(ReadKind::Positions)
             }
         };
         match options.queue.clone() {
@@ -312,36 +314,39 @@ impl Loader {
             }
             Some(name) => match of(position, Ranks::ALONE)? {
                 whole if whole.steps() == Some(0) => Ok(whole),
-                whole => Ok(Course::Queue(Queue { name, instance: *instance }, Box::new(whole))),
+                whole => Ok(ReadKind::Queue(Queue { name, instance: *instance }, Box::new(whole))),
             },
         }
     }
 
-    fn position(&self, place: Place, ranks: Ranks) -> Result<Option<u64>, Error> {
-        match place {
-            Place::Start => Ok(Some(0)),
-            Place::Position(position) => Ok(Some(position)),
-            Place::End => Ok(self.0.facts.origin.samples),
-            Place::Step(step) => {
+    fn position(&self, position: EpochPosition, ranks: Ranks) -> Result<Option<u64>, Error> {
+        match position {
+            EpochPosition::Start => Ok(Some(0)),
+            EpochPosition::At(position) => Ok(Some(position)),
+            EpochPosition::End => Ok(self.0.facts.origin.samples),
+            EpochPosition::Step(step) => {
                 // Rank 0 takes the most steps.
-                let epoch = self.course(Some(0), ranks.first())?;
+                let epoch = self.read_kind(Some(0), ranks.first())?;
                 let steps = epoch.steps().unwrap_or(u64::from(u32::MAX));
                 if step > steps {
                     return Err(Error::Invalid(format!(
                         "step {step} was set, but an epoch has {steps}"
                     )));
                 }
-                self.position(if step == 0 { Place::Start } else { epoch.place_after(step) }, ranks)
+                self.position(
+                    if step == 0 { EpochPosition::Start } else { epoch.position_after(step) },
+                    ranks,
+                )
             }
-            Place::Scattered => Err(Error::Other(
+            EpochPosition::Scattered => Err(Error::Other(
                 "with in_order=False or a queue, there is a state only between epochs".into(),
             )),
         }
     }
 
-    /// A request for this epoch, for a course to complete.
-    pub(crate) fn request(&self, epoch: u64) -> ReadRequest {
-        let Facts { dataset, options, origin, .. } = &self.0.facts;
+    /// A request for this epoch, for a [`ReadKind`] to complete.
+    fn request(&self, epoch: u64) -> ReadRequest {
+        let Facts { dataset, options, origin, revision, .. } = &self.0.facts;
         ReadRequest {
             dataset: dataset.clone(),
             fingerprint: origin.fingerprint.clone(),
@@ -355,20 +360,20 @@ impl Loader {
             uncollated: options.batch_size.is_none(),
             unordered: !options.in_order,
             max_skipped: options.max_skipped,
-            deaths_after: self.journal().last_death,
+            revision: revision.clone(),
             ..ReadRequest::default()
         }
     }
 
-    pub(crate) fn transport(&self) -> &Transport {
-        &self.0.transport
+    fn transport(&self) -> &Transport {
+        &self.0.endpoint.transport
     }
 
-    pub(crate) fn cursor(&self) -> MutexGuard<'_, Cursor> {
+    fn cursor(&self) -> MutexGuard<'_, Cursor> {
         self.0.cursor.lock().unwrap()
     }
 
-    pub(crate) fn journal(&self) -> MutexGuard<'_, Journal> {
-        self.0.journal.lock().unwrap()
+    fn journal(&self) -> &Journal {
+        &self.0.endpoint.journal
     }
 }

@@ -2,19 +2,25 @@
 
 use std::{fmt::Debug, sync::Arc, thread, time::Duration};
 
-use shardfeed_proto::v1::{
-    DatasetState, DescribeRequest, DescribeResponse, ReadRequest, read_response::Kind,
+use shardfeed_proto::{
+    Pacing,
+    channel::Keys,
+    v1::{DatasetState, DescribeRequest, DescribeResponse, ReadRequest},
 };
 
 use crate::{
     Error, Watch,
-    intake::{Arrival, Intake, Intaken, Wanted},
+    background::Event,
+    intake::{Arrival, Intake, Received, Wanted},
     watch::tell,
 };
 pub use crate::{
-    assemble::{Assembler, Delivery},
     background::{ProcessLocal, closed},
+    endpoint::Endpoint,
+    intake::Response,
+    journal::Journal,
     memory::Recycler,
+    pass::Polled,
     watch::SLICE,
 };
 
@@ -22,9 +28,9 @@ pub use crate::{
 pub trait Service: Debug + Send + Sync {
     fn describe(&self, request: &DescribeRequest) -> Result<DescribeResponse, Error>;
 
-    fn read(&self, request: &ReadRequest) -> Result<Box<dyn Responses>, Error>;
+    fn read(&self, request: &ReadRequest, pacing: Pacing) -> Result<Box<dyn Responses>, Error>;
 
-    /// One that [lends](Recycler::lending).
+    /// The same for all its reads.
     fn recycler(&self) -> Arc<Recycler>;
 
     fn close(&self);
@@ -32,7 +38,13 @@ pub trait Service: Debug + Send + Sync {
 
 pub trait Responses: Send {
     /// Each batch comes whole. `None` after a wait of at most `timeout`.
-    fn next(&mut self, timeout: Duration) -> Result<Option<Kind>, Error>;
+    fn next(&mut self, timeout: Duration) -> Result<Option<Response>, Error>;
+
+    /// Adds batches to a read with [`Pacing::Supplied`].
+    fn supply(&mut self, keys: Vec<Keys>);
+
+    /// How many it should be supplied with now. A wait ends when there are some.
+    fn appetite(&self) -> u64;
 }
 
 /// Describes the dataset once it is ready.
@@ -52,31 +64,33 @@ pub fn ready(service: &dyn Service, watch: Watch<'_>) -> Result<DescribeResponse
 }
 
 pub(crate) struct Fetch {
-    responses: Box<dyn Responses>,
+    pub responses: Box<dyn Responses>,
     intake: Intake,
     wanted: Wanted,
 }
 
 impl Fetch {
-    pub fn start(service: &dyn Service, wanted: Wanted, watch: Watch<'_>) -> Result<Self, Error> {
+    pub fn start(
+        service: &dyn Service,
+        wanted: Wanted,
+        pacing: Pacing,
+        watch: Watch<'_>,
+    ) -> Result<Self, Error> {
         // After a fork, the service starts anew.
         ready(service, watch)?;
         let (intake, request) = Intake::start(&wanted, service.recycler());
-        Ok(Self { responses: service.read(&request)?, intake, wanted })
+        Ok(Self { responses: service.read(&request, pacing)?, intake, wanted })
     }
 
-    pub fn next(&mut self, watch: Watch<'_>) -> Result<Arrival, Error> {
-        loop {
-            let Some(response) = self.responses.next(SLICE)? else {
-                tell(watch, None)?;
-                continue;
-            };
+    pub fn next(&mut self, timeout: Duration) -> Result<Option<Event<Arrival>>, Error> {
+        while let Some(response) = self.responses.next(timeout)? {
             match self.intake.take(response, &mut self.wanted)? {
-                Intaken::Nothing => {}
-                Intaken::Warning(warning) => tell(watch, Some(&warning))?,
-                Intaken::Arrival(arrival) => return Ok(arrival),
-                Intaken::Done => return Err(closed()),
+                Received::Nothing => {}
+                Received::Warning(warning) => return Ok(Some(Event::Warning(warning))),
+                Received::Arrival(arrival) => return Ok(Some(Event::Item(arrival))),
+                Received::Done => return Err(closed()),
             }
         }
+        Ok(None)
     }
 }

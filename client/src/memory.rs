@@ -1,21 +1,17 @@
 //! The memory that batches are assembled in: aligned, writable and recycled.
-#![allow(unsafe_code)]
 
 use std::{
+    fmt::Debug,
     io,
     ops::{Deref, DerefMut},
-    ptr, slice,
     sync::{
         Arc, Mutex, Weak,
         atomic::{AtomicUsize, Ordering::Relaxed},
     },
 };
 
-use bytes::Bytes;
 use memmap2::{Advice, MmapMut};
 use shardfeed_proto::layout::ALIGNMENT;
-
-use crate::background::ProcessLocal;
 
 /// Less than this is left to the allocator, which recycles small blocks well.
 const MAP_FROM: usize = 64 << 10;
@@ -37,22 +33,14 @@ const LENT_BLOCKS: usize = 4;
 #[derive(Debug, Default)]
 pub struct Recycler {
     spares: Mutex<Vec<MmapMut>>,
-    /// The bytes that are on loan, if it lends.
-    lent: Option<Arc<AtomicUsize>>,
-}
-
-/// A worker's buffer in a trainer's hands.
-#[derive(Debug)]
-struct Loan {
-    bytes: Bytes,
+    /// The bytes that are on loan.
     lent: Arc<AtomicUsize>,
 }
 
-impl Drop for Loan {
-    fn drop(&mut self) {
-        self.lent.fetch_sub(self.bytes.len(), Relaxed);
-    }
-}
+/// A batch's bytes in a worker's buffer, which belong to the holder alone. They stay where they are.
+pub trait Lent: DerefMut<Target = [u8]> + Debug + Send + Sync {}
+
+impl<T: DerefMut<Target = [u8]> + Debug + Send + Sync> Lent for T {}
 
 /// The bytes of one batch, starting at a multiple of 64. They belong to the holder alone.
 #[derive(Debug)]
@@ -65,28 +53,19 @@ pub struct Payload {
 enum Block {
     Heap { bytes: Vec<u8>, start: usize },
     Mapped { map: MmapMut, home: Weak<Recycler> },
-    Lent { start: usize, _loan: ProcessLocal<Loan> },
+    Lent { bytes: Box<dyn Lent>, count: Arc<AtomicUsize> },
 }
 
 impl Recycler {
-    /// One that hands out the very memory of a large batch. That must be writable, and given to
-    /// nobody else.
-    pub fn lending() -> Self {
-        Self { lent: Some(Arc::default()), ..Self::default() }
-    }
-
-    pub(crate) fn borrow(&self, bytes: &Bytes) -> Option<Payload> {
-        let (lent, size) = (self.lent.as_ref()?, bytes.len());
+    /// Keeps the very memory of a large batch, or else gives it back to be copied.
+    pub(crate) fn keep(&self, bytes: Box<dyn Lent>) -> Result<Payload, Box<dyn Lent>> {
+        let size = bytes.len();
         let fit = size >= LEND_FROM && bytes.as_ptr().align_offset(ALIGNMENT) == 0;
-        if !fit || lent.load(Relaxed) + size > LENT_BYTES.max(LENT_BLOCKS * size) {
-            return None;
+        if !fit || self.lent.load(Relaxed) + size > LENT_BYTES.max(LENT_BLOCKS * size) {
+            return Err(bytes);
         }
-        lent.fetch_add(size, Relaxed);
-        let loan = ProcessLocal::new(Loan { bytes: bytes.clone(), lent: lent.clone() });
-        Some(Payload {
-            block: Block::Lent { start: bytes.as_ptr().expose_provenance(), _loan: loan },
-            size,
-        })
+        self.lent.fetch_add(size, Relaxed);
+        Ok(Payload { block: Block::Lent { bytes, count: self.lent.clone() }, size })
     }
 
     /// The contents are those of some earlier batch.
@@ -137,10 +116,7 @@ impl Deref for Payload {
         match &self.block {
             Block::Heap { bytes, start } => &bytes[*start..][..self.size],
             Block::Mapped { map, .. } => &map[..self.size],
-            // SAFETY: the loan keeps these bytes mapped.
-            Block::Lent { start, .. } => unsafe {
-                slice::from_raw_parts(ptr::with_exposed_provenance(*start), self.size)
-            },
+            Block::Lent { bytes, .. } => bytes,
         }
     }
 }
@@ -150,11 +126,7 @@ impl DerefMut for Payload {
         match &mut self.block {
             Block::Heap { bytes, start } => &mut bytes[*start..][..self.size],
             Block::Mapped { map, .. } => &mut map[..self.size],
-            // SAFETY: the loan keeps these bytes mapped, and a lending recycler is given only memory
-            // that is writable and nobody else's.
-            Block::Lent { start, .. } => unsafe {
-                slice::from_raw_parts_mut(ptr::with_exposed_provenance_mut(*start), self.size)
-            },
+            Block::Lent { bytes, .. } => bytes,
         }
     }
 }
@@ -162,10 +134,14 @@ impl DerefMut for Payload {
 impl Drop for Payload {
     fn drop(&mut self) {
         let block = std::mem::replace(&mut self.block, Block::Heap { bytes: Vec::new(), start: 0 });
-        if let Block::Mapped { map, home } = block
-            && let Some(home) = home.upgrade()
-        {
-            home.put(map);
+        match block {
+            Block::Heap { .. } => {}
+            Block::Mapped { map, home } => {
+                if let Some(home) = home.upgrade() {
+                    home.put(map);
+                }
+            }
+            Block::Lent { count, .. } => _ = count.fetch_sub(self.size, Relaxed),
         }
     }
 }

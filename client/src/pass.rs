@@ -1,17 +1,25 @@
-//! One pass over an epoch.
+//! One pass over an epoch, for `connect`, `load` and `DataLoader` alike.
 
-use std::ops::ControlFlow;
+use std::{sync::Arc, time::Duration};
+
+use shardfeed_proto::{
+    Pacing,
+    channel::Keys,
+    v1::{Bookmark, ReadRequest},
+};
 
 use crate::{
-    Batch, Error, Loader, Warning, Watch,
-    background::ProcessLocal,
-    course::Course,
-    cursor::Place,
+    Batch, Error, Warning, Watch,
+    background::{Event, ProcessLocal},
+    cursor::{EpochPosition, Point, Tracker},
+    endpoint::Endpoint,
     intake::{Arrival, Wanted},
+    local::Responses,
     missing::Missing,
     quiet,
+    read_kind::ReadKind,
     transport::Fetch,
-    watch::tell,
+    watch::{SLICE, tell},
 };
 
 /// Passes of one loader are independent. The loader's cursor follows whichever has last handed
@@ -19,15 +27,28 @@ use crate::{
 ///
 /// After an error nothing is lost: the next call asks for the same batch again.
 pub struct Pass {
-    loader: Loader,
-    course: Course,
-    epoch: u64,
-    generation: u64,
+    endpoint: Endpoint,
+    /// For `kind` to complete. Its `max_skipped` is the budget of the whole pass.
+    request: ReadRequest,
+    kind: ReadKind,
+    owner: Owner,
     missing: Missing,
+    taken: u64,
     skipped: u64,
+    /// As of the batches that have been handed over.
+    bookmark: Option<Arc<Bookmark>>,
     fetching: Option<ProcessLocal<Fetch>>,
     /// What has come and is not handed over yet.
     arrived: Option<Arrival>,
+}
+
+enum Owner {
+    Loader(Tracker),
+    /// Its keys and its workers' random draws cannot be had again, so it has only one read, and an
+    /// error that ends that is final.
+    DataLoader {
+        failure: Option<Error>,
+    },
 }
 
 /// A batch that does not count as handed over until [`Pass::accept`] has it.
@@ -39,17 +60,36 @@ pub struct Offer {
 pub struct Receipt {
     step: u64,
     skipped: u64,
+    bookmark: Option<Arc<Bookmark>>,
+}
+
+pub enum Polled {
+    Offer(Offer),
+    Pending,
+    End,
 }
 
 impl Pass {
-    pub(crate) fn new(loader: Loader, course: Course, epoch: u64, generation: u64) -> Self {
-        let missing = course.all_steps();
+    pub(crate) fn of_loader(
+        endpoint: Endpoint,
+        request: ReadRequest,
+        kind: ReadKind,
+        tracker: Tracker,
+    ) -> Self {
+        Self::new(endpoint, request, kind, Owner::Loader(tracker))
+    }
+
+    fn new(endpoint: Endpoint, request: ReadRequest, kind: ReadKind, owner: Owner) -> Self {
+        let missing =
+            if let ReadKind::Supplied = kind { Missing::all(0) } else { kind.all_steps() };
         Self {
-            loader,
-            course,
-            epoch,
-            generation,
+            endpoint,
+            bookmark: request.bookmark.clone().map(Arc::new),
+            request,
+            kind,
+            owner,
             missing,
+            taken: 0,
             skipped: 0,
             fetching: None,
             arrived: None,
@@ -57,12 +97,12 @@ impl Pass {
     }
 
     pub fn epoch(&self) -> u64 {
-        self.epoch
+        self.request.epoch
     }
 
     /// How many steps it has in all, if that is known.
     pub fn steps(&self) -> Option<u64> {
-        self.course.steps()
+        self.kind.steps()
     }
 
     /// Waits for the next batch. `None` at the end.
@@ -76,51 +116,74 @@ impl Pass {
     /// As [`next_batch`](Self::next_batch), for a caller that may yet fail to use the batch. It
     /// must [`accept`](Self::accept) it before it asks for another.
     pub fn offer(&mut self, watch: Watch<'_>) -> Result<Option<Offer>, Error> {
-        let offer = self.wait(watch);
-        if let Err(Error::WorkerDied(death)) = &offer {
-            self.loader.journal().note_fatal(death);
+        loop {
+            match self.poll(SLICE, watch)? {
+                Polled::Offer(offer) => return Ok(Some(offer)),
+                Polled::Pending => tell(watch, None)?,
+                Polled::End => return Ok(None),
+            }
         }
-        if offer.as_ref().is_err_and(|error| !matches!(error, Error::Interrupted)) {
-            (self.fetching, self.arrived) = (None, None);
-        }
-        offer
     }
 
-    pub fn accept(&mut self, Receipt { step, skipped }: Receipt) {
+    /// As [`offer`](Self::offer), but it waits only once, and for at most `timeout`.
+    #[doc(hidden)]
+    pub fn poll(&mut self, timeout: Duration, watch: Watch<'_>) -> Result<Polled, Error> {
+        if let Owner::DataLoader { failure: Some(error) } = &self.owner {
+            return Err(error.clone());
+        }
+        let error = match self.advance(timeout, watch) {
+            Err(error) if !matches!(error, Error::Interrupted) => error,
+            polled => return polled,
+        };
+        if let Error::WorkerDied(death) = &error {
+            self.endpoint.journal.note_fatal(death);
+        }
+        if let Owner::DataLoader { failure } = &mut self.owner {
+            *failure = Some(error.clone());
+        }
+        self.fetching = None;
+        self.arrived = None;
+        Err(error)
+    }
+
+    pub fn accept(&mut self, Receipt { step, skipped, bookmark }: Receipt) {
         self.missing.remove(step);
+        self.taken += 1;
         self.skipped += skipped;
-        if self.missing.is_empty() || self.course.is_queue() {
+        self.bookmark = bookmark.or(self.bookmark.take());
+        self.reach(match self.request.unordered {
+            _ if self.missing.is_empty() => EpochPosition::End,
+            true => EpochPosition::Scattered,
+            false => self.kind.position_after(step + 1),
+        });
+    }
+
+    fn reach(&mut self, position: EpochPosition) {
+        let Owner::Loader(tracker) = &self.owner else { return };
+        if position == EpochPosition::End || self.kind.is_queue() {
             self.fetching = None;
         }
-        let place = if self.missing.is_empty() {
-            Place::End
-        } else if self.loader.options().in_order {
-            self.course.place_after(step + 1)
-        } else {
-            Place::Scattered
-        };
-        self.loader.cursor().reach(self.generation, self.epoch, place);
+        let bookmark = self.bookmark.clone().filter(|_| position != EpochPosition::End);
+        tracker.reach(Point { epoch: self.request.epoch, position, bookmark });
     }
 
-    fn wait(&mut self, watch: Watch<'_>) -> Result<Option<Offer>, Error> {
+    fn advance(&mut self, timeout: Duration, watch: Watch<'_>) -> Result<Polled, Error> {
         while !self.missing.is_empty() {
-            self.fetch(watch)?;
-            let arrived = self.arrived.as_ref().and_then(|arrival| arrival.step.as_ref());
-            for failure in arrived.into_iter().flat_map(|(_, delivery)| &delivery.skipped) {
-                if self.loader.journal().note_skipped(failure) {
-                    tell(watch, Some(&Warning::Skipped(Box::new(failure.clone()))))?;
-                }
+            if !self.fetch(timeout, watch)? {
+                return Ok(Polled::Pending);
             }
-            let Some((step, mut delivery)) = self.arrived.take().and_then(|arrival| arrival.step)
-            else {
+            self.judge_skipped(watch)?;
+            let Arrival { step, bookmark, .. } = self.arrived.take().expect("it has been fetched");
+            let Some((step, mut delivery)) = step else {
                 self.missing = Missing::all(0);
-                self.accept(Receipt { step: 0, skipped: 0 });
+                self.bookmark = bookmark.or(self.bookmark.take());
+                self.reach(EpochPosition::End);
                 break;
             };
-            let receipt = Receipt { step, skipped: delivery.skipped.len() as u64 };
+            let receipt = Receipt { step, skipped: delivery.skipped.len() as u64, bookmark };
             match (delivery.batch, delivery.skipped.pop()) {
-                (Some(batch), _) => return Ok(Some(Offer { batch, receipt })),
-                (None, Some(failure)) if self.course.is_lockstep() => {
+                (Some(batch), _) => return Ok(Polled::Offer(Offer { batch, receipt })),
+                (None, Some(failure)) if self.kind.is_lockstep() => {
                     let hint = "every sample of this batch is bad, and to leave the batch out would \
                                 put this rank a step behind the others";
                     return Err(failure.with_hint(hint).into());
@@ -128,33 +191,125 @@ impl Pass {
                 (None, _) => self.accept(receipt),
             }
         }
-        Ok(None)
+        if let Owner::Loader(tracker) = &mut self.owner {
+            tracker.end();
+        }
+        Ok(Polled::End)
     }
 
-    fn fetch(&mut self, watch: Watch<'_>) -> Result<(), Error> {
-        let task = match self.fetching.as_mut().and_then(ProcessLocal::get_mut) {
-            Some(_) if self.arrived.is_some() => return Ok(()),
-            Some(task) => task,
-            None => {
-                let mut request = self.loader.request(self.epoch);
-                if !self.course.is_queue() {
-                    request.max_skipped = request.max_skipped.saturating_sub(self.skipped);
-                }
-                let (course, missing) = (self.course.clone(), self.missing.clone());
-                let task =
-                    self.loader.transport().fetch(Wanted { request, course, missing }, watch)?;
-                // What arrived before a fork is the parent's, and is not to be dropped here.
-                std::mem::forget(self.arrived.take());
-                self.fetching.insert(ProcessLocal::new(task)).get_mut().expect("it was made here")
-            }
+    /// The one place where a pass's skip budget is kept. Each replica and each lane counts only its
+    /// own part of the pass, and only the server can count a queue's.
+    fn judge_skipped(&self, watch: Watch<'_>) -> Result<(), Error> {
+        let Some((_, delivery)) = self.arrived.as_ref().and_then(|arrival| arrival.step.as_ref())
+        else {
+            return Ok(());
         };
-        self.arrived = Some(task.next(&mut |warning| match warning {
-            Some(Warning::Death(death)) if !self.loader.journal().note_death(death) => {
-                ControlFlow::Continue(())
-            }
-            _ => watch(warning),
-        })?);
+        let left = self.request.max_skipped.saturating_sub(self.skipped);
+        if let Some(failure) = delivery.skipped.get(left as usize).filter(|_| !self.kind.is_queue())
+        {
+            return Err(failure.clone().one_too_many().into());
+        }
+        for failure in &delivery.skipped {
+            self.endpoint.journal.report(&Warning::Skipped(Box::new(failure.clone())), watch)?;
+        }
         Ok(())
+    }
+
+    /// Returns whether something has arrived.
+    fn fetch(&mut self, timeout: Duration, watch: Watch<'_>) -> Result<bool, Error> {
+        if self.fetching.as_ref().and_then(ProcessLocal::get).is_none() {
+            // What arrived before a fork is the parent's, and is not to be dropped here.
+            std::mem::forget(self.arrived.take());
+            if let Owner::DataLoader { .. } = self.owner {
+                let message = "a DataLoader's iterator cannot be used after a fork; make a new one";
+                return Err(Error::Other(message.into()));
+            }
+            self.start_fetch(self.missing.clone(), Pacing::Free, watch)?;
+        }
+        let fetch =
+            self.fetching.as_mut().and_then(ProcessLocal::get_mut).expect("it was made here");
+        while self.arrived.is_none() {
+            match fetch.next(timeout)? {
+                Some(Event::Item(arrival)) => self.arrived = Some(arrival),
+                Some(Event::Warning(warning)) => self.endpoint.journal.report(&warning, watch)?,
+                None => return Ok(false),
+            }
+        }
+        Ok(true)
+    }
+
+    fn start_fetch(
+        &mut self,
+        missing: Missing,
+        pacing: Pacing,
+        watch: Watch<'_>,
+    ) -> Result<(), Error> {
+        let request = ReadRequest {
+            deaths_after: self.endpoint.journal.last_death(),
+            bookmark: self.bookmark.as_deref().cloned(),
+            ..self.request.clone()
+        };
+        let wanted = Wanted { request, kind: self.kind.clone(), missing };
+        self.fetching =
+            Some(ProcessLocal::new(self.endpoint.transport.fetch(wanted, pacing, watch)?));
+        Ok(())
+    }
+}
+
+/// For a `DataLoader`, which keeps its own position.
+#[doc(hidden)]
+impl Pass {
+    /// Starts the workers on it. With [`Pacing::Supplied`], it ends whenever it has handed over all that
+    /// was supplied.
+    pub fn of_dataloader(
+        endpoint: Endpoint,
+        request: ReadRequest,
+        pacing: Pacing,
+        watch: Watch<'_>,
+    ) -> Result<Self, Error> {
+        let kind = match pacing {
+            Pacing::Supplied => ReadKind::Supplied,
+            Pacing::Free | Pacing::Ahead(_) => ReadKind::Turns(request.deal.unwrap_or_default()),
+        };
+        let mut pass = Self::new(endpoint, request, kind, Owner::DataLoader { failure: None });
+        pass.start_fetch(pass.kind.all_steps(), pacing, watch)?;
+        Ok(pass)
+    }
+
+    fn responses(&mut self) -> Option<&mut Box<dyn Responses>> {
+        match self.fetching.as_mut()?.get_mut()? {
+            Fetch::Local(fetch) => Some(&mut fetch.responses),
+            Fetch::Remote(_) => None,
+        }
+    }
+
+    pub fn supply(&mut self, keys: Vec<Keys>) {
+        let supplied = self.taken + self.missing.count();
+        self.missing.insert(supplied..supplied + keys.len() as u64);
+        if let Some(responses) = self.responses() {
+            responses.supply(keys);
+        }
+    }
+
+    /// How many batches it should be supplied with now. A [`poll`](Self::poll) ends when there are some.
+    pub fn appetite(&mut self) -> u64 {
+        self.responses().map_or(0, |responses| responses.appetite())
+    }
+
+    /// The steps that have been handed over, or left out whole.
+    pub fn taken(&self) -> u64 {
+        self.taken
+    }
+
+    pub fn bookmark(&self) -> Option<&Arc<Bookmark>> {
+        self.bookmark.as_ref()
+    }
+}
+
+impl Receipt {
+    #[doc(hidden)]
+    pub fn step(&self) -> u64 {
+        self.step
     }
 }
 

@@ -1,12 +1,15 @@
 //! Where a loader's batches come from.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
-use shardfeed_proto::v1::{DescribeRequest, DescribeResponse};
+use shardfeed_proto::{
+    Pacing,
+    v1::{DescribeRequest, DescribeResponse},
+};
 
 use crate::{
     Error, Remote, Watch,
-    background::Task,
+    background::{Event, Task},
     intake::{Arrival, Wanted},
     local::{self, Service},
 };
@@ -49,11 +52,11 @@ impl Transport {
         }
     }
 
-    pub fn fetch(&self, wanted: Wanted, watch: Watch<'_>) -> Result<Fetch, Error> {
+    pub fn fetch(&self, wanted: Wanted, pacing: Pacing, watch: Watch<'_>) -> Result<Fetch, Error> {
         Ok(match self {
             Self::Remote(remote) => Fetch::Remote(remote.read(wanted)?),
             Self::Local(service) => {
-                Fetch::Local(Box::new(local::Fetch::start(&**service, wanted, watch)?))
+                Fetch::Local(Box::new(local::Fetch::start(&**service, wanted, pacing, watch)?))
             }
         })
     }
@@ -67,10 +70,11 @@ impl Transport {
 }
 
 impl Fetch {
-    pub fn next(&mut self, watch: Watch<'_>) -> Result<Arrival, Error> {
+    /// `None` after a wait of at most `timeout`.
+    pub fn next(&mut self, timeout: Duration) -> Result<Option<Event<Arrival>>, Error> {
         match self {
-            Self::Remote(task) => task.next(watch),
-            Self::Local(fetch) => fetch.next(watch),
+            Self::Remote(task) => task.poll(timeout),
+            Self::Local(fetch) => fetch.next(timeout),
         }
     }
 }

@@ -29,6 +29,8 @@ pub enum Warning {
     Death(Box<WorkerDied>),
     Skipped(Box<Failure>),
     Stall(Stall),
+    /// About the dataset. A loader gives each only once.
+    Dataset(String),
     Other(String),
 }
 
@@ -41,7 +43,7 @@ impl fmt::Display for Warning {
                 write!(f, "skipped: {}", report.lines().next().unwrap_or_default())
             }
             Self::Stall(stall) => stall.fmt(f),
-            Self::Other(text) => f.write_str(text),
+            Self::Dataset(text) | Self::Other(text) => f.write_str(text),
         }
     }
 }

@@ -26,6 +26,18 @@ mod generated {
 
 pub use generated::{v1, worker::v1 as channel};
 
+/// How far a read by a trainer in the coordinator's own process may run ahead.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Pacing {
+    /// As far as memory allows.
+    #[default]
+    Free,
+    /// So many batches in each lane of an iterable dataset.
+    Ahead(u64),
+    /// The reader supplies each batch's keys as it goes.
+    Supplied,
+}
+
 /// The public `.proto` files, for gRPC reflection.
 pub const FILE_DESCRIPTOR_SET: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/public.bin"));
 

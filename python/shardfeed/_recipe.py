@@ -16,6 +16,10 @@ class Recipe:
     collate: Any = None
     transform: Any = None
 
+    def parts(self) -> list[Any]:
+        """What the batches follow from."""
+        return [self.source, self.args, self.collate, self.transform]
+
 
 @dataclass
 class TorchRecipe:
@@ -31,6 +35,10 @@ class TorchRecipe:
     world_size: int
     in_lanes: bool
     skip: bool
+    persistent: bool
+
+    def parts(self) -> list[Any]:
+        return [self.dataset, self.collate_fn, self.worker_init_fn]
 
 
 def is_iterable(dataset: Any) -> bool:

@@ -2,12 +2,12 @@
 
 mod arrays;
 mod collate;
+mod dataloader;
 mod decode;
 mod dlpack;
 mod embedded;
 mod encode;
 mod errors;
-mod feed;
 mod job;
 mod loader;
 mod loading;
@@ -27,7 +27,7 @@ mod _native {
 
     #[pymodule_export]
     use crate::{
-        feed::Feed,
+        dataloader::{Bookmark, DataLoaderPass, Journal, Readiness},
         job::run,
         loader::{Loader, Pass},
         service::Service,

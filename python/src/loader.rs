@@ -1,6 +1,6 @@
 //! The client's loader, for `shardfeed.Loader` to wrap.
 
-use std::{path::PathBuf, sync::Arc, time::Duration};
+use std::{path::PathBuf, time::Duration};
 
 use pyo3::{exceptions::PyStopIteration, prelude::*};
 use shardfeed_client::{
@@ -9,8 +9,7 @@ use shardfeed_client::{
 
 use crate::{
     decode::{Decoder, Held},
-    errors::{blocking, exception},
-    local::Local,
+    errors::{blocking, deaths, failures},
     service::{Service, Workers, workers},
 };
 
@@ -81,10 +80,8 @@ impl Loader {
 
     #[staticmethod]
     fn embed(py: Python<'_>, service: &Service, options: OptionArguments) -> PyResult<Self> {
-        blocking(py, |watch| {
-            client::Loader::embed(Arc::new(Local(service.0.clone())), options.try_into()?, watch)
-        })
-        .map(Self)
+        blocking(py, |watch| client::Loader::embed(service.0.clone(), options.try_into()?, watch))
+            .map(Self)
     }
 
     fn pack(&self, py: Python<'_>) -> PyResult<String> {
@@ -93,7 +90,7 @@ impl Loader {
 
     #[staticmethod]
     fn unpack(py: Python<'_>, text: &str, service: Option<&Service>) -> PyResult<Self> {
-        let service = service.map(|service| Arc::new(Local(service.0.clone())) as _);
+        let service = service.map(|service| service.0.clone() as _);
         blocking(py, |_| client::Loader::unpack(text, service)).map(Self)
     }
 
@@ -135,15 +132,11 @@ impl Loader {
     }
 
     fn failures(&self, py: Python<'_>) -> PyResult<Vec<PyErr>> {
-        let deaths = blocking(py, |watch| self.0.failures(watch))?;
-        Ok(deaths
-            .into_iter()
-            .map(|death| exception(py, &Error::WorkerDied(death.into())))
-            .collect())
+        blocking(py, |watch| self.0.failures(watch)).map(|survived| deaths(py, survived))
     }
 
     fn skipped(&self, py: Python<'_>) -> Vec<PyErr> {
-        self.0.skipped().into_iter().map(|failure| exception(py, &failure.into())).collect()
+        failures(py, self.0.skipped())
     }
 
     fn close(&self, py: Python<'_>) {

@@ -5,13 +5,12 @@ use pyo3::{
     prelude::*,
     types::{PyBytes, PyIterator, PyList, PyMapping},
 };
-use shardfeed_proto::channel::Task;
 use shardfeed_sys::slot::Activity;
-use shardfeed_worker::Progress;
+use shardfeed_worker::{Progress, Task};
 
 use crate::encode::{Object, Unfit};
 
-/// The parts of `_built.Built` that are used for every batch.
+/// The parts of `Built` in `_worker/built.py` that are used for every batch.
 #[derive(FromPyObject)]
 pub struct Parts {
     pub dataset: Py<PyAny>,

@@ -9,18 +9,22 @@ use std::{
 
 use shardfeed_client::{
     Error,
-    local::{self, Recycler, Responses, closed},
+    local::{self, Recycler, Response, Responses, closed},
 };
-use shardfeed_proto::v1::{DescribeRequest, DescribeResponse, ReadRequest, read_response::Kind};
-use shardfeed_server::{Read, Refusal};
+use shardfeed_proto::{
+    Pacing,
+    channel::Keys,
+    v1::{Batch, DescribeRequest, DescribeResponse, ReadRequest, read_response::Kind},
+};
+use shardfeed_server::{self as server, Data, Read, Refusal};
 
 use crate::embedded::Embedded;
 
-pub fn refused(refusal: Refusal) -> Error {
+fn refused(refusal: Refusal) -> Error {
     match refusal {
         Refusal::Failed(failure) => (*failure).into(),
-        Refusal::BadRequest(error) => Error::Invalid(error.to_string()),
-        Refusal::Stopping(_) => closed(),
+        Refusal::BadRequest(message) => Error::Invalid(message),
+        Refusal::Stopping => closed(),
         other => Error::Other(other.to_string()),
     }
 }
@@ -34,43 +38,79 @@ impl Wake for Unparker {
 }
 
 /// With a waker that unparks this thread.
-pub fn with_context<T>(poll: impl FnOnce(&mut Context<'_>) -> T) -> T {
+fn with_context<T>(poll: impl FnOnce(&mut Context<'_>) -> T) -> T {
     thread_local!(static WAKER: Waker = Arc::new(Unparker(thread::current())).into());
     WAKER.with(|waker| poll(&mut Context::from_waker(waker)))
 }
 
 #[derive(Debug)]
-pub struct Local(pub Arc<Embedded>);
+pub struct Local {
+    pub embedded: Arc<Embedded>,
+    recycler: Arc<Recycler>,
+}
+
+impl Local {
+    pub fn new(embedded: Embedded) -> Self {
+        Self { embedded: Arc::new(embedded), recycler: Arc::default() }
+    }
+}
 
 impl local::Service for Local {
     fn describe(&self, request: &DescribeRequest) -> Result<DescribeResponse, Error> {
-        self.0.tend()?.describe(request).map_err(refused)
+        self.embedded.tend()?.describe(request).map_err(refused)
     }
 
-    fn read(&self, request: &ReadRequest) -> Result<Box<dyn Responses>, Error> {
-        let read = self.0.tend()?.read_now(request, "").map_err(refused)?;
-        Ok(Box::new(Reader { service: self.0.clone(), read }))
+    fn read(&self, request: &ReadRequest, pacing: Pacing) -> Result<Box<dyn Responses>, Error> {
+        let read = self.embedded.tend()?.read_in_process(request, pacing).map_err(refused)?;
+        Ok(Box::new(Reader { embedded: self.embedded.clone(), read }))
     }
 
     fn recycler(&self) -> Arc<Recycler> {
-        Arc::new(Recycler::lending())
+        self.recycler.clone()
     }
 
     fn close(&self) {
-        self.0.stop(true);
+        self.embedded.stop(true);
     }
 }
 
 struct Reader {
-    service: Arc<Embedded>,
-    read: Box<dyn Read>,
+    embedded: Arc<Embedded>,
+    read: Read,
+}
+
+impl Reader {
+    fn poll(&mut self) -> Result<Option<Response>, Error> {
+        let Poll::Ready(response) = with_context(|cx| self.read.poll(cx, u64::MAX)) else {
+            return Ok(None);
+        };
+        Ok(Some(match response.map_err(refused)? {
+            server::Response::Batch(header, Data::InBuffer(excerpt)) => match excerpt.into_loan() {
+                Ok(loan) => Response::Lent(header, Box::new(loan)),
+                Err(excerpt) => Response::Message(Kind::Batch(Batch {
+                    data: Data::InBuffer(excerpt).into(),
+                    ..header
+                })),
+            },
+            response => Response::Message(response.into()),
+        }))
+    }
 }
 
 impl Responses for Reader {
-    fn next(&mut self, timeout: Duration) -> Result<Option<Kind>, Error> {
-        match with_context(|cx| self.read.poll(cx, u64::MAX)) {
-            Poll::Ready(response) => response.map(Some).map_err(|_| closed()),
-            Poll::Pending => self.service.park(timeout).map(|()| None),
+    /// Unless `timeout` is zero, call it without the interpreter lock.
+    fn next(&mut self, timeout: Duration) -> Result<Option<Response>, Error> {
+        match self.poll()? {
+            None if !timeout.is_zero() => self.embedded.park(timeout).and_then(|()| self.poll()),
+            response => Ok(response),
         }
+    }
+
+    fn supply(&mut self, keys: Vec<Keys>) {
+        self.read.supply(keys);
+    }
+
+    fn appetite(&self) -> u64 {
+        self.read.appetite()
     }
 }

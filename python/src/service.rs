@@ -4,15 +4,11 @@ use std::{ffi::OsString, sync::Arc};
 
 use pyo3::{exceptions::PyValueError, prelude::*};
 use shardfeed_cli::{Host, settings::DatasetSettings};
-use shardfeed_client::Error;
-use shardfeed_proto::v1::{DatasetState, DeathId, DescribeRequest, Worker};
+use shardfeed_client::local::Service as _;
+use shardfeed_proto::v1::{DatasetState, DescribeRequest, Worker};
 use shardfeed_server::{DatasetConfig, Template};
 
-use crate::{
-    embedded::Embedded,
-    errors::{blocking, exception},
-    local::refused,
-};
+use crate::{embedded::Embedded, errors::blocking, local::Local};
 
 /// The index, pid and host of each.
 pub type Workers = Vec<(u32, u32, String)>;
@@ -22,7 +18,7 @@ pub fn workers(described: Vec<Worker>) -> Workers {
 }
 
 #[pyclass(frozen, module = "shardfeed._native")]
-pub struct Service(pub Arc<Embedded>);
+pub struct Service(pub Arc<Local>);
 
 #[derive(FromPyObject)]
 #[pyo3(from_item_all)]
@@ -50,30 +46,12 @@ impl Service {
         let dataset =
             DatasetConfig { name, source, template: Template::Command(command), options, pinned };
         let keeper = Host { relaunch, python: OsString::new() }.keeper();
-        Ok(Self(Arc::new(Embedded::new(dataset, recipe, keeper))))
-    }
-
-    /// Its workers, and its deaths after the first `seen`, each with its number.
-    fn describe(&self, py: Python<'_>, seen: u64) -> PyResult<(Workers, Vec<(u64, PyErr)>)> {
-        let answer = blocking(py, |_| {
-            let coordinator = self.0.tend()?;
-            let ask = |deaths_after| {
-                let request = DescribeRequest { deaths_after, ..Default::default() };
-                coordinator.describe(&request).map_err(refused)
-            };
-            ask(ask(None)?.last_death.map(|last| DeathId { sequence: seen, ..last }))
-        })?;
-        let deaths = answer.deaths.into_iter().map(|death| {
-            (death.id.unwrap_or_default().sequence, exception(py, &Error::WorkerDied(death.into())))
-        });
-        Ok((workers(answer.dataset.unwrap_or_default().workers), deaths.collect()))
+        Ok(Self(Arc::new(Local::new(Embedded::new(dataset, recipe, keeper)))))
     }
 
     /// Whether the dataset is still being built, how many files have been indexed, and how many there are.
     fn indexing(&self, py: Python<'_>) -> PyResult<(bool, u64, u64)> {
-        let answer = blocking(py, |_| {
-            self.0.tend()?.describe(&DescribeRequest::default()).map_err(refused)
-        })?;
+        let answer = blocking(py, |_| self.0.describe(&DescribeRequest::default()))?;
         let dataset = answer.dataset.unwrap_or_default();
         let (building, files) =
             (dataset.state() == DatasetState::Starting, dataset.files.unwrap_or_default());
@@ -82,6 +60,6 @@ impl Service {
 
     /// Ends its processes. With `wait`, returns when they are gone.
     fn close(&self, py: Python<'_>, wait: bool) {
-        py.detach(|| self.0.stop(wait));
+        py.detach(|| self.0.embedded.stop(wait));
     }
 }

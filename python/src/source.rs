@@ -2,7 +2,10 @@
 //! dataset's own threads run while a worker waits.
 #![allow(unsafe_code)]
 
-use std::os::fd::{AsRawFd, BorrowedFd};
+use std::{
+    os::fd::{AsRawFd, BorrowedFd},
+    sync::Arc,
+};
 
 use nix::unistd::ForkResult;
 use pyo3::{
@@ -11,12 +14,15 @@ use pyo3::{
     prelude::*,
     types::{PyBytes, PyIterator},
 };
+use shardfeed_order::Blocks;
 use shardfeed_proto::{
-    channel::{Description, Lane, Setup, Shard, Task},
+    channel::{Checkpoint, Description, Lane, Setup, Shard},
     v1::{Node, SampleError},
 };
 use shardfeed_sys::slot::{Activity, stack_signal};
-use shardfeed_worker::{Factory, Fault, Files, Loaded, Output, Progress, Snapshot, Source};
+use shardfeed_worker::{
+    Entered, Factory, Fault, Files, Loaded, Output, Progress, Snapshot, Source, Task,
+};
 
 use crate::{
     arrays::Arrays,
@@ -46,9 +52,9 @@ impl Factory for PythonFactory {
     fn build(&mut self, setup: &Setup, files: Option<Files>) -> Result<Box<dyn Source>, String> {
         Python::attach(|py| {
             let build = || {
-                let Setup { source, args, collate, transform, .. } = setup;
+                let Setup { source, args, collate, transform, pickles, .. } = setup;
                 let rows = files.as_ref().map(Files::samples);
-                let arguments = (source, args, collate, transform, &self.recipe, rows);
+                let arguments = (source, args, collate, transform, &self.recipe, rows, pickles);
                 let built = dataset_module(py)?.call_method1("build", arguments)?;
                 let decoder = || {
                     built
@@ -128,7 +134,7 @@ impl Factory for PythonFactory {
 }
 
 struct PythonSource {
-    /// A `_built.Built`.
+    /// A `Built` of `_worker/built.py`.
     built: Py<PyAny>,
     parts: Parts,
     arrays: Arrays,
@@ -243,36 +249,55 @@ impl Source for PythonSource {
     fn describe(&mut self, try_splitting: bool) -> Description {
         let described =
             self.call(|built| built.call_method1("describe", (try_splitting,))?.extract());
-        let (length, iterable, splits) = described.unwrap_or_default();
-        Description { length, iterable, splits }
+        let (length, iterable, splits, revision, details) = described.unwrap_or_default();
+        let mut description = Description { length, iterable, splits, revision, details };
+        if let Some((files, _)) = &mut self.files {
+            let own = files.describe(false);
+            description.revision += &own.revision;
+            description.details += &own.details;
+        }
+        description
+    }
+
+    fn blocks(&self) -> Option<Arc<Blocks>> {
+        self.files.as_ref()?.0.blocks()
     }
 
     fn start_shard(&mut self, shard: &Shard, progress: Progress<'_>) {
-        self.files.iter_mut().for_each(|(files, _)| files.start_shard(shard, progress));
+        if let Some((files, _)) = &mut self.files {
+            files.start_shard(shard, progress);
+        }
     }
 
-    fn set_epoch(&mut self, epoch: u64, seed: u64) -> Result<(), Fault> {
-        self.files.iter_mut().try_for_each(|(files, _)| files.set_epoch(epoch, seed))?;
-        self.call(|built| built.call_method1("set_epoch", (epoch, seed)).map(drop))
+    fn set_epoch(&mut self, epoch: u64, seed: u64) -> Result<Option<String>, Fault> {
+        if let Some((files, _)) = &mut self.files {
+            files.set_epoch(epoch, seed)?;
+        }
+        self.call(|built| built.call_method1("set_epoch", (epoch, seed))?.extract())
     }
 
-    fn enter_lane(&mut self, lane: &Lane, state: Option<&[u8]>) -> Result<(), Fault> {
-        let items: Option<Py<PyIterator>> = self.call(|built| {
-            let state = state.map(|state| PyBytes::new(built.py(), state));
-            Ok(built.call_method1("enter_lane", (lane.index, lane.count, state))?.extract()?)
+    fn enter_lane(&mut self, lane: &Lane, from: Option<&Checkpoint>) -> Result<Entered, Fault> {
+        let (items, resumed, warning): (Option<Py<PyIterator>>, _, _) = self.call(|built| {
+            let from = from.map(|point| (PyBytes::new(built.py(), &point.state), point.portable));
+            built.call_method1("enter_lane", (lane.index, lane.count, from))?.extract()
         })?;
         self.lane = items.map(|items| (items, lane.drop_last));
-        Ok(())
+        Ok(Entered { resumed, warning })
     }
 
-    fn snapshot(&mut self) -> Result<Option<Snapshot>, Fault> {
+    fn snapshot(&mut self, batches: u64) -> Result<Option<Snapshot>, Fault> {
         self.call(|built| {
-            let snapshot: Option<(bool, Bound<'_, PyBytes>)> =
-                built.call_method0("snapshot")?.extract()?;
-            Ok(snapshot.map(|(now, state)| {
-                (if now { Snapshot::Now } else { Snapshot::Start })(state.as_bytes().to_vec())
+            let snapshot: Option<(bool, Vec<u8>, Option<Vec<u8>>)> =
+                built.call_method1("snapshot", (batches,))?.extract()?;
+            Ok(snapshot.map(|(is_current, pickled, portable)| match is_current {
+                true => Snapshot::Now { pickled, portable },
+                false => Snapshot::Start(pickled),
             }))
         })
+    }
+
+    fn leave_lane(&mut self) -> Result<Option<Vec<u8>>, Fault> {
+        self.call(|built| built.call_method0("leave_lane")?.extract())
     }
 
     fn load(

@@ -3,24 +3,25 @@
 use std::{
     io,
     sync::{Arc, Mutex},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
+use shardfeed_order::Epoch;
 use shardfeed_proto::{
+    Pacing,
     text::clip,
-    v1::{DescribeRequest, DescribeResponse, Failure, ReadRequest, StatusResponse},
+    v1::{DescribeRequest, DescribeResponse, ReadRequest, StatusResponse, epoch},
 };
 use tokio::{sync::watch, task::JoinSet};
 
 use crate::{
-    Condition, Config, Direct, Read, Reading, Stopping,
+    config::Config,
+    dataset::Condition,
     engine::{Engine, Reader},
-    ids::PoolId,
-    iteration::Iterations,
-    plan::{BadRequest, Plan},
+    ids::DatasetId,
     pool,
-    queue::Queues,
-    reading::Opening,
+    read::{Caller, Origin, Read, ReadSpec, Registry},
+    refusal::Refusal,
     status,
 };
 
@@ -28,28 +29,10 @@ const TICK: Duration = Duration::from_millis(250);
 /// While no read is open. A new one need not wake it: no decision waits for less than a second.
 const IDLE_TICK: Duration = Duration::from_secs(1);
 
-/// Why a call is not served.
-#[derive(Debug, thiserror::Error)]
-pub enum Refusal {
-    #[error("{0}")]
-    NoSuchDataset(String),
-    #[error(transparent)]
-    BadRequest(#[from] BadRequest),
-    #[error("{0}")]
-    Failed(Box<Failure>),
-    #[error("the queue lives in another server, or lived in this one before it was restarted")]
-    QueueGone,
-    #[error("this server has as many unfinished queues as it allows")]
-    TooManyQueues,
-    #[error(transparent)]
-    Stopping(#[from] Stopping),
-}
-
 #[derive(Clone)]
 pub struct Coordinator {
     engine: Arc<Engine>,
-    iterations: Arc<Iterations>,
-    queues: Arc<Queues>,
+    registry: Arc<Registry>,
     tasks: Arc<Mutex<JoinSet<()>>>,
 }
 
@@ -59,12 +42,12 @@ impl Coordinator {
         let engine = Arc::new(Engine::new(config));
         let mut tasks = JoinSet::new();
         pool::start_all(&engine, &mut tasks)?;
-        let (iterations, queues) = (Arc::<Iterations>::default(), Arc::default());
-        tasks.spawn(keep_time(engine.clone(), iterations.clone()));
-        Ok(Self { engine, iterations, queues, tasks: Arc::new(Mutex::new(tasks)) })
+        let registry = Arc::<Registry>::default();
+        tasks.spawn(keep_time(engine.clone(), registry.clone()));
+        Ok(Self { engine, registry, tasks: Arc::new(Mutex::new(tasks)) })
     }
 
-    /// Ends all reads with [`Stopping`], and returns once the pools' processes are gone.
+    /// Ends all reads with [`Refusal::Stopping`], and returns once the pools' processes are gone.
     pub async fn stop(&self) {
         self.engine.with(|state, _| {
             self.engine.stopping.send_replace(true);
@@ -94,9 +77,9 @@ impl Coordinator {
 
     /// The average over what has been sent, or 0.
     pub(crate) fn sample_bytes(&self, dataset: &str) -> f64 {
-        let Ok(pool) = self.find(dataset) else { return 0.0 };
+        let Ok(id) = self.find(dataset) else { return 0.0 };
         self.engine.with(|state, _| {
-            let dataset = &state.datasets[pool.0];
+            let dataset = &state.datasets[id.0];
             dataset.bytes.total() / dataset.samples.total().max(1.0)
         })
     }
@@ -111,18 +94,22 @@ impl Coordinator {
     /// Waits until no dataset is being built for the first time.
     pub async fn settled(&self) {
         let mut changes = self.changes();
-        while self.conditions().iter().any(|(_, condition)| *condition == Condition::Starting) {
+        while self
+            .conditions()
+            .iter()
+            .any(|(_, condition)| matches!(condition, Condition::Starting))
+        {
             let _ = changes.changed().await;
         }
     }
 
-    fn find(&self, name: &str) -> Result<PoolId, Refusal> {
+    fn find(&self, name: &str) -> Result<DatasetId, Refusal> {
         if self.engine.is_stopping() {
-            return Err(Stopping.into());
+            return Err(Refusal::Stopping);
         }
         let datasets = &self.engine.config.datasets;
         let matches = |own: &str| own == name || (name.is_empty() && datasets.len() == 1);
-        datasets.iter().position(|dataset| matches(&dataset.name)).map(PoolId).ok_or_else(|| {
+        datasets.iter().position(|dataset| matches(&dataset.name)).map(DatasetId).ok_or_else(|| {
             let names: Vec<_> =
                 datasets.iter().map(|dataset| format!("{:?}", dataset.name)).collect();
             let mut message = match name {
@@ -135,14 +122,16 @@ impl Coordinator {
     }
 
     pub fn describe(&self, request: &DescribeRequest) -> Result<DescribeResponse, Refusal> {
-        let pool = self.find(&request.dataset)?;
-        let files = self.engine.with(|state, _| state.datasets[pool.0].files.clone());
-        let window_starts =
-            request.windows_of.zip(files).map(|(epoch, files)| files.window_starts(epoch));
+        let id = self.find(&request.dataset)?;
+        let files = self.engine.with(|state, _| state.datasets[id.0].files().cloned());
+        let window_starts = request.windows_of.zip(files).map(|(of, files)| {
+            let shuffle = matches!(of.order, Some(epoch::Order::Shuffled(_)));
+            files.window_starts(Epoch { seed: of.seed, number: of.epoch, shuffle })
+        });
         Ok(self.engine.with(|state, now| {
-            let deaths = &state.datasets[pool.0].deaths;
+            let deaths = &state.datasets[id.0].deaths;
             DescribeResponse {
-                dataset: Some(status::dataset(&self.engine, state, pool, now)),
+                dataset: Some(status::dataset(&self.engine, state, id, now)),
                 deaths: deaths
                     .after(request.deaths_after.unwrap_or(deaths.last()))
                     .cloned()
@@ -157,83 +146,64 @@ impl Coordinator {
         self.engine.with(|state, now| status::server(&self.engine, state, now))
     }
 
-    /// Opens a read, once the dataset has been built. `peer` names the reader in status reports.
+    /// Opens a read, once the dataset has been built.
     pub(crate) async fn read(
         &self,
         request: &ReadRequest,
-        peer: &str,
-    ) -> Result<Box<dyn Read>, Refusal> {
+        caller: Caller,
+    ) -> Result<Read, Refusal> {
         let mut changes = self.changes();
-        while self.condition(self.find(&request.dataset)?) == Condition::Starting {
+        while matches!(self.condition(self.find(&request.dataset)?), Condition::Starting) {
             let _ = changes.changed().await;
         }
-        self.read_now(request, peer)
+        let spec = self.check(request, Origin::Remote)?;
+        let is_revised = !request.revision.is_empty() && request.revision != spec.build.revision;
+        let warning = is_revised.then(|| spec.build.revision_warning());
+        Ok(Read::open(&self.engine, &self.registry, spec, request, caller)?.with_warning(warning))
     }
 
-    /// Opens a read of a dataset that has been built.
-    pub fn read_now(&self, request: &ReadRequest, peer: &str) -> Result<Box<dyn Read>, Refusal> {
-        let (engine, pool) = (&self.engine, self.find(&request.dataset)?);
-        let (length, lanes) = self.check(pool, &request.fingerprint)?;
-        let open = |label: String| {
-            let opening = Opening {
-                engine,
-                pool,
-                label,
-                deaths_after: request.deaths_after,
-                trainer: request.trainer,
-            };
-            Ok::<Box<dyn Read>, Refusal>(match lanes {
-                Some(lanes) => Box::new(self.iterations.read(opening, request, lanes)?),
-                None => {
-                    let files = engine.with(|state, _| state.datasets[pool.0].files.clone());
-                    let plan = Plan::new(request, length.unwrap_or(0), files)?;
-                    Box::new(opening.planned(plan, request.unordered, request.max_skipped))
-                }
-            })
+    /// Opens a read for a trainer in this process. The dataset must have been built.
+    pub fn read_in_process(&self, request: &ReadRequest, pacing: Pacing) -> Result<Read, Refusal> {
+        let spec = self.check(request, Origin::InProcess(pacing))?;
+        // A server may be given new code on purpose, but a trainer's own loader never is.
+        let first = self.engine.with(|state, _| state.datasets[spec.dataset.0].first_build.clone());
+        let (revision, details) = first.unwrap_or_default();
+        spec.build.check_revision(&revision).map_err(Refusal::Failed)?;
+        let warning = (details != spec.build.details).then(|| spec.build.details_warning());
+        let caller = Caller { label: String::new(), connection: None };
+        Ok(Read::open(&self.engine, &self.registry, spec, request, caller)?.with_warning(warning))
+    }
+
+    fn condition(&self, id: DatasetId) -> Condition {
+        self.engine.with(|state, _| state.datasets[id.0].condition.clone())
+    }
+
+    fn check(&self, request: &ReadRequest, origin: Origin) -> Result<ReadSpec, Refusal> {
+        let id = self.find(&request.dataset)?;
+        let reason = match self.condition(id) {
+            Condition::Ready(build) => {
+                return ReadSpec::new(
+                    request,
+                    origin,
+                    (id, &self.engine.config.datasets[id.0]),
+                    build,
+                );
+            }
+            Condition::Starting => "it is still being built".into(),
+            Condition::Failed(reason) => reason,
         };
-        match &request.queue {
-            None => open(peer.to_owned()),
-            Some(queue) => {
-                self.queues.take(engine, pool, request, || open(format!("queue {:?}", queue.name)))
-            }
-        }
-    }
-
-    /// Opens a read of the only dataset.
-    pub fn read_direct(&self, read: &Direct) -> Result<Reading, Refusal> {
-        let (engine, pool) = (&self.engine, self.find("")?);
-        self.check(pool, "")?;
-        Ok(Opening::new(engine, pool, String::new()).direct(read))
-    }
-
-    fn condition(&self, pool: PoolId) -> Condition {
-        self.engine.with(|state, _| state.datasets[pool.0].condition.clone())
-    }
-
-    /// The length and lanes of a dataset that is fit to be read.
-    fn check(&self, pool: PoolId, expected: &str) -> Result<(Option<u64>, Option<u32>), Refusal> {
-        let error = |reason: &str| self.engine.dataset_failure(pool, reason);
-        Err(Refusal::Failed(Box::new(match self.condition(pool) {
-            Condition::Starting => error("it is still being built"),
-            Condition::Failed(reason) => error(&reason),
-            Condition::Ready { fingerprint, .. }
-                if !expected.is_empty() && expected != fingerprint =>
-            {
-                self.engine.mismatch(pool, expected, &fingerprint)
-            }
-            Condition::Ready { length, lanes, .. } => return Ok((length, lanes)),
-        })))
+        Err(self.engine.dataset_failure(id, &reason).into())
     }
 }
 
-async fn keep_time(engine: Arc<Engine>, iterations: Arc<Iterations>) {
+async fn keep_time(engine: Arc<Engine>, registry: Arc<Registry>) {
     let mut tick = IDLE_TICK;
     while engine.pause(tick).await {
         tick = engine.with(|state, now| {
             state.scheduler.tick(now);
             if state.readers.is_empty() { IDLE_TICK } else { TICK }
         });
-        iterations.expire();
+        registry.expire(Instant::now());
         engine.trim_spares();
         engine.expire_blocks();
     }

@@ -8,21 +8,22 @@ use std::{
     time::{Duration, Instant},
 };
 
-use shardfeed_proto::v1::{
-    DatasetError, DeathId, Failure, FingerprintMismatch, WorkerDied, failure, read_response,
-};
+use shardfeed_proto::v1::{DatasetError, DeathId, Failure, WorkerDied, failure, read_response};
 use tokio::sync::{mpsc, watch};
 
 use crate::{
-    Condition, Config,
+    blocks::ReadPositions,
     buffers::{Contents, Spares},
-    dataset::{Dataset, Waiting},
-    files::Demand,
-    ids::{PoolId, StreamId, WorkerId},
+    config::Config,
+    dataset::{Condition, Dataset, Pools, Waiting},
+    ids::{DatasetId, PoolId, StreamId, WorkerId},
     meter::{Rate, Share},
     plan::Plan,
     scheduler::{Action, Scheduler, Shard},
 };
+
+/// Several workers may stall at once, but a reader that has not taken this many notices needs no more.
+const UNREAD_WARNINGS: usize = 8;
 
 pub struct Engine {
     pub config: Config,
@@ -36,7 +37,7 @@ pub struct Engine {
 
 pub struct State {
     pub scheduler: Scheduler<Contents>,
-    /// By [`PoolId`], as in the configuration.
+    /// By [`DatasetId`].
     pub datasets: Vec<Dataset>,
     pub readers: BTreeMap<StreamId, Reader>,
     /// Those that are ready for shards.
@@ -45,14 +46,15 @@ pub struct State {
 }
 
 pub struct Reader {
+    pub dataset: DatasetId,
     pub pool: PoolId,
-    /// The scheduler's pool that makes its batches.
-    pub crew: PoolId,
     pub plan: Arc<Plan>,
     /// What status reports call it.
     pub label: String,
     /// What it is to be sent before any further batch.
     pub notices: VecDeque<read_response::Kind>,
+    /// The last warning that it was given.
+    pub warned: String,
     pub waker: Option<Waker>,
     pub sent: u64,
     pub samples: Rate,
@@ -62,7 +64,7 @@ pub struct Reader {
 }
 
 pub struct Worker {
-    pub pool: PoolId,
+    pub dataset: DatasetId,
     pub index: u32,
     pub pid: u32,
     pub orders: mpsc::UnboundedSender<Order>,
@@ -95,6 +97,16 @@ impl Reader {
         self.notices.push_back(notice);
         self.wake();
     }
+
+    /// Workers repeat a warning with each shard, and it is passed on once. Returns whether it is new.
+    pub fn warn(&mut self, warning: &str) -> bool {
+        let is_new = self.warned != warning && self.notices.len() < UNREAD_WARNINGS;
+        if is_new {
+            self.warned = warning.into();
+            self.notify(read_response::Kind::Warning(warning.into()));
+        }
+        is_new
+    }
 }
 
 impl State {
@@ -103,40 +115,35 @@ impl State {
         self.ids
     }
 
-    fn readers_of(&mut self, pool: PoolId) -> impl Iterator<Item = &mut Reader> {
-        self.readers.values_mut().filter(move |reader| reader.pool == pool)
+    fn readers_of(&mut self, dataset: DatasetId) -> impl Iterator<Item = &mut Reader> {
+        self.readers.values_mut().filter(move |reader| reader.dataset == dataset)
     }
 
     /// Where the readers of a dataset of files are.
-    pub fn demand(&self, pool: PoolId) -> Demand {
-        let mut demand = Demand::default();
-        for reader in self.readers.values().filter(|reader| reader.pool == pool) {
-            if let Some(positions) = reader.plan.positions()
-                && let Some(windows) = &positions.windows
-            {
-                demand.add(windows.epoch.id(), positions.start(reader.sent));
+    pub fn read_positions(&self, dataset: DatasetId) -> ReadPositions {
+        let mut positions = ReadPositions::default();
+        for reader in self.readers.values().filter(|reader| reader.dataset == dataset) {
+            if let Some((runs, order)) = reader.plan.windowed() {
+                positions.add(order.epoch, runs.start(reader.sent));
             }
         }
-        demand
+        positions
     }
 
     /// Tells every reader of the dataset.
-    pub fn record_death(&mut self, pool: PoolId, death: WorkerDied) {
-        self.datasets[pool.0].deaths.record(death);
-        self.readers_of(pool).for_each(Reader::wake);
-    }
-
-    /// The dataset's first death after `seen`, which is moved on to it.
-    pub fn next_death(&self, pool: PoolId, seen: &mut DeathId) -> Option<read_response::Kind> {
-        let death = self.datasets[pool.0].deaths.after(*seen).next()?;
-        *seen = death.id?;
-        Some(read_response::Kind::Death(Box::new(death.clone())))
+    pub fn record_death(&mut self, dataset: DatasetId, death: WorkerDied) {
+        self.datasets[dataset.0].deaths.record(death);
+        self.readers_of(dataset).for_each(Reader::wake);
     }
 
     fn act(&mut self, now: Instant) {
         while let Some(action) = self.scheduler.action() {
             match action {
-                Action::Wake(stream) => self.readers.get_mut(&stream).map_or((), Reader::wake),
+                Action::Wake(stream) => {
+                    if let Some(reader) = self.readers.get_mut(&stream) {
+                        reader.wake();
+                    }
+                }
                 Action::Run(worker, shard) => {
                     let plan = self.readers[&shard.stream].plan.clone();
                     let worker = self.workers.get_mut(&worker).expect("it was offered");
@@ -153,23 +160,30 @@ impl Engine {
     pub fn new(config: Config) -> Self {
         let started = Instant::now();
         let mut scheduler = Scheduler::new(config.buffer);
-        for dataset in &config.datasets {
-            scheduler.add_pool(dataset.options.workers.get(), dataset.options.retries);
-        }
         let datasets = config.datasets.iter().map(|dataset| {
-            let pinned = if dataset.pinned { dataset.options.workers.get() } else { 0 };
-            let crews = (0..pinned).map(|_| scheduler.add_pool(1, dataset.options.retries));
-            Dataset::new(crews.collect(), started)
+            let (workers, retries) = (dataset.options.workers.get(), dataset.options.retries);
+            let pools = match dataset.pinned {
+                true => {
+                    Pools::Pinned((0..workers).map(|_| scheduler.add_pool(1, retries)).collect())
+                }
+                false => Pools::Shared(scheduler.add_pool(workers, retries)),
+            };
+            Dataset::new(pools, started)
         });
         let datasets = datasets.collect();
-        let (readers, workers) = Default::default();
         Self {
             config,
             host: nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned(),
             started,
             spares: Arc::default(),
             stopping: watch::Sender::new(false),
-            state: Mutex::new(State { scheduler, datasets, readers, workers, ids: 0 }),
+            state: Mutex::new(State {
+                scheduler,
+                datasets,
+                readers: BTreeMap::new(),
+                workers: BTreeMap::new(),
+                ids: 0,
+            }),
         }
     }
 
@@ -182,8 +196,8 @@ impl Engine {
         result
     }
 
-    pub fn last_death(&self, pool: PoolId) -> DeathId {
-        self.with(|state, _| state.datasets[pool.0].deaths.last())
+    pub fn last_death(&self, dataset: DatasetId) -> DeathId {
+        self.with(|state, _| state.datasets[dataset.0].deaths.last())
     }
 
     pub fn is_stopping(&self) -> bool {
@@ -208,46 +222,60 @@ impl Engine {
     }
 
     pub fn expire_blocks(&self) {
-        for pool in (0..self.config.datasets.len()).map(PoolId) {
-            let found = self
-                .with(|state, _| Some((state.datasets[pool.0].files.clone()?, state.demand(pool))));
-            if let Some((files, demand)) = found {
-                files.expire(&demand, Instant::now());
+        for id in (0..self.config.datasets.len()).map(DatasetId) {
+            let found = self.with(|state, _| {
+                Some((state.datasets[id.0].files()?.clone(), state.read_positions(id)))
+            });
+            if let Some((files, reads)) = found {
+                files.cache.expire(&reads, Instant::now());
             }
         }
     }
 
-    pub fn dataset_error(&self, pool: PoolId, message: &str) -> DatasetError {
-        DatasetError { dataset: self.config.datasets[pool.0].name.clone(), message: message.into() }
+    pub fn dataset_error(&self, id: DatasetId, message: &str) -> DatasetError {
+        DatasetError { dataset: self.config.datasets[id.0].name.clone(), message: message.into() }
     }
 
-    pub fn dataset_failure(&self, pool: PoolId, message: &str) -> Failure {
-        failure::Kind::DatasetError(self.dataset_error(pool, message)).into()
-    }
-
-    pub fn mismatch(&self, pool: PoolId, expected: &str, actual: &str) -> Failure {
-        let dataset = self.config.datasets[pool.0].name.clone();
-        let (expected, actual) = (expected.into(), actual.into());
-        failure::Kind::FingerprintMismatch(FingerprintMismatch { dataset, expected, actual }).into()
+    pub fn dataset_failure(&self, id: DatasetId, message: &str) -> Failure {
+        failure::Kind::DatasetError(self.dataset_error(id, message)).into()
     }
 
     /// Ends the dataset's reads if it has failed or become another. Returns whether it is news.
-    pub fn set_condition(&self, pool: PoolId, new: Condition) -> bool {
-        let changed = self.with(|state, _| {
-            let old = std::mem::replace(&mut state.datasets[pool.0].condition, new.clone());
-            let failure = match (&old, &new) {
-                _ if old == new => return false,
-                (_, Condition::Failed(reason)) => self.dataset_failure(pool, reason),
-                (
-                    Condition::Ready { fingerprint: was, .. },
-                    Condition::Ready { fingerprint, .. },
-                ) => self.mismatch(pool, was, fingerprint),
-                _ => return true,
+    pub fn set_condition(&self, id: DatasetId, new: Condition) -> bool {
+        use read_response::Kind::{Failure, Warning};
+        let (changed, warning) = self.with(|state, _| {
+            let dataset = &mut state.datasets[id.0];
+            let old = std::mem::replace(&mut dataset.condition, new.clone());
+            dataset.rebuilding = false;
+            if let Condition::Ready(build) = &new {
+                dataset
+                    .first_build
+                    .get_or_insert_with(|| (build.revision.clone(), build.details.clone()));
+            }
+            let (warning, failure) = match (&old, &new) {
+                (Condition::Failed(was), Condition::Failed(reason)) if was == reason => {
+                    return (false, None);
+                }
+                (_, Condition::Failed(reason)) => {
+                    (None, Some(self.dataset_failure(id, reason).into()))
+                }
+                (Condition::Ready(was), Condition::Ready(build)) => match build.continues(was) {
+                    Ok(()) if was.details == build.details => return (false, None),
+                    Ok(()) => (Some(build.details_warning()), None),
+                    Err(failure) if was.fingerprint != build.fingerprint => (None, Some(failure)),
+                    Err(failure) => (Some(build.revision_warning()), Some(failure)),
+                },
+                _ => (None, None),
             };
-            let notice = read_response::Kind::Failure(Box::new(failure));
-            state.readers_of(pool).for_each(|reader| reader.notify(notice.clone()));
-            true
+            let notices = warning.clone().map(Warning).into_iter().chain(failure.map(Failure));
+            for notice in notices {
+                state.readers_of(id).for_each(|reader| reader.notify(notice.clone()));
+            }
+            (true, warning)
         });
+        if let Some(warning) = warning {
+            tracing::warn!("{warning}");
+        }
         self.stopping.send_if_modified(|_| changed);
         changed
     }

@@ -1,6 +1,10 @@
 //! Names for the things that the coordinator keeps track of. None is ever used twice.
 
-/// A dataset's pool of workers.
+/// A dataset, by its place in the configuration.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct DatasetId(pub usize);
+
+/// Workers that may take each other's shards: all of a dataset's, or the one of a lane.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct PoolId(pub usize);
 
@@ -8,6 +12,6 @@ pub struct PoolId(pub usize);
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct WorkerId(pub u64);
 
-/// One open read.
+/// The batches that one pool makes for one read.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct StreamId(pub u64);

@@ -1,31 +1,26 @@
-//! The coordinator: it works out the order, schedules shards, supervises the pools of workers, and
+//! The coordinator: it opens reads, schedules their shards, supervises the pools of workers, and
 //! serves their batches over gRPC.
 
 pub mod admin;
+mod blocks;
 mod buffers;
 mod config;
 mod coordinator;
 mod dataset;
 mod engine;
-mod files;
 pub mod grpc;
 mod ids;
-mod iteration;
 pub mod keeper;
-mod lane;
 mod meter;
 mod plan;
 mod pool;
-mod positions;
-mod queue;
-mod reading;
+mod read;
+mod refusal;
 pub mod scheduler;
-mod sharing;
 mod status;
 
+pub use buffers::Data;
 pub use config::{Config, DatasetConfig, DatasetOptions, Inheritance, Sink, Start, Template};
-pub use coordinator::{Coordinator, Refusal};
-pub(crate) use dataset::Condition;
-pub use lane::LaneStart;
-pub use plan::Direct;
-pub use reading::{Read, Reading, Stopping};
+pub use coordinator::Coordinator;
+pub use read::{Read, Response};
+pub use refusal::Refusal;

@@ -9,51 +9,54 @@ use shardfeed_proto::{
 };
 
 use crate::{
-    Condition,
+    dataset::Condition,
     engine::{Engine, State},
-    ids::PoolId,
+    ids::DatasetId,
 };
 
 const RECENT_DEATHS: usize = 5;
 
-pub fn dataset(engine: &Engine, state: &State, pool: PoolId, now: Instant) -> Dataset {
+pub fn dataset(engine: &Engine, state: &State, id: DatasetId, now: Instant) -> Dataset {
     let workers =
-        state.workers.values().filter(|worker| worker.pool == pool).map(|worker| Worker {
+        state.workers.values().filter(|worker| worker.dataset == id).map(|worker| Worker {
             index: worker.index,
             pid: worker.pid,
             host: engine.host.clone(),
             busy: worker.busy.get(now),
         });
     let mut dataset = Dataset {
-        name: engine.config.datasets[pool.0].name.clone(),
+        name: engine.config.datasets[id.0].name.clone(),
         workers: workers.collect(),
         ..Dataset::default()
     };
     dataset.workers.sort_by_key(|worker| worker.index);
-    let known = &state.datasets[pool.0];
-    if engine.config.datasets[pool.0].options.files.is_some() {
+    let known = &state.datasets[id.0];
+    if engine.config.datasets[id.0].options.files.is_some() {
         let none = Catalog::default();
-        let catalog = known.files.as_ref().map_or(&none, |files| &files.catalog);
+        let catalog = known.files().map_or(&none, |files| &files.catalog);
         dataset.files = Some(Files {
             indexed: known.indexing.done,
             count: known.indexing.files,
             bad_files: catalog.bad_files.clone(),
             shuffle_warning: catalog.shuffle_warning.clone(),
             warnings: catalog.warnings.clone(),
-            epoch_bytes: known.files.as_ref().map_or(0, |files| files.blocks.weight()),
-            decoded_bytes: known.files.as_ref().map_or(0, |files| files.decoded()),
+            epoch_bytes: known.files().map_or(0, |files| files.blocks.weight()),
+            decoded_bytes: known.files().map_or(0, |files| files.cache.decoded()),
         });
     }
     match &known.condition {
         Condition::Starting => dataset.set_state(DatasetState::Starting),
-        Condition::Ready { length, lanes, fingerprint } => {
+        Condition::Ready(build) => {
             dataset.set_state(DatasetState::Ready);
-            dataset.lanes = lanes.unwrap_or(0);
-            (dataset.samples, dataset.fingerprint) = (*length, fingerprint.clone());
+            dataset.lanes = build.kind.lanes().unwrap_or(0);
+            dataset.samples = build.kind.length();
+            dataset.fingerprint = build.fingerprint.clone();
+            dataset.revision = build.revision.clone();
+            dataset.rebuilding = known.rebuilding;
         }
         Condition::Failed(reason) => {
             dataset.set_state(DatasetState::Failed);
-            dataset.error = Some(engine.dataset_error(pool, reason));
+            dataset.error = Some(engine.dataset_error(id, reason));
         }
     }
     dataset
@@ -61,13 +64,13 @@ pub fn dataset(engine: &Engine, state: &State, pool: PoolId, now: Instant) -> Da
 
 pub fn server(engine: &Engine, state: &State, now: Instant) -> StatusResponse {
     let datasets = state.datasets.iter().enumerate().map(|(index, known)| {
-        let readers = state.readers.values().filter(|reader| reader.pool == PoolId(index));
+        let readers = state.readers.values().filter(|reader| reader.dataset == DatasetId(index));
         let [seconds, waited] = known.reported.map(|rate| rate.get(now));
         let trainers = readers.map(|reader| Trainer {
             peer: reader.label.clone(),
-            epoch: reader.plan.epoch,
+            epoch: reader.plan.epoch.number,
             batches_sent: reader.sent,
-            batches: reader.plan.positions().map(|positions| positions.batches),
+            batches: reader.plan.runs().map(|runs| runs.batches),
             samples_per_second: reader.samples.get(now),
             waiting_share: if reader.is_part {
                 waited / seconds.max(f64::MIN_POSITIVE)
@@ -76,7 +79,7 @@ pub fn server(engine: &Engine, state: &State, now: Instant) -> StatusResponse {
             },
         });
         DatasetStatus {
-            dataset: Some(dataset(engine, state, PoolId(index), now)),
+            dataset: Some(dataset(engine, state, DatasetId(index), now)),
             trainers: trainers.collect(),
             samples_per_second: known.samples.get(now),
             bytes_per_second: known.bytes.get(now),

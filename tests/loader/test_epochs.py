@@ -208,3 +208,52 @@ def test_a_huge_dataset_starts_and_resumes_anywhere(serve):
     assert first.max() > 2**32
     loader.set_epoch(0, len(loader) - 2)
     assert len({*first.tolist(), *flat(indices(loader))}) == 3 * 64
+
+
+@pytest.mark.parametrize(("epoch", "step"), [(0, None), (0, 1), (1, None), (3, 2)])
+def test_a_state_follows_the_running_pass_whatever_is_set_for_the_next(server, epochs, epoch, step):
+    loader, states = server.connect(**SHUFFLED), []
+    for _ in loader:
+        loader.set_epoch(epoch, step)
+        states.append(loader.state_dict())
+    assert loader.state_dict() == states[-1]
+    assert indices(loader) == epochs[epoch][step:]
+
+    for taken, state in enumerate(states, 1):
+        resumed = server.connect(**SHUFFLED)
+        resumed.load_state_dict(state)
+        assert indices(resumed) == (epochs[0][taken:] or epochs[1])
+
+
+def test_a_state_holds_the_epoch_that_is_set_once_no_pass_is_running(server, epochs):
+    loader, resumed = server.connect(**SHUFFLED), server.connect(**SHUFFLED)
+    for _ in loader:
+        break
+    loader.set_epoch(2, 1)
+    resumed.load_state_dict(loader.state_dict())
+    assert indices(resumed) == epochs[2][1:]
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+@pytest.mark.parametrize("pace", ["each its own", "in step"])
+def test_readers_with_different_seeds_seldom_switch_a_workers_epoch(
+    serve, background, tmp_path, workers, pace
+):
+    server = serve("epochs:SlowToSwitch", "--workers", workers, log=tmp_path / "calls")
+    loaders = [server.connect(batch_size=8, seed=seed) for seed in range(2)]
+    if pace == "in step":
+        passes = zip(*zip(*loaders, strict=True), strict=True)
+    else:
+        passes = [reading.result(200) for reading in [background(list, one) for one in loaders]]
+    assert [flat(indices(batches)) for batches in passes] == [list(range(2000))] * 2
+    assert len((tmp_path / "calls").read_text().split()) <= 10
+
+
+@pytest.mark.parametrize(("step", "effect"), [(5, "never read"), (-5, "no longer exist")])
+def test_a_length_that_changes_with_the_epoch_is_warned_of_once(serve, step, effect):
+    loader = serve("epochs:Resizing", step=step).connect()
+    with warnings.catch_warnings(action="error"):
+        list(loader)
+    with pytest.warns(RuntimeWarning, match=f"from 20 to {20 + step}.*{effect}") as warned:
+        assert len(list(loader)) == 20
+    assert len(warned) == 1

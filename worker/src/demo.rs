@@ -4,14 +4,14 @@ use std::{thread, time::Duration};
 
 use shardfeed_proto::{
     DType,
-    channel::{Description, Task},
+    channel::Description,
     layout::Planner,
     mix::mix,
     v1::{Sequence, node::Kind},
 };
 use shardfeed_sys::slot::Activity;
 
-use crate::{Fault, Loaded, Output, Progress, Source};
+use crate::{Fault, Loaded, Output, Progress, Source, Task};
 
 const LENGTH: u64 = 10_000;
 const PICTURE: [u64; 3] = [3, 32, 32];
@@ -26,8 +26,8 @@ impl Source for Demo {
         Description { length: Some(LENGTH), ..Description::default() }
     }
 
-    fn set_epoch(&mut self, _: u64, _: u64) -> Result<(), Fault> {
-        Ok(())
+    fn set_epoch(&mut self, _: u64, _: u64) -> Result<Option<String>, Fault> {
+        Ok(None)
     }
 
     /// A batch is `[pictures, indices]`, collated or not.

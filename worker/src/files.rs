@@ -5,18 +5,20 @@ use std::{
     io,
     os::fd::OwnedFd,
     rc::Rc,
+    sync::Arc,
     time::{Duration, Instant},
 };
 
 use shardfeed_files::{Error, Form, Gathered, Index, Misread, Options, Reader, Row};
+use shardfeed_order::Blocks;
 use shardfeed_proto::{
-    channel::{Catalog, Description, Indexing, Setup, Shard, Task},
+    channel::{Catalog, Description, Indexing, Setup, Shard},
     text::clip,
     v1::{Node, SampleError},
 };
 use shardfeed_sys::slot::Activity;
 
-use crate::{Fault, Loaded, Output, Progress, Source, shared_blocks::SharedBlocks};
+use crate::{Fault, Loaded, Output, Progress, Source, Task, shared_blocks::SharedBlocks};
 
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
 const BAD_FILES_LISTED: usize = 1000;
@@ -25,6 +27,7 @@ const MESSAGE_BYTES: usize = 1000;
 
 pub struct Files {
     index: Rc<Index>,
+    blocks: Arc<Blocks>,
     reader: Reader,
     /// `None` if rows are read straight from the files.
     shared: Option<SharedBlocks>,
@@ -49,8 +52,11 @@ impl Files {
         index.verdict()?;
         let shared =
             (!index.is_direct()).then(|| SharedBlocks::new(File::from(memory), index.blocks.len()));
+        let rows: Vec<_> = index.blocks.iter().map(|block| block.rows()).collect();
+        let weights = index.blocks.iter().map(|block| block.weight()).collect();
+        let blocks = Arc::new(Blocks::new(&rows, weights, index.window()));
         let index = Rc::new(index);
-        Ok(Self { reader: Reader::new(index.clone()), index, shared })
+        Ok(Self { reader: Reader::new(index.clone()), index, blocks, shared })
     }
 
     pub(crate) fn catalog(&self) -> Catalog {
@@ -140,6 +146,10 @@ impl Source for Files {
         Description { length: Some(self.samples()), ..Description::default() }
     }
 
+    fn blocks(&self) -> Option<Arc<Blocks>> {
+        Some(self.blocks.clone())
+    }
+
     fn start_shard(&mut self, shard: &Shard, progress: Progress<'_>) {
         match &mut self.shared {
             Some(shared) => shared.forget(),
@@ -150,9 +160,9 @@ impl Source for Files {
         }
     }
 
-    fn set_epoch(&mut self, _: u64, _: u64) -> Result<(), Fault> {
+    fn set_epoch(&mut self, _: u64, _: u64) -> Result<Option<String>, Fault> {
         self.reader.start_over();
-        Ok(())
+        Ok(None)
     }
 
     fn load(

@@ -1,54 +1,65 @@
-//! A worker's place in a lane, and how a new worker gets to where its predecessor was.
+//! Where in a lane a worker is, and how a new worker gets to where its predecessor was.
 
 use shardfeed_proto::{
-    channel::{Checkpoint, Lane, Task},
+    channel::{Checkpoint, Lane},
     mix::mix,
 };
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::{Fault, Loaded, Output, Progress, Snapshot, Source, buffers::Buffers};
+use crate::{Fault, Loaded, Output, Progress, Snapshot, Source, Task, buffers::Buffers};
 
-pub(crate) struct Place {
+const NOT_REPEATED: &str = "it gave other items when it was iterated again up to where the trainer \
+    was, so in this epoch some may come twice and others not at all; make it repeat itself, or give \
+    it state_dict and load_state_dict";
+
+pub(crate) struct LaneCursor {
     lane: u64,
     batches: u64,
     /// Of all batches so far, while the source has given no snapshot to go on from.
     digest: u64,
 }
 
-impl Place {
+impl LaneCursor {
+    /// Whether a shard of that lane starts here.
+    pub(crate) fn is_at(&self, lane: &Lane) -> bool {
+        (self.lane, self.batches) == (lane.id, lane.first)
+    }
+
     /// Brings the source to the shard's first batch. `None` if the batches on the way are not those
     /// that were made before.
     pub(crate) fn reach(
-        current: Option<Self>,
         lane: &Lane,
         collate: bool,
         source: &mut dyn Source,
         progress: Progress<'_>,
+        warnings: &mut Vec<String>,
     ) -> Result<Option<Self>, Fault> {
-        if current
-            .as_ref()
-            .is_some_and(|place| (place.lane, place.batches) == (lane.id, lane.first))
-        {
-            return Ok(current);
-        }
-        let checkpoint = lane.checkpoint.as_ref();
-        source.enter_lane(lane, checkpoint.map(|checkpoint| &checkpoint.state[..]))?;
-        let (batches, digest) = checkpoint.map_or((0, 0), |point| (point.batches, point.digest));
-        let mut place = Self { lane: lane.id, batches, digest };
+        let entered = source.enter_lane(lane, lane.checkpoint.as_ref())?;
+        warnings.extend(entered.warning);
+        let from = lane.checkpoint.as_ref().filter(|_| entered.resumed);
+        let (batches, digest) = from.map_or((0, 0), |point| (point.batches, point.digest));
+        let mut cursor = Self { lane: lane.id, batches, digest };
 
         let mut buffers = Buffers::new(progress.pickles);
-        while place.batches < lane.first {
-            let first = place.batches * lane.batch_size;
-            let task =
-                Task { samples: (first..first + lane.batch_size).collect(), ..Task::default() };
-            let progress = Progress { replaying: Some(first as u32), ..progress };
+        while cursor.batches < lane.first {
+            let task = Task::of_items(lane, cursor.batches);
+            let replaying = Some((cursor.batches * lane.batch_size) as u32);
             let mut output = buffers.scratch();
-            if source.load(&task, collate, progress, &mut output)? == Loaded::Nothing {
-                return Ok(None);
+            let loaded =
+                source.load(&task, collate, Progress { replaying, ..progress }, &mut output)?;
+            if loaded == Loaded::Nothing {
+                break;
             }
-            place.count(&mut output, true);
+            cursor.count(&mut output, true);
         }
-        Ok(lane.digest.is_none_or(|digest| digest == place.digest).then_some(place))
+        if cursor.is_at(lane) && lane.digest.is_none_or(|digest| digest == cursor.digest) {
+            return Ok(Some(cursor));
+        }
+        if !lane.claimed {
+            return Ok(None);
+        }
+        warnings.push(NOT_REPEATED.into());
+        Ok(Some(Self { batches: lane.first, ..cursor }))
     }
 
     /// Counts the batch that was just written, and attaches what it takes to go on from there.
@@ -57,17 +68,32 @@ impl Place {
         source: &mut dyn Source,
         output: &mut Output<'_>,
     ) -> Result<(), Fault> {
-        let snapshot = source.snapshot().inspect_err(|_| output.discard_latest())?;
-        self.count(output, !matches!(snapshot, Some(Snapshot::Now(_))));
-        let (batches, digest) = (self.batches, self.digest);
-        if let Some((made, _)) = output.latest() {
-            made.digest = digest;
-            made.checkpoint = snapshot.map(|snapshot| match snapshot {
-                Snapshot::Now(state) => Checkpoint { batches, digest, state: state.into() },
-                Snapshot::Start(state) => Checkpoint { batches: 0, digest: 0, state: state.into() },
-            });
+        let snapshot =
+            source.snapshot(self.batches + 1).inspect_err(|_| output.discard_latest())?;
+        self.count(output, !matches!(snapshot, Some(Snapshot::Now { .. })));
+        let Some((made, _)) = output.latest() else { return Ok(()) };
+        made.digest = self.digest;
+        match snapshot {
+            None => {}
+            Some(Snapshot::Start(state)) => {
+                made.checkpoint = Some(Checkpoint { state: state.into(), ..Checkpoint::default() });
+            }
+            Some(Snapshot::Now { pickled, portable }) => {
+                made.checkpoint = Some(self.checkpoint(pickled));
+                made.portable =
+                    portable.map(|state| Checkpoint { portable: true, ..self.checkpoint(state) });
+            }
         }
         Ok(())
+    }
+
+    pub(crate) fn checkpoint(&self, state: Vec<u8>) -> Checkpoint {
+        Checkpoint {
+            batches: self.batches,
+            digest: self.digest,
+            state: state.into(),
+            portable: false,
+        }
     }
 
     fn count(&mut self, output: &mut Output<'_>, hash: bool) {

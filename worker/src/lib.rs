@@ -14,9 +14,11 @@ mod lane;
 mod shared_blocks;
 mod signals;
 mod source;
+mod task;
 pub mod template;
 mod work;
 
 pub use buffers::Output;
 pub use files::{Files, Native};
-pub use source::{Factory, Fault, Loaded, Progress, Snapshot, Source};
+pub use source::{Entered, Factory, Fault, Loaded, Progress, Snapshot, Source};
+pub use task::Task;

@@ -1,10 +1,11 @@
 //! What a kind of dataset has to provide.
 
-use std::{cell::RefCell, io, os::fd::BorrowedFd};
+use std::{cell::RefCell, io, os::fd::BorrowedFd, sync::Arc};
 
 use nix::unistd::ForkResult;
+use shardfeed_order::Blocks;
 use shardfeed_proto::{
-    channel::{Description, Grant, Lane, Setup, Shard, Task, grant, worker_event},
+    channel::{Checkpoint, Description, Grant, Lane, Setup, Shard, grant, worker_event},
     v1::SampleError,
 };
 use shardfeed_sys::{
@@ -12,17 +13,23 @@ use shardfeed_sys::{
     slot::{Activity, Position, Slot},
 };
 
-use crate::{Files, Output, work};
+use crate::{Files, Output, Task, work};
 
 /// A dataset, built and ready to make batches.
 pub trait Source {
     /// With `try_splitting`, an iterable source may use itself up to fill in `splits`.
     fn describe(&mut self, try_splitting: bool) -> Description;
 
+    /// For a source made of files.
+    fn blocks(&self) -> Option<Arc<Blocks>> {
+        None
+    }
+
     fn start_shard(&mut self, _shard: &Shard, _progress: Progress<'_>) {}
 
     /// Called before the first batch, and whenever a batch has another epoch or seed than the last.
-    fn set_epoch(&mut self, epoch: u64, seed: u64) -> Result<(), Fault>;
+    /// It may return a warning for that epoch's readers.
+    fn set_epoch(&mut self, epoch: u64, seed: u64) -> Result<Option<String>, Fault>;
 
     /// Writes one batch to `output`. Its bytes may depend on the epoch and the task alone or, in a
     /// lane, on the batches before it.
@@ -35,14 +42,26 @@ pub trait Source {
     ) -> Result<Loaded, Fault>;
 
     /// Goes to the start of a lane, or to where one of its snapshots was taken.
-    fn enter_lane(&mut self, _lane: &Lane, _state: Option<&[u8]>) -> Result<(), Fault> {
-        Ok(())
+    fn enter_lane(&mut self, _lane: &Lane, _from: Option<&Checkpoint>) -> Result<Entered, Fault> {
+        Ok(Entered::default())
     }
 
-    /// Called after each batch of a lane.
-    fn snapshot(&mut self) -> Result<Option<Snapshot>, Fault> {
+    /// Called after each batch of a lane, with the number of its batches so far.
+    fn snapshot(&mut self, _batches: u64) -> Result<Option<Snapshot>, Fault> {
         Ok(None)
     }
+
+    /// Called at a lane's end. It may return what the lane's next epoch starts from.
+    fn leave_lane(&mut self) -> Result<Option<Vec<u8>>, Fault> {
+        Ok(None)
+    }
+}
+
+#[derive(Default)]
+pub struct Entered {
+    /// Whether it is at the snapshot. It is at the start if there was none, or none that it can use.
+    pub resumed: bool,
+    pub warning: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -55,8 +74,8 @@ pub enum Loaded {
 }
 
 pub enum Snapshot {
-    /// The state after the latest batch.
-    Now(Vec<u8>),
+    /// The state after the latest batch, and perhaps the same as plain data.
+    Now { pickled: Vec<u8>, portable: Option<Vec<u8>> },
     /// The state in which the lane started, from a source that can only be replayed.
     Start(Vec<u8>),
 }

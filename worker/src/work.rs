@@ -7,7 +7,7 @@ use std::{
 };
 
 use shardfeed_proto::{
-    channel::{Done, Shard, Task, WorkerEvent, worker_event::Kind},
+    channel::{Done, Shard, WorkerEvent, worker_event::Kind},
     layout::Layout,
     text::clip,
 };
@@ -16,7 +16,13 @@ use shardfeed_sys::{
     slot::{Activity, Slot},
 };
 
-use crate::{Fault, Loaded, Output, Progress, Source, buffers::Buffers, lane::Place, signals};
+use crate::{
+    Fault, Loaded, Output, Progress, Source, Task,
+    buffers::Buffers,
+    lane::LaneCursor,
+    signals,
+    task::{self, Orders},
+};
 
 /// The most bytes of an exception's message, and of its traceback.
 pub(crate) const TEXT_LIMIT: usize = 64 << 10;
@@ -26,9 +32,10 @@ struct Worker<'a> {
     slot: &'a Slot,
     channel: &'a RefCell<Channel>,
     pid: u32,
-    /// The epoch and its seed, as the source was last told them.
-    epoch: Option<(u64, u64)>,
-    lane: Option<Place>,
+    orders: Orders,
+    /// The epoch and its seed as the source was last told them, and its warning about that.
+    epoch: Option<((u64, u64), Option<String>)>,
+    lane: Option<LaneCursor>,
 }
 
 pub(crate) fn event(kind: Kind) -> WorkerEvent {
@@ -43,7 +50,9 @@ pub(crate) fn serve(
     pickles: bool,
 ) -> io::Result<()> {
     let channel = &RefCell::new(channel);
-    let mut worker = Worker { source, slot, channel, pid: process::id(), epoch: None, lane: None };
+    let orders = Orders::new(source.blocks());
+    let mut worker =
+        Worker { source, orders, slot, channel, pid: process::id(), epoch: None, lane: None };
     let mut buffers = Buffers::new(pickles);
     loop {
         let shard: Shard = channel.borrow_mut().receive()?;
@@ -83,33 +92,60 @@ impl Worker<'_> {
             replaying: None,
         };
         // Taken out, so that after a fault the worker counts as being nowhere.
-        let (epoch, lane) = (self.epoch.take(), self.lane.take());
+        let cursor = self.lane.take();
         progress.about_to(Activity::SetEpoch);
-        if epoch != Some((shard.epoch, shard.epoch_seed)) {
-            self.source.set_epoch(shard.epoch, shard.epoch_seed)?;
+        let began = Instant::now();
+        let switched = self.enter_epoch(shard, done)?;
+        let tasks = self.orders.tasks(shard);
+        if switched {
+            done.switch_us = began.elapsed().as_micros() as u64;
         }
-        self.epoch = Some((shard.epoch, shard.epoch_seed));
         self.source.start_shard(shard, progress);
-        let mut place = None;
-        if let Some(wanted) = &shard.lane {
-            place = Place::reach(lane, wanted, !shard.uncollated, &mut *self.source, progress)?;
-            done.diverged = place.is_none();
+
+        let collate = !shard.uncollated;
+        let mut cursor = match (&shard.lane, cursor) {
+            (None, _) => None,
+            (Some(lane), Some(cursor)) if cursor.is_at(lane) => Some(cursor),
+            (Some(lane), _) => {
+                LaneCursor::reach(lane, collate, &mut *self.source, progress, &mut done.warnings)?
+            }
+        };
+        if shard.lane.is_some() && cursor.is_none() {
+            done.diverged = true;
+            return Ok(());
         }
 
         let deadline = Instant::now() + Duration::from_micros(shard.time_limit_us);
-        for task in shard.tasks.iter().filter(|_| !done.diverged) {
-            let loaded = self.load(task, !shard.uncollated, progress, output)?;
-            if let Some(place) = place.as_mut().filter(|_| loaded != Loaded::Nothing) {
-                place.note_batch(&mut *self.source, output)?;
+        for task in tasks {
+            let loaded = self.load(&task, collate, progress, output)?;
+            if let Some(cursor) = cursor.as_mut().filter(|_| loaded != Loaded::Nothing) {
+                cursor.note_batch(&mut *self.source, output)?;
             }
-            done.ended = loaded != Loaded::Batch;
+            if let Some(cursor) = cursor.as_ref().filter(|_| loaded != Loaded::Batch) {
+                done.last = self.source.leave_lane()?.map(|state| cursor.checkpoint(state));
+                done.ended = true;
+            }
             if done.ended || output.is_full() || Instant::now() >= deadline {
                 break;
             }
             progress.task += 1;
         }
-        self.lane = place;
+        self.lane = cursor;
         Ok(())
+    }
+
+    /// Returns whether it was in another.
+    fn enter_epoch(&mut self, shard: &Shard, done: &mut Done) -> Result<bool, Fault> {
+        let wanted = (shard.epoch, task::epoch(shard).set_epoch_seed());
+        let current = self.epoch.take().filter(|(current, _)| *current == wanted);
+        let switched = current.is_none();
+        let warning = match current {
+            Some((_, warning)) => warning,
+            None => self.source.set_epoch(wanted.0, wanted.1)?,
+        };
+        done.warnings.extend(warning.clone());
+        self.epoch = Some((wanted, warning));
+        Ok(switched)
     }
 
     fn load(

@@ -6,7 +6,8 @@ use shardfeed_proto::v1::DescribeResponse;
 
 use super::{
     fleet::Health,
-    survey::{Replica, Survey},
+    preference::choose_revision,
+    view::{Replica, ReplicaView},
 };
 use crate::{Error, background::Reporter};
 
@@ -16,14 +17,14 @@ const VOTING: Duration = Duration::from_secs(1);
 
 /// Ranks that see the same replicas elect the same fingerprint.
 pub async fn vote<T>(
-    survey: &mut Survey,
+    view: &mut ReplicaView,
     reporter: &Reporter<T>,
 ) -> Result<(DescribeResponse, usize), Error> {
     let mut opened = None;
     loop {
-        let replicas = survey.usable(reporter);
+        let replicas = view.usable(reporter);
         let all_heard = {
-            let state = survey.fleet.state();
+            let state = view.fleet.state();
             state.names.iter().all(|name| name.checked.is_some())
                 && state.members.iter().all(|m| m.checked.is_some())
         };
@@ -35,32 +36,34 @@ pub async fn vote<T>(
         };
         // Of equals, this gives the last.
         match replicas.iter().rev().max_by_key(votes) {
-            None => survey.endure(reporter)?,
+            None => view.endure(reporter)?,
             Some(elected)
                 if all_heard || opened.get_or_insert_with(Instant::now).elapsed() > VOTING =>
             {
-                survey.keep_to(&elected.dataset().fingerprint);
-                survey.usable(reporter);
-                return Ok(((*elected.answer).clone(), replicas.len()));
+                view.keep_to(&elected.dataset().fingerprint);
+                let revision = choose_revision(&view.usable(reporter), "");
+                let mut answer = (*elected.answer).clone();
+                answer.dataset.get_or_insert_default().revision = revision;
+                return Ok((answer, replicas.len()));
             }
             Some(_) => {}
         }
-        survey.pause(POLL).await;
+        view.pause(POLL).await;
     }
 }
 
 /// Asks the replicas afresh, and joins their workers and deaths.
 pub async fn gather<T>(
-    survey: &mut Survey,
+    view: &mut ReplicaView,
     reporter: &Reporter<T>,
 ) -> Result<DescribeResponse, Error> {
-    let (fleet, asked) = (survey.fleet.clone(), Instant::now());
+    let (fleet, asked) = (view.fleet.clone(), Instant::now());
     for member in fleet.state().members.iter_mut().filter(|member| member.channel.is_some()) {
         member.due = Some(asked);
     }
     loop {
-        survey.pause(POLL).await;
-        survey.usable(reporter);
+        view.pause(POLL).await;
+        view.usable(reporter);
         {
             let mut state = fleet.state();
             let mut answered: Vec<_> =
@@ -89,6 +92,6 @@ pub async fn gather<T>(
                 return Ok(all);
             }
         }
-        survey.endure(reporter)?;
+        view.endure(reporter)?;
     }
 }

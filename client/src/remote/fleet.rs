@@ -18,7 +18,7 @@ use tokio::sync::Notify;
 use tonic::{Response, Status, transport::Channel};
 
 use super::spread::{Paces, ReplicaId};
-use crate::{Connection, Error, dial::Failed, memory::Recycler};
+use crate::{Connection, Error, Warning, dial::Failed, memory::Recycler};
 
 pub const LOOKUP_INTERVAL: Duration = Duration::from_secs(5);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
@@ -67,6 +67,7 @@ pub struct Member {
     pub last_death: Option<DeathId>,
     /// Since when it has served nothing, and which kind of trouble was last warned of.
     pub trouble: Option<(Instant, Option<Discriminant<Health>>)>,
+    pub warned_of_revision: bool,
     pub due: Option<Instant>,
     busy: bool,
 }
@@ -85,6 +86,18 @@ pub enum Health {
 impl Member {
     pub fn is_ipv6(&self) -> bool {
         self.target.starts_with('[')
+    }
+
+    /// Something that one of its reads has told.
+    pub fn hear(&mut self, warning: &Warning) {
+        if let Warning::Death(death) = warning {
+            self.last_death = death.id;
+        }
+        // Its pool may be down for a while, or its dataset may have another revision.
+        let lost_its_pool = matches!(warning, Warning::Death(death) if death.worker.is_none());
+        if lost_its_pool || matches!(warning, Warning::Dataset(_)) {
+            self.due = Some(Instant::now());
+        }
     }
 
     pub fn set(&mut self, health: Health) {
@@ -278,6 +291,7 @@ impl State {
             answer: None,
             last_death: None,
             trouble: None,
+            warned_of_revision: false,
             due: Some(now),
             busy: false,
         });

@@ -2,13 +2,14 @@
 
 mod describe;
 mod fleet;
-mod gathering;
+mod preference;
 mod read;
+mod reorder;
 mod responses;
 pub(crate) mod room;
 mod span;
 mod spread;
-mod survey;
+mod view;
 mod windows;
 
 use std::{
@@ -25,7 +26,7 @@ use tonic_health::pb::{HealthCheckRequest, health_check_response, health_client:
 use self::{
     describe::{gather, vote},
     fleet::Fleet,
-    survey::Survey,
+    view::ReplicaView,
 };
 use crate::{
     Connection, Error, Watch,
@@ -85,8 +86,8 @@ impl Remote {
     ) -> Result<DescribeResponse, Error> {
         let timeout = if patient { self.connection.reconnect_timeout } else { Duration::ZERO };
         let task = self.spawn(|fleet, reporter| {
-            let mut survey = Survey::new(fleet, dataset, fingerprint, timeout);
-            async move { gather(&mut survey, &reporter).await.map(|all| reporter.send(all)) }
+            let mut view = ReplicaView::new(fleet, dataset, fingerprint, timeout);
+            async move { gather(&mut view, &reporter).await.map(|all| reporter.send(all)) }
         });
         task?.next(watch)
     }
@@ -98,8 +99,8 @@ impl Remote {
         watch: Watch<'_>,
     ) -> Result<(DescribeResponse, usize), Error> {
         let task = self.spawn(|fleet, reporter| {
-            let mut survey = Survey::new(fleet, dataset, "", self.connection.reconnect_timeout);
-            async move { vote(&mut survey, &reporter).await.map(|elected| reporter.send(elected)) }
+            let mut view = ReplicaView::new(fleet, dataset, "", self.connection.reconnect_timeout);
+            async move { vote(&mut view, &reporter).await.map(|elected| reporter.send(elected)) }
         });
         task?.next(watch)
     }
@@ -124,7 +125,7 @@ impl Remote {
             };
             attempt.await.map(|answer| reporter.send(answer)).map_err(|failed| match failed {
                 Failed::ForNow(cause) => {
-                    survey::unavailable(&format!("cannot reach {address}: {cause}"), Duration::ZERO)
+                    view::unavailable(&format!("cannot reach {address}: {cause}"), Duration::ZERO)
                 }
                 Failed::ForGood(error) => error,
             })

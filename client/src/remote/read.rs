@@ -6,15 +6,17 @@ use std::{
     time::{Duration, Instant},
 };
 
-use shardfeed_proto::v1::ReadRequest;
+use prost::Message;
+use shardfeed_proto::v1::{Bookmark, ReadRequest};
 use tokio::task::{AbortHandle, JoinSet};
 
 use super::{
     fleet::{Fleet, Health, LOOKUP_INTERVAL},
-    gathering::Gathering,
+    preference::preferred,
+    reorder::ReorderBuffer,
     span::{Ended, Span},
     spread::{Action, Candidate, ReplicaId, SpanId},
-    survey::{Replica, Survey},
+    view::{Replica, ReplicaView},
     windows,
 };
 use crate::{
@@ -31,10 +33,13 @@ const LONE_TICK: Duration = Duration::from_millis(500);
 /// Servers that come back in time would otherwise be asked for ever for a batch that ends them.
 const MAX_BREAKS: u32 = 12;
 
-struct Pass {
-    gathering: Arc<Gathering>,
+/// A request may have 64 KiB. Without its bookmark, the server makes the earlier batches again.
+const MAX_BOOKMARK: usize = 62 << 10;
+
+struct Fetcher {
+    buffer: Arc<ReorderBuffer>,
     wanted: Wanted,
-    survey: Survey,
+    view: ReplicaView,
     calls: JoinSet<Ended>,
     handles: BTreeMap<SpanId, AbortHandle>,
     /// The errors of steps whose turn has not come.
@@ -65,48 +70,54 @@ pub async fn read(
     reporter: Reporter<Arrival>,
 ) -> Result<(), Error> {
     let ReadRequest { dataset, fingerprint, .. } = &wanted.request;
-    let survey =
-        Survey::new(fleet.clone(), dataset, fingerprint, fleet.connection.reconnect_timeout);
-    let gathering = Arc::new(Gathering::new(fleet, &wanted, reporter));
-    let (calls, handles, failures, setbacks) = Default::default();
-    Pass { gathering, wanted, survey, calls, handles, failures, setbacks, knows_windows: false }
-        .run()
-        .await
+    let view =
+        ReplicaView::new(fleet.clone(), dataset, fingerprint, fleet.connection.reconnect_timeout);
+    let buffer = Arc::new(ReorderBuffer::new(fleet, &wanted, reporter));
+    let fetcher = Fetcher {
+        buffer,
+        wanted,
+        view,
+        calls: JoinSet::new(),
+        handles: BTreeMap::new(),
+        failures: BTreeMap::new(),
+        setbacks: Setbacks::default(),
+        knows_windows: false,
+    };
+    fetcher.run().await
 }
 
-impl Pass {
+impl Fetcher {
     async fn run(mut self) -> Result<(), Error> {
-        let gathering = self.gathering.clone();
+        let buffer = self.buffer.clone();
         loop {
-            let mut replicas = self.survey.usable(&gathering.reporter);
+            let usable = self.view.usable(&buffer.reporter);
+            let mut replicas =
+                preferred(usable, &self.wanted.request.revision, &buffer.fleet, &buffer.reporter);
             replicas.sort_by_key(Replica::instance);
-            let deaths = std::mem::take(&mut gathering.fleet.state().deaths);
-            deaths
-                .into_iter()
-                .for_each(|death| gathering.reporter.warn(Warning::Death(death.into())));
+            let deaths = std::mem::take(&mut buffer.fleet.state().deaths);
+            deaths.into_iter().for_each(|death| buffer.reporter.warn(Warning::Death(death.into())));
             if replicas.len() > 1 && !std::mem::replace(&mut self.knows_windows, true) {
                 let windows =
-                    windows::first_steps(&gathering.fleet.connection, &self.wanted, &replicas)
-                        .await;
-                gathering.state().spread.windows = windows;
+                    windows::first_steps(&buffer.fleet.connection, &self.wanted, &replicas).await;
+                buffer.state().spread.windows = windows;
             }
             if let Some(outcome) = self.outcome() {
                 return outcome;
             }
-            let room_changed = gathering.room.changed.notified();
+            let room_changed = buffer.room.changed.notified();
             self.plan(&replicas);
-            let progress = std::mem::take(&mut gathering.state().heard);
+            let progress = std::mem::take(&mut buffer.state().heard);
             if progress {
                 self.setbacks = Setbacks::default();
             }
-            if progress || gathering.state().spread.serving().next().is_some() {
-                self.survey.reset();
+            if progress || buffer.state().spread.serving().next().is_some() {
+                self.view.reset();
             } else if replicas.is_empty() {
-                self.survey.endure(&gathering.reporter)?;
+                self.view.endure(&buffer.reporter)?;
             }
 
             let tick = if replicas.len() == 1 && self.calls.len() == 1 { LONE_TICK } else { TICK };
-            let held_up = gathering.state().spread.held_up;
+            let held_up = buffer.state().spread.held_up;
             let next_tick = async {
                 // So that a trainer that has paused costs no ticks.
                 if held_up {
@@ -120,43 +131,40 @@ impl Pass {
                     Err(error) if error.is_panic() => return Err(Error::Other(error.to_string())),
                     Err(_) => {}
                 },
-                () = self.survey.pause(LOOKUP_INTERVAL) => {}
+                () = self.view.pause(LOOKUP_INTERVAL) => {}
                 () = next_tick => {}
             }
         }
     }
 
     fn outcome(&mut self) -> Option<Result<(), Error>> {
-        let state = self.gathering.state();
-        let failure =
+        let state = self.buffer.state();
+        let mut failure =
             || state.spread.failure().and_then(|span| self.failures.remove(&span)).map(Err);
-        state.outcome.clone().or_else(failure).or(state.spread.head().is_none().then_some(Ok(())))
+        if state.finished || state.spread.head().is_none() { Some(Ok(())) } else { failure() }
     }
 
     fn plan(&mut self, replicas: &[Replica]) {
         let candidate =
             |one: &Replica| Candidate { id: one.id, workers: one.dataset().workers.len() as u64 };
         let candidates: Vec<_> = replicas.iter().map(candidate).collect();
-        let mut state = self.gathering.state();
-        state.spread.starving = self.gathering.room.is_empty();
+        let mut state = self.buffer.state();
+        state.spread.starving = self.buffer.room.is_empty();
         for action in state.spread.plan(&candidates, Instant::now()) {
             match action {
                 Action::Cancel(span) => self.handles.remove(&span).map_or((), |call| call.abort()),
                 Action::Start { span: id, replica, steps, part } => {
                     let mut wanted = Wanted { missing: steps, ..self.wanted.clone() };
-                    // Told that it may skip none, a replica would not know the next for one too many.
-                    wanted.request.max_skipped =
-                        wanted.request.max_skipped.min(state.allowance.max(1));
-                    wanted.request.trainer =
-                        Some(self.gathering.room.trainer_time()).filter(|_| part);
+                    if let Some(asked) = &mut wanted.request.bookmark {
+                        let latest = state.bookmark.as_deref().unwrap_or(asked);
+                        let fits = latest.encoded_len() <= MAX_BOOKMARK;
+                        *asked = if fits { latest.clone() } else { Bookmark::default() };
+                    }
+                    wanted.request.trainer = Some(self.buffer.room.trainer_time()).filter(|_| part);
                     let asked =
                         replicas.iter().find(|one| one.id == replica).expect("it was a candidate");
-                    let span = Span {
-                        id,
-                        replica: asked.clone(),
-                        wanted,
-                        gathering: self.gathering.clone(),
-                    };
+                    let span =
+                        Span { id, replica: asked.clone(), wanted, buffer: self.buffer.clone() };
                     self.handles.insert(id, self.calls.spawn(span.run()));
                 }
             }
@@ -169,7 +177,7 @@ impl Pass {
         replicas: usize,
     ) -> Result<(), Error> {
         self.handles.remove(&span);
-        let spread = &mut self.gathering.state().spread;
+        let spread = &mut self.buffer.state().spread;
         let health = match result {
             Ok(()) => None,
             Err(Failed::ForNow(cause)) => {
@@ -198,7 +206,7 @@ impl Pass {
         };
         spread.ended(span, Instant::now());
         if let Some(health) = health {
-            self.gathering.fleet.with(replica, |member| member.set(health));
+            self.buffer.fleet.with(replica, |member| member.set(health));
         }
         Ok(())
     }

@@ -5,7 +5,7 @@
 //! gets an empty chunk in the place of each.
 
 use std::{
-    mem,
+    collections::VecDeque,
     pin::Pin,
     sync::{Arc, Mutex},
     task::{Context, Poll, ready},
@@ -26,13 +26,13 @@ const EMPTY_CHUNK: &[u8] = &[0, 0, 0, 0, 2, CHUNK_KEY, 0];
 
 pub struct Responses {
     messages: Streaming<ReadResponse>,
-    /// tonic asks for a frame only when it has no whole message, so there is never more than one.
-    taken_out: Arc<Mutex<Bytes>>,
+    /// One for each empty chunk that tonic has been given, however far it reads ahead.
+    taken_out: Arc<Mutex<VecDeque<Bytes>>>,
 }
 
 impl Responses {
     pub async fn call(channel: Channel, request: Request<ReadRequest>) -> Result<Self, Status> {
-        let taken_out = Arc::<Mutex<Bytes>>::default();
+        let taken_out = Arc::<Mutex<VecDeque<Bytes>>>::default();
         let shared = taken_out.clone();
         let channel = channel.map_response(move |response| {
             response.map(|body| Sifted { body, sieve: Sieve::default(), taken_out: shared })
@@ -46,7 +46,7 @@ impl Responses {
         if let Some(ReadResponse { kind: Some(Kind::Chunk(chunk)) }) = &mut response
             && chunk.is_empty()
         {
-            *chunk = mem::take(&mut self.taken_out.lock().unwrap());
+            *chunk = self.taken_out.lock().unwrap().pop_front().unwrap_or_default();
         }
         Ok(response)
     }
@@ -55,7 +55,7 @@ impl Responses {
 struct Sifted {
     body: tonic::body::Body,
     sieve: Sieve,
-    taken_out: Arc<Mutex<Bytes>>,
+    taken_out: Arc<Mutex<VecDeque<Bytes>>>,
 }
 
 impl Body for Sifted {
@@ -70,7 +70,7 @@ impl Body for Sifted {
             match self.sieve.next() {
                 Some(Piece::Other(bytes)) => break bytes,
                 Some(Piece::OfChunk(bytes)) => {
-                    *self.taken_out.lock().unwrap() = bytes;
+                    self.taken_out.lock().unwrap().push_back(bytes);
                     break Bytes::from_static(EMPTY_CHUNK);
                 }
                 None => {}

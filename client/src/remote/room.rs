@@ -41,7 +41,7 @@ impl State {
 }
 
 /// One batch's part of the room. It is free again when this is dropped.
-pub struct Place {
+pub struct Reservation {
     room: Arc<Room>,
     bytes: u64,
     ready: bool,
@@ -56,7 +56,7 @@ impl Room {
     }
 
     /// The batch that is `due` next is never kept out by early ones.
-    pub fn take(self: &Arc<Self>, size: u64, due: bool) -> Option<Place> {
+    pub fn take(self: &Arc<Self>, size: u64, due: bool) -> Option<Reservation> {
         let (mut state, bytes) = (self.state.lock().unwrap(), size.max(LEAST_COST));
         let fits = match due {
             true => state.ready + bytes.min(PREFETCH / 2) <= PREFETCH,
@@ -64,7 +64,7 @@ impl Room {
         };
         fits.then(|| {
             state.early += bytes;
-            Place { room: self.clone(), bytes, ready: false }
+            Reservation { room: self.clone(), bytes, ready: false }
         })
     }
 
@@ -82,7 +82,7 @@ impl Room {
     }
 }
 
-impl Place {
+impl Reservation {
     /// Its batch goes to the trainer now.
     pub fn ready(mut self) -> Self {
         let mut state = self.room.state.lock().unwrap();
@@ -95,7 +95,7 @@ impl Place {
     }
 }
 
-impl Drop for Place {
+impl Drop for Reservation {
     fn drop(&mut self) {
         let mut state = self.room.state.lock().unwrap();
         state.count_wait();

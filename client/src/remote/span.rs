@@ -6,23 +6,22 @@ use shardfeed_proto::v1::read_response::Kind;
 use tonic::Status;
 
 use super::{
-    gathering::Gathering,
+    reorder::ReorderBuffer,
     responses::Responses,
-    room::Place,
+    room::Reservation,
     spread::{ReplicaId, SpanId},
-    survey::Replica,
+    view::Replica,
 };
 use crate::{
-    Warning,
     dial::Failed,
-    intake::{Intake, Intaken, Wanted},
+    intake::{Intake, Received, Response, Wanted},
 };
 
 pub struct Span {
     pub id: SpanId,
     pub replica: Replica,
     pub wanted: Wanted,
-    pub gathering: Arc<Gathering>,
+    pub buffer: Arc<ReorderBuffer>,
 }
 
 pub struct Ended {
@@ -40,8 +39,8 @@ impl Span {
     }
 
     async fn read(&mut self) -> Result<(), Failed> {
-        let (gathering, replica) = (self.gathering.clone(), self.replica.id);
-        let fleet = &gathering.fleet;
+        let (buffer, replica) = (self.buffer.clone(), self.replica.id);
+        let fleet = &buffer.fleet;
         fleet.with(replica, |member| self.wanted.request.deaths_after = member.last_death);
         let (mut intake, request) = Intake::start(&self.wanted, fleet.recycler.clone());
         let request = fleet.connection.request(request)?;
@@ -49,9 +48,9 @@ impl Span {
             Ok(responses) => responses,
             Err(status) => return Err(self.judge(status).await),
         };
-        gathering.state().spread.accepted(self.id);
+        buffer.state().spread.accepted(self.id);
 
-        let (mut place, mut last, mut heard) = (None, None, false);
+        let (mut reservation, mut last, mut heard) = (None, None, false);
         loop {
             let response = match responses.next().await {
                 Ok(Some(response)) => response,
@@ -64,55 +63,55 @@ impl Span {
                 if !std::mem::replace(&mut heard, true) {
                     fleet.with(replica, |member| member.trouble = None);
                 }
-                drop(place.take());
-                place = Some(self.wait_for_room(header.size).await);
+                drop(reservation.take());
+                reservation = Some(self.wait_for_room(header.size).await);
             }
-            match intake.take(response, &mut self.wanted)? {
-                Intaken::Nothing | Intaken::Done => {}
-                Intaken::Warning(warning) => {
-                    if let Warning::Death(death) = &warning {
-                        fleet.with(replica, |member| member.last_death = death.id);
-                    }
-                    gathering.reporter.warn(warning);
+            match intake.take(Response::Message(response), &mut self.wanted)? {
+                Received::Nothing | Received::Done => {}
+                Received::Warning(warning) => {
+                    fleet.with(replica, |member| member.hear(&warning));
+                    buffer.reporter.warn(warning);
                 }
                 // Whoever gets it drops this task. If that reset each of a queue's calls, the server
                 // would take it for an attack.
-                Intaken::Arrival(arrival)
-                    if self.wanted.course.is_queue() || arrival.step.is_none() =>
+                Received::Arrival(arrival)
+                    if self.wanted.kind.is_queue() || arrival.step.is_none() =>
                 {
                     last = Some(arrival);
                 }
-                Intaken::Arrival(arrival) => gathering.arrive(self.id, arrival, place.take()),
+                Received::Arrival(arrival) => buffer.arrive(self.id, arrival, reservation.take()),
             }
         }
-        last.into_iter().for_each(|arrival| gathering.finish(arrival));
+        if let Some(arrival) = last {
+            buffer.finish(arrival);
+        }
         Ok(())
     }
 
-    async fn wait_for_room(&self, size: u64) -> Place {
-        let (gathering, mut blocked) = (&self.gathering, false);
+    async fn wait_for_room(&self, size: u64) -> Reservation {
+        let (buffer, mut blocked) = (&self.buffer, false);
         loop {
-            let changed = gathering.room.changed.notified();
-            let place = {
-                let spread = &mut gathering.state().spread;
+            let changed = buffer.room.changed.notified();
+            let reservation = {
+                let spread = &mut buffer.state().spread;
                 let due =
                     self.wanted.request.unordered || self.wanted.missing.first() <= spread.head();
-                let place = gathering.room.take(size, due);
-                if blocked != place.is_none() {
-                    blocked = place.is_none();
+                let reservation = buffer.room.take(size, due);
+                if blocked != reservation.is_none() {
+                    blocked = reservation.is_none();
                     spread.set_blocked(self.id, blocked, Instant::now());
                 }
-                place
+                reservation
             };
-            match place {
-                Some(place) => return place,
+            match reservation {
+                Some(reservation) => return reservation,
                 None => changed.await,
             }
         }
     }
 
     async fn judge(&self, status: Status) -> Failed {
-        let fleet = &self.gathering.fleet;
+        let fleet = &self.buffer.fleet;
         let Some((address, target)) = fleet.place(self.replica.id) else {
             return Failed::ForNow(status.message().into());
         };

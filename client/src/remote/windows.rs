@@ -6,8 +6,8 @@ use shardfeed_proto::v1::{
 };
 use tokio::task::JoinSet;
 
-use super::survey::Replica;
-use crate::{Connection, course::Course, intake::Wanted};
+use super::view::Replica;
+use crate::{Connection, intake::Wanted, read_kind::ReadKind};
 
 /// The first step of each shuffle window, from whichever replica answers first. Empty unless the
 /// dataset is of files, and a window lasts several steps.
@@ -16,7 +16,7 @@ pub async fn first_steps(
     wanted: &Wanted,
     replicas: &[Replica],
 ) -> Vec<u64> {
-    let (Course::Positions(schedule), Some(_)) = (&wanted.course, &replicas[0].dataset().files)
+    let (ReadKind::Positions(schedule), Some(_)) = (&wanted.kind, &replicas[0].dataset().files)
     else {
         return Vec::new();
     };

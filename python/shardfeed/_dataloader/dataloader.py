@@ -9,6 +9,7 @@ import torch.utils.data
 
 from shardfeed._arguments import choice, integer
 from shardfeed._dataloader.iterators import InProcess
+from shardfeed._dataloader.journal import Journal
 from shardfeed._dataloader.progress import Progress
 from shardfeed._dataloader.worker_iterator import WithWorkers
 from shardfeed._errors import SampleError, WorkerDied
@@ -86,8 +87,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         self.sample_timeout = sample_timeout
         self.on_error = choice("on_error", on_error, "raise", "skip")
         self.max_skipped = integer("max_skipped", max_skipped)
-        self._failures: list[WorkerDied] = []
-        self._skipped: list[SampleError | WorkerDied] = []
+        self._journal = Journal()
         self._progress: Progress | None = None
         self._loaded: dict[str, Any] | None = None
         self._latest: weakref.ref[WithWorkers] | None = None
@@ -118,12 +118,12 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         """The deaths that its iterators have survived, oldest first."""
         # Asking for the workers also fetches new deaths.
         _ = self.workers
-        return list(self._failures)
+        return self._journal.failures
 
     @property
     def skipped(self) -> list[SampleError | WorkerDied]:
         """The error of each sample that `on_error="skip"` has left out."""
-        return list(self._skipped)
+        return self._journal.skipped
 
     def state_dict(self) -> dict[str, Any]:
         """Where the latest iterator is. `torch.save` can store it."""

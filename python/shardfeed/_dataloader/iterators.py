@@ -3,7 +3,6 @@
 import collections
 import copy
 import itertools
-import traceback
 import warnings
 from collections.abc import Iterator
 from contextlib import nullcontext, suppress
@@ -14,11 +13,7 @@ from torch.utils.data._utils.pin_memory import pin_memory
 from torch.utils.data.dataloader import _BaseDataLoaderIter, _DatasetKind
 
 from shardfeed._dataloader.progress import Progress
-from shardfeed._errors import SampleError, WorkerDied
 from shardfeed._recipe import is_iterable
-
-# The most failures, and skipped samples, that a loader lists.
-REMEMBERED = 10_000
 
 
 class Base(_BaseDataLoaderIter):
@@ -27,7 +22,7 @@ class Base(_BaseDataLoaderIter):
     def __init__(self, loader: Any) -> None:
         # Not the loader itself, whose end must end a persistent iterator's workers.
         self._loader_state = vars(loader)
-        self._skipped = loader._skipped
+        self._journal = loader._journal
         self._iterable = is_iterable(loader.dataset)
         self._allowance = loader.max_skipped if loader.on_error == "skip" else 0
         self._progress = Progress(loader, loader._loaded)
@@ -58,11 +53,6 @@ class Base(_BaseDataLoaderIter):
             text = f"Length of IterableDataset {self._dataset} was reported to be {claimed}"
             warnings.warn(f"{text}, but it has given more", stacklevel=3)
         return pin_memory(batch) if self._pin_memory else batch  # type: ignore[no-untyped-call]
-
-    def _note_skipped(self, error: SampleError | WorkerDied) -> None:
-        if all(repr(known.sample) != repr(error.sample) for known in self._skipped):
-            self._skipped[:] = [*self._skipped[1 - REMEMBERED :], error]
-            warnings.warn(f"skipped: {str(error).splitlines()[0]}", RuntimeWarning, stacklevel=4)
 
 
 class InProcess(Base):
@@ -166,14 +156,6 @@ class InProcess(Base):
                 if not self._left:
                     raise
                 self._left -= 1
-                self._note_skipped(_sample_error(key, error))
+                self._journal.skip(self._dataset, key, error)
             else:
                 yield key
-
-
-def _sample_error(key: Any, cause: Exception) -> SampleError:
-    name = f"{type(cause).__module__}.{type(cause).__qualname__}".removeprefix("builtins.")
-    error = SampleError(f"sample {key!r} raised {name}: {cause}")
-    text = "".join(traceback.format_exception(cause))
-    vars(error).update(sample=key, file=None, type=name, message=str(cause), traceback=text)
-    return error

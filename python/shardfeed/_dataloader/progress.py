@@ -6,28 +6,19 @@ It is a stored format: every later release must read it.
 """
 
 import copy
-import pickle
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
 
 from torch.utils.data import DistributedSampler
 
+from shardfeed._dataloader import lanes
 from shardfeed._errors import Error, StateMismatch
 from shardfeed._generators import Generator, as_generator, global_generators
 from shardfeed._recipe import has_state, is_iterable
 
 _VERSION = 1
-
-
-@dataclass
-class LaneProgress:
-    batches: int = 0
-    ended: bool = False
-    checkpoint: tuple[int, bytes] | None = None
-    """How many batches lie before it, and its state."""
 
 
 class Progress:
@@ -67,13 +58,9 @@ class Progress:
         self.finished: bool = state.get("finished", False)
         self.seed: int | None = state.get("seed")
         self.epoch: int = state.get("epoch", 0)
-        self.turn: int = state.get("turn", 0)
         self.dataset_state: Any = state.get("dataset")
         self._marks: dict[str, Any] = dict(state.get("marks", {}))
-        self.lanes = [
-            LaneProgress(batches, ended, point and (point[0], pickle.dumps(point[1])))
-            for batches, ended, point in state.get("lanes", ())
-        ]
+        self.lanes = lanes.from_saved(state.get("turn", 0), state.get("lanes", ()))
 
     @contextmanager
     def mark(self, name: str) -> Iterator[None]:
@@ -133,17 +120,10 @@ class Progress:
             "finished": self.finished,
             "seed": self.seed,
             "epoch": self.epoch,
-            "turn": self.turn,
+            "turn": self.lanes.turn(),
             "marks": self._marks,
             "dataset": self._dataset.state_dict() if stateful else None,
-            "lanes": [
-                [
-                    lane.batches,
-                    lane.ended,
-                    (point := lane.checkpoint) and [point[0], pickle.loads(point[1])],
-                ]
-                for lane in self.lanes
-            ],
+            "lanes": lanes.to_saved(self.lanes),
         }
         return copy.deepcopy(state)
 

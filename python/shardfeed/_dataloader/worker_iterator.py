@@ -4,22 +4,23 @@ Keys are drawn here, on the caller's thread. Any worker may take any batch, unle
 the same workers as in torch: then each worker has a lane, and the lanes take turns.
 """
 
-import collections
+import functools
 import itertools
 import multiprocessing
-import pickle
 import time
 import warnings
+from contextlib import suppress
 from typing import Any
 
-from shardfeed import _native
-from shardfeed._dataloader.iterators import REMEMBERED, Base
+from shardfeed._dataloader import lanes
+from shardfeed._dataloader.iterators import Base
 from shardfeed._dataloader.keys import Keys
-from shardfeed._dataloader.progress import LaneProgress, Progress
+from shardfeed._dataloader.progress import Progress
 from shardfeed._errors import SampleError, WorkerDied
-from shardfeed._generators import mentions
 from shardfeed._loader.loader import Worker
 from shardfeed._loader.service import Service
+from shardfeed._native import DataLoaderPass, Readiness
+from shardfeed._objects import mentions
 from shardfeed._raised import Raised
 from shardfeed._recipe import TorchRecipe
 
@@ -37,14 +38,15 @@ class WithWorkers(Base):
             or loader.worker_init_fn is not None
             or mentions("get_worker_info", loader.dataset, loader.collate_fn)
         )
-        self._failures = loader._failures
-        self._deaths_seen = 0
+        self._pass: DataLoaderPass | None = None
         self._service: Service | None = None
         self._epoch = -1
         self._reset(loader, first_iter=True)
 
     def _reset(self, loader: Any, first_iter: bool = False) -> None:
-        self._feed: Any = None
+        if self._iterable and loader._loaded is None:
+            self._run_out_prefetch(loader)
+        self._pass = None
         if not first_iter:
             self._progress = self._following(loader)
             if self._progress.resumes:
@@ -60,17 +62,26 @@ class WithWorkers(Base):
             self._begin(loader, first_iter)
         loader._progress = self._progress
         if self._service is None:
-            self._service, self._deaths_seen = self._start_service(loader), 0
+            self._service = self._start_service(loader)
         self._open(loader, self._service)
         self._watch_for_end(loader)
 
+    def _run_out_prefetch(self, loader: Any) -> None:
+        """torch's workers make what was prefetched, so a lane that ends there counts as ended."""
+        for _ in range((loader.prefetch_factor or 2) * self._num_workers + 1):
+            # The trainer has left this epoch, and is not to hear of its errors.
+            with suppress(Exception):
+                if self._pass is None or not self._wait(self._pass):
+                    break
+                self._pass.take()
+        if self._pass is not None:
+            self._note_position(self._pass)
+
     def _following(self, loader: Any) -> Progress:
-        progress = Progress(loader, loader._loaded)
-        if not (progress.resumes or self._iterable):
+        progress, last = Progress(loader, loader._loaded), self._progress.lanes
+        if not progress.resumes:
             # A persistent worker's generators run on from the epoch before.
-            progress.lanes = [
-                LaneProgress(checkpoint=lane.checkpoint) for lane in self._progress.lanes
-            ]
+            progress.lanes = lanes.for_next_epoch(last) if self._iterable else last
         return progress
 
     def _begin(self, loader: Any, first_iter: bool) -> bool:
@@ -98,6 +109,7 @@ class WithWorkers(Base):
             self._world_size,
             self._in_lanes,
             self._allowance > 0,
+            loader.persistent_workers,
         )
         context = loader.multiprocessing_context
         method = context.get_start_method() if context else multiprocessing.get_start_method(True)
@@ -115,48 +127,40 @@ class WithWorkers(Base):
     def _open(self, loader: Any, service: Service) -> None:
         progress, factor = self._progress, loader.prefetch_factor
         count = self._num_workers if self._in_lanes else 0
-        if len(progress.lanes) != count:
-            progress.lanes = [LaneProgress() for _ in range(count)]
-        self._feed = _native.Feed(
+        if len(progress.lanes.lanes()) != count:
+            progress.lanes = lanes.at_start(count)
+        if not self._iterable:
+            progress.lanes = lanes.for_keys(progress.lanes, progress.batches)
+        items = {
+            "batch_size": loader.batch_size or 1,
+            "drop_last": self._drop_last,
+            "prefetch_factor": factor,
+        }
+        self._keys = Keys()
+        self._reword = functools.partial(self._journal.reword, self._keys.key)
+        self._pass = DataLoaderPass(
             service.native,
+            self._journal.native,
+            self._reword,
             {
                 "seed": int(self._base_seed),
                 "epoch": self._epoch,
                 "uncollated": not self._auto_collation,
                 "unordered": not loader.in_order,
                 "max_skipped": self._allowance,
-                "batch_size": (loader.batch_size or 1) if self._iterable else 0,
-                "drop_last": self._drop_last,
-                "unmetered": self._iterable and factor is None,
-                "lanes": [
-                    (lane.batches, lane.checkpoint)
-                    if self._iterable
-                    else (0, lane.checkpoint and (0, lane.checkpoint[1]))
-                    for lane in progress.lanes
-                ],
+                "lanes": progress.lanes if count else None,
+                "items": items if self._iterable else None,
             },
         )
-        self._in_order, self._keys = loader.in_order, Keys()
-        # The lanes that go on, the one whose turn it is first.
-        turns = [(progress.turn + step) % count for step in range(count)] or [0]
-        self._turns = collections.deque(t for t in turns if not (count and progress.lanes[t].ended))
         self._first = self._drawn = progress.batches
         self._drawing = not self._iterable
         self._sampler_error: Exception | None = None
         self._ahead = getattr(loader, "_ahead", factor and factor * self._num_workers)
-        self._appetite = 2 * self._num_workers
         if self._drawing:
-            self._turns.rotate(self._turns[0] - progress.batches)
-            self._draw(0)
-        elif factor is not None:
-            for lane in self._turns:
-                self._feed.supply(lane, [], factor)
+            self._draw(self._pass, 2 * self._num_workers if self._ahead is None else self._ahead)
 
-    def _draw(self, taking: int) -> None:
-        wanted = self._appetite
-        if self._ahead is not None:
-            wanted = self._progress.batches + self._ahead + taking - self._drawn
-        wanted, lanes = min(max(wanted, 0), _DRAW), len(self._turns)
+    def _draw(self, current: DataLoaderPass, wanted: int) -> None:
+        wanted = min(wanted, _DRAW)
         packed: list[Any] = []
         try:
             for keys in itertools.islice(self._sampler_iter, wanted):
@@ -170,37 +174,69 @@ class WithWorkers(Base):
             # It waits for its turn, however far ahead the sampler is.
             self._drawing, self._sampler_error = False, error
         finally:
-            for offset in range(min(lanes, len(packed))):
-                own = packed[offset::lanes]
-                self._feed.supply((self._drawn + offset) % lanes, own, len(own))
+            current.supply(packed)
             self._drawn += len(packed)
+
+    def _wait(self, current: DataLoaderPass) -> bool:
+        """Keeps the workers supplied until a batch is ready. Returns False at the epoch's end."""
+        deadline = time.monotonic() + self._timeout
+        while True:
+            if self._drawing and (wanted := self._keys_wanted(current)) > 0:
+                self._draw(current, wanted)
+            readiness = current.poll(self._drawing and self._ahead is None)
+            if readiness == Readiness.Ready:
+                return True
+            if readiness == Readiness.Drained and not self._drawing:
+                return False
+            if self._timeout and time.monotonic() > deadline:
+                raise RuntimeError(f"DataLoader timed out after {self._timeout} seconds")
+
+    def _keys_wanted(self, current: DataLoaderPass) -> int:
+        if self._ahead is None:
+            return current.appetite()
+        # One more than torch keeps ahead, since one is about to be taken.
+        return int(self._first + current.position()[0] + self._ahead + 1 - self._drawn)
+
+    def _note_position(self, current: DataLoaderPass) -> None:
+        taken, bookmark = current.position()
+        self._progress.batches = self._first + taken
+        self._progress.lanes = bookmark or self._progress.lanes
+        if taken:
+            self._unsure = None
 
     def __next__(self) -> Any:
         self._use_up_loaded_state()
-        progress, deadline = self._progress, time.monotonic() + self._timeout
-        while (feed := self._feed) is not None and self._turns:
-            if self._drawing and (self._appetite or self._ahead is not None):
-                self._draw(1)
-            if not (self._iterable or self._drawing or progress.batches < self._drawn):
-                break
-            lanes = [self._turns[0]] if self._in_order else [*self._turns]
-            hungry = self._drawing and self._ahead is None
-            kind, lane, index, value, self._appetite = feed.next(lanes, hungry)
-            if kind == "batch" and type(value) is not Raised:
-                self._count(lane, index)
-                return self._hand_over(value)
-            if kind:
-                self._handle(kind, lane, index, value)
-            elif self._timeout and time.monotonic() > deadline:
-                raise RuntimeError(f"DataLoader timed out after {self._timeout} seconds")
-        return self._end()
+        if (current := self._pass) is None:
+            return self._end()
+        try:
+            taken = current.take() if self._wait(current) else None
+        except WorkerDied as error:
+            raise self._journal.with_key(error, self._keys.key) from None
+        except SampleError as error:
+            raise Raised.from_error(
+                self._journal.with_key(error, self._keys.key)
+            ).exception() from None
+        finally:
+            self._note_position(current)
+        if taken is None:
+            del current
+            return self._end()
+        step, value = taken
+        if type(value) is Raised:
+            value.sample = self._keys.key(value.sample)
+        self._keys.forget(self._first + step)
+        if self._iterable and self._progress.batches == 1:
+            self._warn_if_repeating()
+        if type(value) is Raised:
+            raise value.exception()
+        return self._hand_over(value)
 
     def _end(self) -> Any:
         error, self._sampler_error = self._sampler_error, None
         if error is not None:
             raise error
         loader, self._unsure = self._unsure, None
-        if self._feed is None:
+        if self._pass is None:
             raise StopIteration
         self._progress.finished = True
         if not self._persistent_workers:
@@ -213,68 +249,22 @@ class WithWorkers(Base):
             WithWorkers.__init__(self, loader)
         return next(self)
 
-    def _count(self, lane: int, index: int) -> None:
-        progress, lanes = self._progress, len(self._turns)
-        progress.batches += 1
-        self._unsure = None
-        if not self._iterable:
-            self._keys.forget(self._first + (lane - self._first) % lanes + index * lanes)
-        if not self._in_lanes:
-            return
-        self._turns.rotate(-1)
-        own, progress.turn = progress.lanes[lane], self._turns[0]
-        own.batches += 1
-        own.checkpoint = self._feed.checkpoint(lane) or own.checkpoint
-        if self._iterable:
-            self._feed.supply(lane, [], 1)
-            if progress.batches == 1 and lanes > 1 and own.checkpoint:
-                self._warn_if_repeating(pickle.loads(own.checkpoint[1]))
-
-    def _warn_if_repeating(self, state: dict[str, Any]) -> None:
-        if not state["splits"] and self._loader_state["worker_init_fn"] is None:
+    def _warn_if_repeating(self) -> None:
+        if self._loader_state["worker_init_fn"] is None and lanes.gives_the_same_items(
+            self._progress.lanes
+        ):
             warnings.warn(
                 f"{type(self._dataset).__name__} does not ask get_worker_info which worker it is "
                 f"in, so each of the {self._num_workers} workers gives all of its items",
-                stacklevel=4,
+                stacklevel=3,
             )
-
-    def _handle(self, kind: str, lane: int, index: int, value: Any) -> None:
-        if kind == "batch":
-            value.sample = self._keys.key(value.sample)
-            value = value.exception()
-        if kind in ("batch", "unreadable", "empty"):
-            self._count(lane, index)
-        elif kind == "end":
-            self._turns.remove(lane)
-            self._progress.lanes[lane].ended = True
-        elif kind == "stall":
-            warnings.warn(self._keys.name_in(value), RuntimeWarning, stacklevel=3)
-        else:
-            self._refresh()
-            value = value and self._keys.name_in_error(value)
-        if kind == "skipped":
-            self._note_skipped(value)
-        elif isinstance(value, WorkerDied):
-            self._failures[:] = [death for death in self._failures if death.pid != value.pid]
-            raise value
-        elif isinstance(value, SampleError):
-            raise Raised.from_error(value).exception()
-        elif isinstance(value, Exception):
-            raise value
 
     def _refresh(self) -> list[Worker]:
         if (service := self._service) is None:
             return []
-        workers, deaths = service.native.describe(self._deaths_seen)
-        for number, death in deaths:
-            if number > self._deaths_seen:
-                self._deaths_seen = number
-                self._failures[:] = [
-                    *self._failures[1 - REMEMBERED :],
-                    self._keys.name_in_error(death),
-                ]
-                warnings.warn(str(death), RuntimeWarning, stacklevel=4)
-        return [Worker(*worker) for worker in workers]
+        return [
+            Worker(*worker) for worker in self._journal.native.refresh(service.native, self._reword)
+        ]
 
     @property
     def workers(self) -> list[Worker]:
@@ -286,6 +276,6 @@ class WithWorkers(Base):
         try:
             self._refresh()
         finally:
-            service, self._service, self._feed = self._service, None, None
+            service, self._service, self._pass = self._service, None, None
             if service is not None:
                 service.native.close(wait)

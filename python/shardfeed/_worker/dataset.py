@@ -21,7 +21,7 @@ from typing import Any
 from shardfeed import _output, _pickling
 from shardfeed._errors import DatasetError
 from shardfeed._recipe import Recipe, TorchRecipe, is_factory, is_iterable
-from shardfeed._worker import columns  # noqa: F401
+from shardfeed._worker import columns, revision  # noqa: F401
 from shardfeed._worker.built import Built
 from shardfeed._worker.seeding import Seeder
 
@@ -41,12 +41,20 @@ class _Rows:
 
 
 def build(
-    source: str, args: str, collate: str, transform: str, recipe: Any, rows: int | None
+    source: str,
+    args: str,
+    collate: str,
+    transform: str,
+    recipe: Any,
+    rows: int | None,
+    in_process: bool,
 ) -> Built:
     """A template that is a fork of the trainer is given a recipe. Others have only the names."""
     global _built
+    inherited = None
     if recipe is not None:
         _part_from_trainer()
+        inherited = revision.Inherited(recipe.parts())
     seeder = Seeder()
     if source.startswith("pickle:"):
         _pickling.pickle_classes_by_value()
@@ -58,7 +66,11 @@ def build(
     else:
         recipe = recipe or Recipe(source, json.loads(args), collate or None, transform or None)
         dataset = _make(recipe) if rows is None else _Rows(rows)
-        _built = Built(dataset, _callable(recipe.collate), _callable(recipe.transform), seeder)
+        _built = Built(
+            dataset, _callable(recipe.collate), _callable(recipe.transform), seeder, in_process
+        )
+    given = [_resolve(part) if _is_name(part) else part for part in recipe.parts()]
+    _built.revision = revision.of(given, [_built.dataset], inherited)
     return _built
 
 
@@ -97,6 +109,10 @@ def _make(recipe: Recipe) -> Any:
         if not hasattr(type(dataset), method):
             raise DatasetError(f"{name} gave a {type(dataset).__name__}, which has no {method}")
     return dataset
+
+
+def _is_name(part: Any) -> bool:
+    return isinstance(part, str) and part.startswith("python:")
 
 
 def _callable(given: Any) -> Callable[..., Any] | None:

@@ -13,11 +13,9 @@ class EpochAttributes:
     """
 
     def __init__(self, dataset: Any) -> None:
-        code = getattr(getattr(type(dataset), "set_epoch", None), "__code__", None)
         self._attributes = getattr(dataset, "__dict__", {})
-        names = [name for name in (code.co_names if code else ()) if name in self._attributes]
-        values = {name: self._attributes[name] for name in names}
-        self._kept = [(name, value, _contents(value)) for name, value in values.items()]
+        values = named_by(dataset, "set_epoch")
+        self._kept = [(name, value, copy_of_order(value)) for name, value in values.items()]
 
     def restore(self) -> None:
         for name, value, contents in self._kept:
@@ -27,7 +25,16 @@ class EpochAttributes:
                 value[:] = contents
 
 
-def _contents(value: Any) -> Any:
+def named_by(dataset: Any, method: str) -> dict[str, Any]:
+    """The attributes whose names occur in one of the dataset's methods."""
+    code = getattr(getattr(type(dataset), method, None), "__code__", None)
+    attributes = getattr(dataset, "__dict__", {})
+    return {
+        name: attributes[name] for name in (code.co_names if code else ()) if name in attributes
+    }
+
+
+def copy_of_order(value: Any) -> Any:
     """A copy of what could be an order: a list, or an array or tensor of one dimension."""
     if isinstance(value, list) or (type(value) is np.ndarray and value.ndim == 1):
         return value.copy() if isinstance(value, list) or value.flags.writeable else None

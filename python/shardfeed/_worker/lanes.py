@@ -3,7 +3,6 @@
 A `DataLoader`'s saved state holds the snapshots, so their keys are a stored format.
 """
 
-import pickle
 from collections.abc import Iterator
 from typing import Any
 
@@ -45,27 +44,32 @@ class Lane:
         self._start: dict[str, Any] | None = None
         self._exhausted = False
 
-    def enter(self, snapshot: bytes | None) -> Iterator[Any] | None:
-        """Goes to the lane's start, or to a snapshot. Returns an iterable dataset's items."""
-        state = pickle.loads(snapshot) if snapshot else {}
-        if "dataset" in state:
-            self._dataset.load_state_dict(state["dataset"])
-        if state:
-            self._seeder.restore(state["generators"])
-        self._start = None if state else {"generators": self._seeder.states()}
-        self._exhausted = state.get("exhausted", False)
+    def enter(self, snapshot: dict[str, Any]) -> Iterator[Any] | None:
+        """Goes to a snapshot or, with an empty one, to the start. Returns an iterable's items."""
+        if "dataset" in snapshot:
+            self._dataset.load_state_dict(snapshot["dataset"])
+        if snapshot:
+            self._seeder.restore(snapshot["generators"])
+        self._start = None if snapshot else {"generators": self._seeder.states()}
+        self._exhausted = snapshot.get("exhausted", False)
         return _Items(self, self._dataset) if self._iterable else None
 
-    def snapshot(self) -> tuple[bool, bytes] | None:
+    @property
+    def can_go_back(self) -> bool:
+        """Whether a snapshot is of the present. Otherwise a new worker makes the batches again."""
+        return self._stateful or not self._iterable
+
+    def snapshot(self) -> dict[str, Any] | None:
         """The state now if that can be gone back to, or else, once, the state at the start."""
-        now = self._stateful or not self._iterable
-        state: dict[str, Any] | None = {"generators": self._seeder.states()} if now else self._start
+        state: dict[str, Any] | None = (
+            {"generators": self._seeder.states()} if self.can_go_back else self._start
+        )
         self._start = None
         if state is None:
             return None
         if self._stateful:
             state.update(dataset=self._dataset.state_dict(), exhausted=self._exhausted)
-        return now, pickle.dumps({**state, "splits": self._info.was_asked})
+        return {**state, "splits": self._info.was_asked}
 
 
 class _Items:

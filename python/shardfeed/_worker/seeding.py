@@ -5,8 +5,10 @@ Which generator gets which seed is part of what a saved state refers to. Golden 
 
 import importlib.abc
 import importlib.util
+import itertools
 import random
 import sys
+import zlib
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from types import ModuleType
@@ -67,6 +69,11 @@ class Seeder:
         for group, own in zip(self._groups(), states, strict=True):
             for generator, state in zip(group, own, strict=False):
                 generator.set_state(state)
+
+    def reseed(self, salt: int) -> None:
+        """Seeds each generator from its own state, so that those which were equal stay equal."""
+        for generator in itertools.chain(*self._groups()):
+            generator.seed(mix(zlib.crc32(repr(generator.get_state()).encode()), salt))
 
     def _groups(self) -> list[list[Generator]]:
         return [global_generators(), [generator for _, generator in self._owned]]

@@ -1,8 +1,8 @@
 """A worker of a `DataLoader`: it sets itself up as torch's workers do."""
 
+import pickle
 import random
 import traceback
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,8 @@ from torch.utils.data._utils import collate, worker
 
 from shardfeed._raised import Raised
 from shardfeed._recipe import TorchRecipe
-from shardfeed._worker.built import Built
+from shardfeed._worker.attributes import ChangedAttributes
+from shardfeed._worker.built import Built, Entered, Snapshot
 from shardfeed._worker.seeding import Seeder
 
 
@@ -25,10 +26,15 @@ class TorchBuilt(Built):
         native = recipe.collate_fn is default_collate and untaught
         if collate.default_collate_fn_map[torch.Tensor] is collate.collate_tensor_fn:
             collate.default_collate_fn_map[torch.Tensor] = _stack
-        super().__init__(recipe.dataset, None if native else recipe.collate_fn, None, seeder)
+        super().__init__(recipe.dataset, None if native else recipe.collate_fn, None, seeder, True)
         self._recipe = recipe
         self._index = 0
-        self._initialized = False
+        self._epoch = 0
+        # The generators as its first lane found them.
+        self._first_states: list[list[Any]] | None = None
+        self._changed: ChangedAttributes | None = None
+        # What each snapshot of this epoch holds besides.
+        self._extra: dict[str, Any] = {}
         if recipe.in_lanes:
             self.seed = None
 
@@ -40,15 +46,42 @@ class TorchBuilt(Built):
         self._info.publish(index, self._recipe.num_workers, self._recipe.base_seed + index)
 
     def set_epoch(self, epoch: int, seed: int) -> None:
+        self._epoch = epoch
         if isinstance(self.dataset, IterDataPipe) and self._recipe.shared_seed is not None:
             shared = torch.Generator().manual_seed(self._recipe.shared_seed + epoch)
             graph_settings.apply_random_seed(self.dataset, shared)
 
-    def enter_lane(self, index: int, count: int, state: bytes | None) -> Iterator[Any] | None:
-        if not self._initialized:
+    def enter_lane(self, index: int, count: int, start: tuple[bytes, bool] | None) -> Entered:
+        snapshot = pickle.loads(start[0]) if start else {}
+        attributes, warning = snapshot.get("attributes") or {}, None
+        if self._first_states is None:
             self._initialize(self._recipe, index)
-            self._initialized = True
-        return self._lane.enter(state)
+            self._first_states = self._seeder.states()
+            if self._iterable and self._recipe.persistent:
+                self._changed = ChangedAttributes(self.dataset)
+                warning = self._changed.restore(attributes)
+        self._extra = {"attributes": attributes} if attributes else {}
+        # The lane starts, as an earlier epoch has left it.
+        if "carried" in snapshot:
+            self._seeder.restore(snapshot["generators"] or self._first_states)
+            if snapshot["carried"] == "reseeded":
+                self._seeder.reseed(self._epoch)
+            snapshot = {}
+        return Entered(self._lane.enter(snapshot), bool(snapshot), warning)
+
+    def snapshot(self, batches: int) -> Snapshot | None:
+        if (snapshot := self._lane.snapshot()) is None:
+            return None
+        # For the next epoch, in case the trainer leaves this one early.
+        if self._changed is not None and "next_attributes" not in self._extra:
+            self._extra["next_attributes"] = self._changed.save()
+        return Snapshot(self._lane.can_go_back, pickle.dumps(snapshot | self._extra))
+
+    def leave_lane(self) -> bytes | None:
+        if self._changed is None:
+            return None
+        last = {"generators": self._seeder.states(), "next_attributes": self._changed.save()}
+        return pickle.dumps({**last, "final": True, "splits": self._info.was_asked})
 
     def _initialize(self, recipe: TorchRecipe, index: int) -> None:
         random.seed(recipe.base_seed + index)

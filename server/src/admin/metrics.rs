@@ -5,10 +5,10 @@ use std::{fmt::Write, time::Instant};
 use shardfeed_proto::VERSION;
 
 use crate::{
-    Condition,
+    dataset::Condition,
     engine::{Engine, State},
     grpc::{Connections, connections::Refused},
-    ids::PoolId,
+    ids::DatasetId,
 };
 
 #[derive(Default)]
@@ -49,49 +49,45 @@ fn datasets(page: &mut Page, engine: &Engine, state: &State, now: Instant) {
         "Finished batches that wait for trainers.",
         state.scheduler.stored() as f64,
     );
-    let label = |pool: PoolId| format!("dataset=\"{}\"", engine.config.datasets[pool.0].name);
-    let pools = || (0..state.datasets.len()).map(PoolId);
-    let mut each = |name, help, value: &dyn Fn(PoolId) -> Option<f64>| {
-        page.metric(name, help, pools().filter_map(|pool| Some((label(pool), value(pool)?))));
+    let label = |id: DatasetId| format!("dataset=\"{}\"", engine.config.datasets[id.0].name);
+    let ids = || (0..state.datasets.len()).map(DatasetId);
+    let mut each = |name, help, value: &dyn Fn(DatasetId) -> Option<f64>| {
+        page.metric(name, help, ids().filter_map(|id| Some((label(id), value(id)?))));
     };
-    let of = |pool: PoolId| &state.datasets[pool.0];
-    let readers = |pool| state.readers.values().filter(move |reader| reader.pool == pool);
-    let workers = |pool| state.workers.values().filter(move |worker| worker.pool == pool);
-    let time = |pool| readers(pool).fold(of(pool).trainers, |sum, reader| sum + reader.time(now));
+    let of = |id: DatasetId| &state.datasets[id.0];
+    let readers = |id| state.readers.values().filter(move |reader| reader.dataset == id);
+    let workers = |id| state.workers.values().filter(move |worker| worker.dataset == id);
+    let time = |id| readers(id).fold(of(id).trainers, |sum, reader| sum + reader.time(now));
 
-    each("dataset_ready", "Whether it can be read.", &|pool| {
-        Some(matches!(of(pool).condition, Condition::Ready { .. }).into())
+    each("dataset_ready", "Whether it can be read.", &|id| {
+        Some(matches!(of(id).condition, Condition::Ready(_)).into())
     });
-    each(
-        "workers",
-        "Workers that are alive and ready.",
-        &|pool| Some(workers(pool).count() as f64),
-    );
-    each("reads", "Open reads.", &|pool| Some(readers(pool).count() as f64));
-    each("sent_samples_total", "Samples sent.", &|pool| Some(of(pool).samples.total()));
-    each("sent_batches_total", "Batches sent.", &|pool| Some(of(pool).batches as f64));
-    each("sent_bytes_total", "Bytes of batches sent.", &|pool| Some(of(pool).bytes.total()));
-    each("trainer_seconds_total", "Time that trainers spent in a pass.", &|pool| {
-        Some(time(pool).seconds)
+    each("workers", "Workers that are alive and ready.", &|id| Some(workers(id).count() as f64));
+    each("reads", "Open reads.", &|id| Some(readers(id).count() as f64));
+    each("sent_samples_total", "Samples sent.", &|id| Some(of(id).samples.total()));
+    each("sent_batches_total", "Batches sent.", &|id| Some(of(id).batches as f64));
+    each("sent_bytes_total", "Bytes of batches sent.", &|id| Some(of(id).bytes.total()));
+    each("trainer_seconds_total", "Time that trainers spent in a pass.", &|id| {
+        Some(time(id).seconds)
     });
     each(
         "trainer_wait_seconds_total",
         "Time that trainers could take a batch and none was ready.",
-        &|pool| Some(time(pool).waited),
+        &|id| Some(time(id).waited),
     );
-    each("worker_busy_seconds_total", "Time that workers spent on shards.", &|pool| {
-        Some(workers(pool).fold(of(pool).busy_seconds, |sum, worker| sum + worker.busy.total(now)))
+    each("worker_busy_seconds_total", "Time that workers spent on shards.", &|id| {
+        Some(workers(id).fold(of(id).busy_seconds, |sum, worker| sum + worker.busy.total(now)))
     });
-    each("decoded_bytes_total", "Bytes of blocks of files that were decoded.", &|pool| {
-        Some(of(pool).files.as_ref()?.decoded() as f64)
+    each("decoded_bytes_total", "Bytes of blocks of files that were decoded.", &|id| {
+        Some(of(id).files()?.cache.decoded() as f64)
     });
-    each("epoch_bytes", "Bytes of the blocks of one epoch of files.", &|pool| {
-        Some(of(pool).files.as_ref()?.blocks.weight() as f64)
+    each("epoch_bytes", "Bytes of the blocks of one epoch of files.", &|id| {
+        Some(of(id).files()?.blocks.weight() as f64)
     });
 
-    let deaths = pools().flat_map(|pool| {
-        of(pool).deaths.counts.iter().map(move |((signal, cause), &count)| {
-            (format!("{},signal=\"{signal}\",cause=\"{cause}\"", label(pool)), count as f64)
+    let deaths = ids().flat_map(|id| {
+        of(id).deaths.counts.iter().map(move |((signal, cause), &count)| {
+            (format!("{},signal=\"{signal}\",cause=\"{cause}\"", label(id)), count as f64)
         })
     });
     page.metric("deaths_total", "Deaths of workers, templates and keepers.", deaths);

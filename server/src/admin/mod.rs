@@ -11,7 +11,8 @@ use hyper::{server::conn::http1, service::service_fn};
 use hyper_util::rt::TokioIo;
 
 use crate::{
-    Condition, Coordinator,
+    coordinator::Coordinator,
+    dataset::Condition,
     grpc::{Connections, Listener, connections::Peer, health},
 };
 
@@ -51,7 +52,7 @@ fn page(path: &str, coordinator: &Coordinator, connections: &Connections) -> (St
             let line = |(name, condition): &(&str, Condition)| match condition {
                 _ if coordinator.is_stopping() => format!("{name}: stopping\n"),
                 Condition::Starting => format!("{name}: starting\n"),
-                Condition::Ready { .. } => format!("{name}: ready\n"),
+                Condition::Ready(_) => format!("{name}: ready\n"),
                 Condition::Failed(_) => format!("{name}: failed\n"),
             };
             let ready = health::is_serving(&conditions) && !coordinator.is_stopping();

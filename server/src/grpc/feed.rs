@@ -13,7 +13,7 @@ use super::{
     connections::Peer,
     responses::{Calls, Carried, Stage},
 };
-use crate::{Coordinator, Refusal};
+use crate::{coordinator::Coordinator, read::Caller, refusal::Refusal};
 
 pub struct Feed {
     pub coordinator: Coordinator,
@@ -46,11 +46,13 @@ impl From<Refusal> for Status {
     fn from(refusal: Refusal) -> Self {
         match refusal {
             Refusal::NoSuchDataset(message) => Self::not_found(message),
-            Refusal::BadRequest(error) => Self::invalid_argument(error.to_string()),
+            Refusal::BadRequest(message) => Self::invalid_argument(message),
             Refusal::Failed(failure) => (*failure).into(),
             Refusal::QueueGone => Self::out_of_range(refusal.to_string()),
-            Refusal::TooManyQueues => Self::resource_exhausted(refusal.to_string()),
-            Refusal::Stopping(error) => Self::unavailable(error.to_string()),
+            Refusal::TooManyQueues | Refusal::TooManyLanes(_) => {
+                Self::resource_exhausted(refusal.to_string())
+            }
+            Refusal::Stopping => Self::unavailable(refusal.to_string()),
         }
     }
 }
@@ -71,9 +73,13 @@ impl FeedService for Feed {
         request: Request<ReadRequest>,
     ) -> Result<Response<Self::ReadStream>, Status> {
         self.check_size(request.get_ref())?;
-        let peer = request.extensions().get::<Arc<Peer>>().map_or("", |peer| &peer.label);
-        let stage = match self.coordinator.read(request.get_ref(), peer).await {
-            Ok(reading) => Stage::Open(reading),
+        let peer = request.extensions().get::<Arc<Peer>>();
+        let caller = Caller {
+            label: peer.map_or(String::new(), |peer| peer.label.clone()),
+            connection: peer.map(|peer| Arc::downgrade(peer) as _),
+        };
+        let stage = match self.coordinator.read(request.get_ref(), caller).await {
+            Ok(read) => Stage::Open(Box::new(read)),
             Err(Refusal::Failed(failure)) => Stage::Report(failure),
             Err(refusal) => return Err(refusal.into()),
         };

@@ -2,7 +2,7 @@
 
 use tonic_health::{ServingStatus, server::HealthReporter};
 
-use crate::{Condition, Coordinator};
+use crate::{coordinator::Coordinator, dataset::Condition};
 
 /// Whether a request is for this service, which anybody may call.
 pub fn is_call(uri: &http::Uri) -> bool {
@@ -11,8 +11,8 @@ pub fn is_call(uri: &http::Uri) -> bool {
 
 /// The server as a whole is serving once every dataset has been tried and one of them is ready.
 pub fn is_serving(conditions: &[(&str, Condition)]) -> bool {
-    conditions.iter().all(|(_, condition)| *condition != Condition::Starting)
-        && conditions.iter().any(|(_, condition)| matches!(condition, Condition::Ready { .. }))
+    conditions.iter().all(|(_, condition)| !matches!(condition, Condition::Starting))
+        && conditions.iter().any(|(_, condition)| matches!(condition, Condition::Ready(_)))
 }
 
 pub async fn publish(coordinator: &Coordinator, reporter: &HealthReporter) {
@@ -22,7 +22,7 @@ pub async fn publish(coordinator: &Coordinator, reporter: &HealthReporter) {
         false => ServingStatus::NotServing,
     };
     for (name, condition) in &conditions {
-        let ready = matches!(condition, Condition::Ready { .. });
+        let ready = matches!(condition, Condition::Ready(_));
         reporter.set_service_status(name, status(ready)).await;
     }
     reporter.set_service_status("", status(is_serving(&conditions))).await;

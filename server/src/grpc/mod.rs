@@ -94,6 +94,7 @@ pub async fn serve(
     connections: Arc<Connections>,
 ) {
     let (reporter, health) = tonic_health::server::health_reporter();
+    assert!(!coordinator.engine().config.pickles, "pickles never cross gRPC");
     health::publish(&coordinator, &reporter).await;
     let reflection = || {
         tonic_reflection::server::Builder::configure()

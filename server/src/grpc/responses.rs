@@ -16,7 +16,7 @@ use shardfeed_proto::{
 };
 use tonic::Status;
 
-use crate::{Read, Refusal};
+use crate::{read::Read, refusal::Refusal};
 
 /// A stalled call holds on to about two chunks. So the open calls share this many bytes, within these
 /// bounds for a chunk.
@@ -33,7 +33,7 @@ pub struct Calls(Arc<()>);
 
 /// A failure goes out twice: whole as a message, and then shortened as the status.
 pub enum Stage {
-    Open(Box<dyn Read>),
+    Open(Box<Read>),
     Report(Box<Failure>),
     Status(Status),
     Done,
@@ -72,9 +72,10 @@ impl Responses {
         let share = ALL_CHUNKS / Arc::strong_count(&self.calls.0) as u64;
         let message = match &mut self.stage {
             Stage::Open(read) => match read.poll(cx, share.clamp(LEAST_CHUNK, MOST_CHUNK)) {
-                Poll::Ready(Ok(message)) => message,
-                Poll::Ready(Err(stopping)) => {
-                    self.stage = Stage::Status(Refusal::from(stopping).into());
+                Poll::Ready(Ok(response)) => response.into(),
+                Poll::Ready(Err(Refusal::Failed(failure))) => Kind::Failure(failure),
+                Poll::Ready(Err(refusal)) => {
+                    self.stage = Stage::Status(refusal.into());
                     return None;
                 }
                 Poll::Pending => return None,

@@ -1,61 +1,43 @@
 //! Turns a worker's description of the dataset into the dataset's condition.
 
-use std::num::NonZero;
+use std::{num::NonZero, sync::Arc};
 
 use shardfeed_proto::channel::Description;
 
-use super::seat::{INFANCY, Seat};
-use crate::Condition;
+use super::{
+    seat::{INFANCY, Seat, Serves},
+    worker::Fate,
+};
+use crate::dataset::{Build, Condition, Kind};
 
 /// For an iterable dataset that splits itself. It is part of the order, so it is not the CPU count.
 const DEFAULT_LANES: u32 = 8;
 
 impl Seat {
-    /// Makes known what a worker that is ready says of the dataset, or tells what is wrong with it.
+    /// Makes known what a worker that is ready says of the dataset. The error is that worker's end.
     ///
     /// A new pool counts as ready once it is `complete`, so that the first list of workers is whole,
     /// or after a while with the workers that it has.
-    pub fn announce(&self, dataset: Description, complete: bool) -> Result<(), String> {
-        let Description { length, iterable, splits } = dataset;
-        let options = &self.pool.config().options;
-        let lanes = match options.lanes.map(NonZero::get) {
-            _ if self.until.is_some() => return Ok(()),
-            _ if !iterable => None,
-            _ if self.has_lane() => Some(options.workers.get() as u32),
-            _ if self.index > 0 => return Ok(()),
-            Some(lanes @ 2..) if !splits => {
-                return Err(format!(
-                    "lanes is {lanes}, but the dataset does not ask get_worker_info which worker it \
-                     is in, so each lane would give the same items"
-                ));
-            }
-            Some(lanes) => Some(lanes),
-            None => Some(if splits { DEFAULT_LANES } else { 1 }),
+    pub fn announce(&self, dataset: Description, complete: bool) -> Result<(), Fate> {
+        self.compare_with_first(&dataset)?;
+        let Some(kind) = self.kind(&dataset).map_err(Fate::NotStarted)? else { return Ok(()) };
+        let config = self.pool.config();
+        let digest = self.files().map(|files| files.catalog.digest.as_str());
+        let (count, what) = match kind.lanes() {
+            Some(lanes) => (lanes.into(), "lanes"),
+            None => (dataset.length.unwrap_or(0), "samples"),
         };
-        if let (false, Some(length)) = (iterable, length) {
-            let agreed = *self.seating.length.get_or_init(|| length);
-            if agreed != length {
-                return Err(format!(
-                    "it has {agreed} samples in one worker and {length} in another"
-                ));
-            }
-        }
-        let files = self.files().cloned();
-        let digest = files.as_ref().map(|files| files.catalog.digest.as_str());
-        let ready = Condition::Ready {
-            length,
-            lanes,
-            fingerprint: options.fingerprint(length, lanes, digest),
-        };
+        let ready = Condition::Ready(Arc::new(Build {
+            name: config.name.clone(),
+            fingerprint: config.options.fingerprint(dataset.length, kind.lanes(), digest),
+            kind,
+            revision: dataset.revision,
+            // Workers that each build their own may differ in these for no reason.
+            details: if self.seating.forked { dataset.details } else { String::new() },
+        }));
         let (pool, end) = (self.pool.clone(), self.seating.end.subscribe());
         let publish = move || {
-            if end.borrow().is_some() {
-                return;
-            }
-            pool.engine.with(|state, _| state.datasets[pool.id.0].files = files);
-            if pool.engine.set_condition(pool.id, ready) {
-                let (count, what) =
-                    lanes.map_or((length.unwrap_or(0), "samples"), |n| (n.into(), "lanes"));
+            if end.borrow().is_none() && pool.engine.set_condition(pool.id, ready) {
                 tracing::info!("{:?} is ready, with {count} {what}", pool.config().name);
             }
         };
@@ -70,5 +52,51 @@ impl Seat {
             });
         }
         Ok(())
+    }
+
+    /// Workers that each build the dataset must all get the same.
+    fn compare_with_first(&self, dataset: &Description) -> Result<(), Fate> {
+        let first = self.seating.first.get_or_init(|| dataset.clone());
+        if let (false, Some(agreed), Some(length)) =
+            (dataset.iterable, first.length, dataset.length)
+            && agreed != length
+        {
+            let reason = format!("it has {agreed} samples in one worker and {length} in another");
+            return Err(Fate::NotStarted(reason));
+        }
+        // A lane's worker may be ready before the one that announces a new build.
+        let known = match self.serves {
+            Serves::Lane(_) => self.pool.build(),
+            Serves::Any | Serves::PinnedLane => None,
+        };
+        let revisions = [Some(&first.revision), known.as_ref().map(|build| &build.revision)];
+        match revisions.into_iter().flatten().all(|revision| *revision == dataset.revision) {
+            true => Ok(()),
+            false => Err(Fate::Revised),
+        }
+    }
+
+    /// `None` if it is not for this seat to say.
+    fn kind(&self, dataset: &Description) -> Result<Option<Kind>, String> {
+        let options = &self.pool.config().options;
+        let lanes = match (&self.serves, options.lanes.map(NonZero::get)) {
+            (Serves::Lane(_), _) => return Ok(None),
+            _ if !dataset.iterable => {
+                let indexed = Kind::Indexed { length: dataset.length.unwrap_or(0) };
+                return Ok(Some(self.files().cloned().map_or(indexed, Kind::Files)));
+            }
+            (Serves::PinnedLane, _) => options.workers.get() as u32,
+            _ if self.index > 0 => return Ok(None),
+            (_, Some(lanes @ 2..)) if !dataset.splits => {
+                return Err(format!(
+                    "lanes is {lanes}, but the dataset does not ask get_worker_info which worker it \
+                     is in, so each lane would give the same items"
+                ));
+            }
+            (_, Some(lanes)) => lanes,
+            (_, None) if dataset.splits => DEFAULT_LANES,
+            (_, None) => 1,
+        };
+        Ok(Some(Kind::Iterable { lanes, claimed_length: dataset.length }))
     }
 }

@@ -1,24 +1,15 @@
 //! Gives each reading of a lane a seat of its own, for as long as it is read.
 
 use shardfeed_proto::v1::read_response;
-use tokio::{
-    sync::{mpsc, watch},
-    task::JoinSet,
+use tokio::{sync::mpsc, task::JoinSet};
+
+use super::{
+    Pool,
+    seat::{Seat, Serves},
 };
+use crate::dataset::LaneRequest;
 
-use super::{Pool, seat::Seat};
-use crate::ids::{PoolId, StreamId};
-
-/// A lane's wish for a worker. Each reading of a lane gets a fresh copy of the dataset that way.
-#[derive(Debug)]
-pub struct LaneSeat {
-    pub stream: StreamId,
-    pub crew: PoolId,
-    pub index: u32,
-    pub until: watch::Receiver<()>,
-}
-
-pub(super) async fn fill_all(pool: Pool, mut wanted: mpsc::UnboundedReceiver<LaneSeat>) {
+pub(super) async fn fill_all(pool: Pool, mut wanted: mpsc::UnboundedReceiver<LaneRequest>) {
     let mut lanes = JoinSet::new();
     loop {
         tokio::select! {
@@ -30,7 +21,7 @@ pub(super) async fn fill_all(pool: Pool, mut wanted: mpsc::UnboundedReceiver<Lan
 }
 
 /// Keeps a worker in the lane, in whichever tree there is.
-async fn fill(pool: Pool, LaneSeat { stream, crew, index, mut until }: LaneSeat) {
+async fn fill(pool: Pool, LaneRequest { stream, pool: joins, index, mut until }: LaneRequest) {
     let mut trees = pool.seating.subscribe();
     loop {
         let seating = tokio::select! {
@@ -39,7 +30,8 @@ async fn fill(pool: Pool, LaneSeat { stream, crew, index, mut until }: LaneSeat)
             tree = trees.wait_for(Option::is_some) => tree.ok().and_then(|tree| tree.clone()),
         };
         let Some(seating) = seating else { break };
-        let seat = Seat { pool: pool.clone(), seating, index, crew, until: Some(until.clone()) };
+        let seat =
+            Seat { pool: pool.clone(), seating, index, joins, serves: Serves::Lane(until.clone()) };
         if let Some(reason) = seat.fill().await {
             let failure = pool.engine.dataset_failure(pool.id, &reason);
             let notice = read_response::Kind::Failure(Box::new(failure));
@@ -49,5 +41,5 @@ async fn fill(pool: Pool, LaneSeat { stream, crew, index, mut until }: LaneSeat)
             let _ = until.changed().await;
         }
     }
-    pool.engine.with(|state, _| state.scheduler.remove_pool(crew));
+    pool.engine.with(|state, _| state.scheduler.remove_pool(joins));
 }

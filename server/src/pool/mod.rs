@@ -26,9 +26,19 @@ use tokio::{
     task::JoinSet,
 };
 
-pub use self::lanes::LaneSeat;
-use self::{memory::Memory, output::Forwarder, report::Death, seat::Seating, tree::End};
-use crate::{Condition, DatasetConfig, Start, engine::Engine, ids::PoolId};
+use self::{
+    memory::Memory,
+    output::Forwarder,
+    report::{Death, Role},
+    seat::Seating,
+    tree::End,
+};
+use crate::{
+    config::{DatasetConfig, Start},
+    dataset::{Build, Condition},
+    engine::Engine,
+    ids::DatasetId,
+};
 
 /// How many failed starts in a row a dataset that has worked before may have, while its readers
 /// wait, before they get an error.
@@ -39,7 +49,7 @@ const KILLED_STARTS: u32 = 8;
 
 #[derive(Clone)]
 struct Pool {
-    id: PoolId,
+    id: DatasetId,
     engine: Arc<Engine>,
     memory: Arc<Memory>,
     output: Forwarder,
@@ -51,10 +61,10 @@ pub fn start_all(engine: &Arc<Engine>, tasks: &mut JoinSet<()>) -> io::Result<()
     let memory = Arc::new(Memory::new());
     let (output, written) = Forwarder::start(engine.config.output.clone())?;
     let mut pools = JoinSet::new();
-    for id in (0..engine.config.datasets.len()).map(PoolId) {
+    for id in (0..engine.config.datasets.len()).map(DatasetId) {
         let (engine, memory, output) = (engine.clone(), memory.clone(), output.clone());
         let (lanes, wanted) = mpsc::unbounded_channel();
-        engine.with(|state, _| state.datasets[id.0].lanes = Some(lanes));
+        engine.with(|state, _| state.datasets[id.0].lane_requests = Some(lanes));
         let pool = Pool { id, engine, memory, output, seating: watch::Sender::new(None) };
         pools.spawn(lanes::fill_all(pool.clone(), wanted));
         pools.spawn(pool.supervise());
@@ -84,8 +94,11 @@ impl Pool {
     }
 
     fn is_ready(&self) -> bool {
-        self.engine
-            .with(|state, _| matches!(state.datasets[self.id.0].condition, Condition::Ready { .. }))
+        self.build().is_some()
+    }
+
+    fn build(&self) -> Option<Arc<Build>> {
+        self.engine.with(|state, _| state.datasets[self.id.0].build().cloned())
     }
 
     /// What stands in brackets before a process's lines. It names the dataset if there are several.
@@ -140,6 +153,7 @@ impl Pool {
     fn record(&self, death: &Death) -> WorkerDied {
         let report = self.engine.with(|state, _| {
             let report = death.report(self, state.datasets[self.id.0].deaths.next_id(), None);
+            state.datasets[self.id.0].rebuilding |= !matches!(death.role, Role::Worker(_));
             state.record_death(self.id, report.clone());
             report
         });

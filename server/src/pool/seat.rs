@@ -9,6 +9,7 @@ use std::{
 };
 
 use bytesize::ByteSize;
+use shardfeed_proto::channel::Description;
 use shardfeed_sys::lines::printable;
 use tokio::sync::{mpsc, watch};
 
@@ -18,7 +19,10 @@ use super::{
     tree::Request,
     worker::{Fate, Worker},
 };
-use crate::{files::Files, ids::PoolId};
+use crate::{
+    dataset::{Build, Files, Pools},
+    ids::PoolId,
+};
 
 /// A worker that dies by itself this soon after its start, with no work done, has failed to start.
 pub const INFANCY: Duration = Duration::from_secs(2);
@@ -33,16 +37,22 @@ pub struct Seating {
     pub end: watch::Sender<Option<Option<Arc<Death>>>>,
     /// Some worker has finished a shard.
     pub worked: Arc<AtomicBool>,
-    /// The dataset's length, as the first worker to be ready gave it.
-    pub length: Arc<OnceLock<u64>>,
+    /// The dataset as the first worker to be ready described it.
+    pub first: Arc<OnceLock<Description>>,
     /// For a source made of files. It is set before any worker is forked.
     pub files: Arc<OnceLock<Arc<Files>>>,
 }
 
 impl Seating {
     pub fn new(template: mpsc::UnboundedSender<Request>, forked: bool) -> Self {
-        let (worked, length, files) = Default::default();
-        Self { template, forked, end: watch::Sender::new(None), worked, length, files }
+        Self {
+            template,
+            forked,
+            end: watch::Sender::new(None),
+            worked: Arc::default(),
+            first: Arc::default(),
+            files: Arc::default(),
+        }
     }
 }
 
@@ -51,22 +61,36 @@ pub struct Seat {
     pub seating: Seating,
     pub index: u32,
     /// The scheduler's pool that its worker joins.
-    pub crew: PoolId,
-    /// For a lane's seat: closes when the lane is no longer read.
-    pub until: Option<watch::Receiver<()>>,
+    pub joins: PoolId,
+    pub serves: Serves,
+}
+
+pub enum Serves {
+    /// Any shard of the dataset.
+    Any,
+    /// The lane of its index, in every read.
+    PinnedLane,
+    /// One reading of a lane. The channel closes when that is over.
+    Lane(watch::Receiver<()>),
 }
 
 impl Seat {
+    /// One of the dataset's standing seats.
     pub fn new(pool: Pool, seating: Seating, index: u32) -> Self {
-        let own = pool
-            .engine
-            .with(|state, _| state.datasets[pool.id.0].crews.get(index as usize).copied());
-        Self { crew: own.unwrap_or(pool.id), pool, seating, index, until: None }
+        let (joins, serves) = pool.engine.with(|state, _| match &state.datasets[pool.id.0].pools {
+            Pools::Shared(shared) => (*shared, Serves::Any),
+            Pools::Pinned(each) => (each[index as usize], Serves::PinnedLane),
+        });
+        Self { pool, seating, index, joins, serves }
     }
 
     /// Whether its worker takes the batches of one lane.
     pub fn has_lane(&self) -> bool {
-        self.crew != self.pool.id
+        !matches!(self.serves, Serves::Any)
+    }
+
+    fn until(&self) -> Option<&watch::Receiver<()>> {
+        if let Serves::Lane(until) = &self.serves { Some(until) } else { None }
     }
 
     /// Whether its worker is to find out if an iterable dataset splits itself.
@@ -76,12 +100,12 @@ impl Seat {
     }
 
     pub fn is_unwanted(&self) -> bool {
-        self.until.as_ref().is_some_and(|until| until.has_changed().is_err())
+        self.until().is_some_and(|until| until.has_changed().is_err())
     }
 
     /// Waits until the seat is no more. Gives the death that ended its tree, if one did.
     pub async fn ended(&self) -> Option<Arc<Death>> {
-        let unwanted = async { self.until.clone()?.changed().await.err() };
+        let unwanted = async { self.until()?.clone().changed().await.err() };
         let mut end = self.seating.end.subscribe();
         tokio::select! {
             Some(_) = unwanted => None,
@@ -101,6 +125,7 @@ impl Seat {
             };
             let failure = match fate {
                 Fate::Orphaned | Fate::Spent => return None,
+                Fate::Revised => return Some(Build::CHANGED.into()),
                 Fate::Dismissed => None,
                 Fate::NotStarted(reason) => {
                     tracing::warn!("worker {} did not start: {}", self.index, printable(&reason));
@@ -149,7 +174,7 @@ impl Seat {
         let pool = &self.pool;
         let settled = |since: Instant| since.elapsed() > INFANCY;
         pool.engine.with(|state, _| {
-            state.workers.values().any(|worker| worker.pool == pool.id && settled(worker.since))
+            state.workers.values().any(|worker| worker.dataset == pool.id && settled(worker.since))
         })
     }
 

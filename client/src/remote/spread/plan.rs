@@ -28,6 +28,8 @@ impl Spread {
     pub fn plan(&mut self, candidates: &[Candidate], now: Instant) -> Vec<Action> {
         let elapsed = now - std::mem::replace(&mut self.planned, now);
         if let (Some(head), [first, others @ ..]) = (self.head(), candidates) {
+            // Another replica can do better than one that is no longer a candidate.
+            self.cancel_all(|span| candidates.iter().all(|one| one.id != span.replica));
             if self.divisible && !others.is_empty() {
                 self.cancel_all(|span| !span.part);
                 self.note_wait(head, if self.held_up { Duration::ZERO } else { elapsed });

@@ -6,7 +6,7 @@ use shardfeed_proto::channel::{Grant, grant, worker_event::Kind};
 
 use super::Worker;
 use crate::{
-    files::Step,
+    blocks::Step,
     pool::{assignment::Assignment, report::Doing},
 };
 
@@ -17,23 +17,19 @@ fn out_of_turn() -> io::Error {
 impl Worker<'_> {
     pub(super) fn hear_of_blocks(&mut self, request: Kind) -> io::Result<()> {
         let (files, lease) = self.seat.files().zip(self.lease.as_mut()).ok_or_else(out_of_turn)?;
-        let mut cache = files.cache.lock().unwrap();
+        let cache = &files.cache;
         match request {
             Kind::Need(need) => {
-                cache.need(lease, &need.blocks, Instant::now()).ok_or_else(out_of_turn)?
+                cache.lock().need(lease, &need.blocks, Instant::now()).ok_or_else(out_of_turn)?
             }
             Kind::Decoded(size) => {
-                let room = cache.room(lease, size).ok_or_else(out_of_turn)?;
+                let room = cache.lock().room(lease, size).ok_or_else(out_of_turn)?;
                 self.link.send(&Grant { kind: Some(grant::Kind::Room(room)) }, Vec::new());
                 return Ok(());
             }
-            Kind::Stored(stored) => {
-                cache.settle(lease, stored, true);
-                files.changed.send_replace(());
-            }
+            Kind::Stored(stored) => cache.settle(lease, stored),
             _ => return Err(out_of_turn()),
         }
-        drop(cache);
         self.grant();
         Ok(())
     }
@@ -41,11 +37,11 @@ impl Worker<'_> {
     /// Answers, or starts to wait. The time that others take is not held against this worker.
     pub(super) fn grant(&mut self) {
         let Some((files, lease)) = self.seat.files().zip(self.lease.as_mut()) else { return };
-        let demand = self.pool.engine.with(|state, _| state.demand(self.pool.id));
+        let reads = || self.pool.engine.with(|state, _| state.read_positions(self.pool.id));
         self.watchdog.reset();
         // Before the look at the cache, so that no change is missed.
-        let changes = files.changed.subscribe();
-        let step = files.cache.lock().unwrap().step(lease, &demand, Instant::now());
+        let changes = files.cache.changed.subscribe();
+        let step = files.cache.lock().step(lease, &reads, Instant::now());
         self.waiting = matches!(step, Step::Wait).then_some(changes);
         let kind = match step {
             Step::Decode(block) => grant::Kind::Decode(block),
@@ -57,30 +53,29 @@ impl Worker<'_> {
 
     /// Returns the blocks to read ahead, if the worker reads rows straight from the files.
     pub(super) fn start_lease(&mut self, assignment: &Assignment) -> Vec<u32> {
-        self.lease =
-            assignment.plan.positions().and_then(|all| all.lease(&assignment.shard.batches));
+        self.lease = assignment.plan.lease(&assignment.shard.batches);
         let direct = self.seat.files().filter(|files| files.catalog.direct);
         let Some((files, lease)) = direct.zip(self.lease.as_ref()) else { return Vec::new() };
-        files.cache.lock().unwrap().upcoming(lease)
+        files.cache.lock().upcoming(lease)
     }
 
     /// `doing` is what the worker has left unfinished. `stopped` says that it is sure to write no more.
     pub(super) fn end_lease(&mut self, doing: Doing, stopped: bool) {
         let Some((files, lease)) = self.seat.files().zip(self.lease.take()) else { return };
-        let mut cache = files.cache.lock().unwrap();
+        let mut cache = files.cache.lock();
         if let Doing::ReadingAhead(block) = doing {
             cache.troubled.insert(block);
         }
         cache.release(lease, stopped);
-        files.changed.send_replace(());
+        files.cache.changed.send_replace(());
     }
 
     /// The file that it reads while doing this.
     pub(super) fn file(&self, doing: Doing) -> Option<String> {
-        let blocks = self.seat.files()?;
+        let files = self.seat.files()?;
         match doing {
-            Doing::ReadingAhead(block) => blocks.file_of_block(block).cloned(),
-            doing => blocks.file_of_sample(doing.suspect().sample()?).cloned(),
+            Doing::ReadingAhead(block) => files.file_of_block(block).cloned(),
+            doing => files.file_of_sample(doing.suspect().sample()?).cloned(),
         }
     }
 }

@@ -79,7 +79,7 @@ impl Worker<'_> {
 
     fn note_in_lane(&self, death: &WorkerDied) {
         self.pool.engine.with(|state, _| {
-            let mine = state.readers.values().filter(|reader| reader.crew == self.seat.crew);
+            let mine = state.readers.values().filter(|reader| reader.pool == self.seat.joins);
             mine.filter_map(|reader| reader.plan.lane()).for_each(|lane| lane.note_death(death));
         });
     }

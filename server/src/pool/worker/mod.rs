@@ -10,7 +10,7 @@ use shardfeed_proto::{
     channel::{Description, Done, Fork, WorkerEvent, worker_event::Kind},
     v1::WorkerDied,
 };
-use shardfeed_sys::{channel::Channel, slot::Slot};
+use shardfeed_sys::{channel::Channel, lines::printable, slot::Slot};
 use tokio::{
     sync::{mpsc, oneshot, watch},
     time::{self, Instant, MissedTickBehavior, timeout},
@@ -29,10 +29,10 @@ use super::{
     watchdog::Watchdog,
 };
 use crate::{
+    blocks::Lease,
     buffers::Buffers,
     engine::{self, Order},
-    files::Lease,
-    ids::WorkerId,
+    ids::{StreamId, WorkerId},
     meter::Share,
 };
 
@@ -50,6 +50,8 @@ pub enum Fate {
     /// It has described an iterable dataset, whose lanes get workers of their own.
     Spent,
     NotStarted(String),
+    /// It has built the dataset from other code or data than the rest of its pool.
+    Revised,
     Outgrown {
         bytes: u64,
         limit: u64,
@@ -154,11 +156,12 @@ impl<'a> Worker<'a> {
         let Order::Run(shard, plan) = order else {
             return Err(Exit::Kill(Cause::OutOfMemory { limit: self.pool.memory.limit() }));
         };
-        let mut assignment = Assignment::new(shard, plan);
-        assignment.message.spare_buffer = self.buffers.offer(assignment.shard.bytes);
-        assignment.message.dropped_buffers = self.buffers.take_dropped();
-        assignment.message.upcoming = self.start_lease(&assignment);
-        self.link.send(&assignment.message, Vec::new());
+        let assignment = Assignment { shard, plan };
+        let mut message = assignment.message();
+        message.spare_buffer = self.buffers.offer(assignment.shard.bytes);
+        message.dropped_buffers = self.buffers.take_dropped();
+        message.upcoming = self.start_lease(&assignment);
+        self.link.send(&message, Vec::new());
         self.assignment = Some(assignment);
         self.watchdog.reset();
         Ok(())
@@ -189,7 +192,7 @@ impl<'a> Worker<'a> {
             Err(error) if Channel::is_hang_up(&error) => return Err(Exit::Gone),
             Err(error) => return Err(garbled(error)),
         }
-        self.pool.engine.with(|state, now| state.scheduler.offer(self.id, self.seat.crew, now));
+        self.pool.engine.with(|state, now| state.scheduler.offer(self.id, self.seat.joins, now));
         Ok(())
     }
 
@@ -199,20 +202,19 @@ impl<'a> Worker<'a> {
         orders: mpsc::UnboundedSender<Order>,
     ) -> Result<(), Exit> {
         let (pool, seat) = (self.pool, self.seat);
-        let refuse = |reason| Exit::Retire(Fate::NotStarted(reason));
         if dataset.iterable && !seat.has_lane() {
-            seat.announce(dataset, true).map_err(refuse)?;
+            seat.announce(dataset, true).map_err(Exit::Retire)?;
             return Err(Exit::Retire(Fate::Spent));
         }
         let (index, pid) = (seat.index, self.child.pid);
         let workers = pool.engine.with(|state, now| {
             let busy = Share::new(now);
-            let worker = engine::Worker { pool: pool.id, index, pid, orders, busy, since: now };
+            let worker = engine::Worker { dataset: pool.id, index, pid, orders, busy, since: now };
             state.workers.insert(self.id, worker);
-            state.workers.values().filter(|worker| worker.pool == pool.id).count()
+            state.workers.values().filter(|worker| worker.dataset == pool.id).count()
         });
         self.ready = true;
-        seat.announce(dataset, workers == pool.config().options.workers.get()).map_err(refuse)
+        seat.announce(dataset, workers == pool.config().options.workers.get()).map_err(Exit::Retire)
     }
 
     fn finish(&mut self, mut done: Done) -> io::Result<()> {
@@ -221,7 +223,11 @@ impl<'a> Worker<'a> {
         let assignment =
             self.assignment.as_ref().ok_or_else(|| io::Error::other("no shard was given"))?;
         let (stream, ended) = (assignment.shard.stream, done.ended);
-        let (end, outcome) = assignment.outcome(parcels, done, &self.pool.config().name)?;
+        for warning in std::mem::take(&mut done.warnings) {
+            self.pass_on(stream, &warning);
+        }
+        let (name, files) = (&self.pool.config().name, self.seat.files().map(Arc::as_ref));
+        let (end, outcome) = assignment.outcome(parcels, done, name, files)?;
         self.assignment = None;
         self.end_lease(Doing::Nothing, true);
         self.shards += 1;
@@ -235,6 +241,17 @@ impl<'a> Worker<'a> {
         });
         self.pool.engine.trim_spares();
         Ok(())
+    }
+
+    /// A worker's warning about the dataset.
+    fn pass_on(&self, stream: StreamId, warning: &str) {
+        let text = format!("dataset {:?}: {warning}", self.pool.config().name);
+        let is_new = self.pool.engine.with(|state, _| {
+            state.readers.get_mut(&stream).is_some_and(|reader| reader.warn(&text))
+        });
+        if is_new {
+            tracing::warn!("{}", printable(&text));
+        }
     }
 
     async fn measure(&mut self) -> Result<(), Exit> {

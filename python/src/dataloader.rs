@@ -1,0 +1,261 @@
+//! The client's pass and journal, for `shardfeed.DataLoader` to wrap.
+
+use std::{
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use pyo3::{exceptions::PyException, prelude::*, types::PyBytes};
+use shardfeed_client::{
+    Offer, Pass, Receipt, Warning,
+    local::{self, Endpoint, Polled, SLICE},
+};
+use shardfeed_proto::{
+    Pacing,
+    channel::Keys,
+    v1::{self, Deal, LanePosition, ReadRequest, SampleError, Tail, failure},
+};
+
+use crate::{
+    decode::{Decoder, Held},
+    errors::{Watcher, deaths, failures},
+    service::{Service, Workers, workers},
+};
+
+/// What all iterators of one `DataLoader` have heard of.
+#[pyclass(frozen, module = "shardfeed._native")]
+pub struct Journal(local::Journal);
+
+#[pymethods]
+impl Journal {
+    #[new]
+    fn new() -> Self {
+        Self(local::Journal::from_the_start())
+    }
+
+    fn failures(&self, py: Python<'_>) -> Vec<PyErr> {
+        deaths(py, self.0.survived())
+    }
+
+    fn skipped(&self, py: Python<'_>) -> Vec<PyErr> {
+        failures(py, self.0.skipped())
+    }
+
+    /// A sample that the trainer itself has left out. Returns the warning, if it is news.
+    fn skip(
+        &self,
+        dataset: String,
+        sample: u64,
+        error: (String, String, String),
+    ) -> Option<String> {
+        let (r#type, message, traceback) = error;
+        let error = SampleError {
+            dataset,
+            sample: Some(sample),
+            r#type,
+            message,
+            traceback,
+            ..Default::default()
+        };
+        let warning = Warning::Skipped(Box::new(failure::Kind::SampleError(error).into()));
+        self.0.note(&warning).then(|| warning.to_string())
+    }
+
+    /// The service's workers. It also warns of its deaths that are news.
+    fn refresh(&self, py: Python<'_>, service: &Service, reword: Py<PyAny>) -> PyResult<Workers> {
+        let endpoint = Endpoint::local(service.0.clone(), self.0.clone());
+        Watcher::new(Some(&reword))
+            .blocking(py, |watch| endpoint.refresh("", "", false, watch))
+            .map(workers)
+    }
+}
+
+/// A lane's batches so far, whether it has ended, and its checkpoint: how many batches lie before
+/// that, and its state.
+type Lane<'py> = (u64, bool, Option<(u64, Bound<'py, PyBytes>)>);
+
+/// Where the lanes are. It is cheap to make, and is unpacked only for a saved state.
+#[pyclass(frozen, module = "shardfeed._native")]
+pub struct Bookmark(Arc<v1::Bookmark>);
+
+#[pymethods]
+impl Bookmark {
+    #[new]
+    fn new(turn: u32, lanes: Vec<Lane<'_>>) -> Self {
+        let position = |((batches, ended, checkpoint), lane): (Lane<'_>, u32)| {
+            let (state_batches, state) = checkpoint
+                .map_or((0, Vec::new()), |(batches, state)| (batches, state.as_bytes().to_vec()));
+            LanePosition { lane, batches, ended, digest: None, state: state.into(), state_batches }
+        };
+        Self(Arc::new(v1::Bookmark {
+            turn,
+            lanes: lanes.into_iter().zip(0..).map(position).collect(),
+        }))
+    }
+
+    fn turn(&self) -> u32 {
+        self.0.turn
+    }
+
+    fn lanes<'py>(&self, py: Python<'py>) -> Vec<Lane<'py>> {
+        let lane = |lane: &LanePosition| {
+            let state = (!lane.state.is_empty()).then(|| PyBytes::new(py, &lane.state));
+            (lane.batches, lane.ended, state.map(|state| (lane.state_batches, state)))
+        };
+        self.0.lanes.iter().map(lane).collect()
+    }
+}
+
+#[derive(FromPyObject)]
+#[pyo3(from_item_all)]
+struct Arguments {
+    seed: u64,
+    epoch: u64,
+    uncollated: bool,
+    unordered: bool,
+    max_skipped: u64,
+    /// `None` if any worker may take any batch.
+    lanes: Option<Py<Bookmark>>,
+    /// `None` if the trainer supplies keys.
+    items: Option<Items>,
+}
+
+/// How an iterable dataset is read.
+#[derive(FromPyObject)]
+#[pyo3(from_item_all)]
+struct Items {
+    batch_size: u64,
+    drop_last: bool,
+    prefetch_factor: Option<u64>,
+}
+
+impl Arguments {
+    fn request(self) -> (ReadRequest, Pacing) {
+        let Self { seed, epoch, uncollated, unordered, max_skipped, lanes, items } = self;
+        let bookmark = lanes.map(|lanes| (*lanes.get().0).clone());
+        let first = bookmark.iter().flat_map(|mark| &mark.lanes).map(|lane| lane.batches).sum();
+        let request = ReadRequest {
+            seed,
+            epoch,
+            uncollated,
+            unordered,
+            max_skipped,
+            bookmark,
+            ..Default::default()
+        };
+        let Some(Items { batch_size, drop_last, prefetch_factor }) = items else {
+            return (request, Pacing::Supplied);
+        };
+        let tail = if drop_last { Tail::Drop } else { Tail::Uneven };
+        let deal = Some(Deal { first, rank: 0, world_size: 1, tail: tail.into() });
+        (
+            ReadRequest { batch_size, deal, ..request },
+            prefetch_factor.map_or(Pacing::Free, Pacing::Ahead),
+        )
+    }
+}
+
+#[pyclass(frozen, eq, module = "shardfeed._native")]
+#[derive(PartialEq)]
+pub enum Readiness {
+    Ready,
+    Waiting,
+    /// All that was supplied has been taken, or the lanes have ended.
+    Drained,
+}
+
+/// One epoch.
+#[pyclass(module = "shardfeed._native")]
+pub struct DataLoaderPass {
+    /// Python's borrow check gives exclusive access, so this is never locked.
+    pass: Mutex<Pass>,
+    reword: Py<PyAny>,
+    decoder: Decoder,
+    /// It stays here if its decoding is interrupted.
+    offered: Option<(Held, Receipt)>,
+}
+
+fn unlocked(pass: &mut Mutex<Pass>) -> &mut Pass {
+    pass.get_mut().expect("it is never locked")
+}
+
+#[pymethods]
+impl DataLoaderPass {
+    /// Starts the service if need be, and waits for its workers. Warnings go through `reword`.
+    #[new]
+    fn new(
+        py: Python<'_>,
+        service: &Service,
+        journal: &Journal,
+        reword: Py<PyAny>,
+        arguments: Arguments,
+    ) -> PyResult<Self> {
+        let endpoint = Endpoint::local(service.0.clone(), journal.0.clone());
+        let (request, pacing) = arguments.request();
+        let pass = Watcher::new(Some(&reword))
+            .blocking(py, |watch| Pass::of_dataloader(endpoint, request, pacing, watch))?;
+        Ok(Self {
+            pass: pass.into(),
+            reword,
+            decoder: Decoder::new("torch".into(), true),
+            offered: None,
+        })
+    }
+
+    /// Adds batches, each with its step in the epoch, its keys' numbers, and the keys' pickle unless
+    /// they are those numbers.
+    fn supply(&mut self, batches: Vec<(u64, Vec<u64>, Option<Bound<'_, PyBytes>>)>) {
+        let keys = batches.into_iter().map(|(step, samples, pickled)| {
+            let pickled = pickled.map_or(Vec::new(), |keys| keys.as_bytes().to_vec());
+            Keys { step, samples, pickled: pickled.into() }
+        });
+        unlocked(&mut self.pass).supply(keys.collect());
+    }
+
+    fn appetite(&mut self) -> u64 {
+        unlocked(&mut self.pass).appetite()
+    }
+
+    /// Waits a little if no batch is ready, unless the caller would supply more and more is wanted.
+    fn poll(&mut self, py: Python<'_>, would_supply: bool) -> PyResult<Readiness> {
+        if self.offered.is_some() {
+            return Ok(Readiness::Ready);
+        }
+        let (pass, watcher) = (unlocked(&mut self.pass), || Watcher::new(Some(&self.reword)));
+        let mut polled = watcher().at_once(py, |watch| pass.poll(Duration::ZERO, watch))?;
+        if matches!(polled, Polled::Pending) && !(would_supply && pass.appetite() > 0) {
+            polled = watcher().blocking(py, |watch| pass.poll(SLICE, watch))?;
+        }
+        Ok(match polled {
+            Polled::Offer(Offer { batch, receipt }) => {
+                self.offered = Some((Held::new(py, batch)?, receipt));
+                Readiness::Ready
+            }
+            Polled::Pending => Readiness::Waiting,
+            Polled::End => Readiness::Drained,
+        })
+    }
+
+    /// The batch that is ready, with its number in the pass. One that cannot be decoded counts as
+    /// taken, as in torch.
+    fn take<'py>(&mut self, py: Python<'py>) -> PyResult<(u64, Bound<'py, PyAny>)> {
+        let (batch, _) = self.offered.as_ref().expect("a poll has found it ready");
+        let decoded = match self.decoder.decode(py, batch) {
+            Err(interrupt) if !interrupt.is_instance_of::<PyException>(py) => {
+                return Err(interrupt);
+            }
+            decoded => decoded,
+        };
+        py.check_signals()?;
+        let (_, receipt) = self.offered.take().expect("it was just seen");
+        let step = receipt.step();
+        unlocked(&mut self.pass).accept(receipt);
+        Ok((step, decoded?))
+    }
+
+    /// How many steps have been taken or left out whole, and where the lanes are after them.
+    fn position(&mut self) -> (u64, Option<Bookmark>) {
+        let pass = unlocked(&mut self.pass);
+        (pass.taken(), pass.bookmark().cloned().map(Bookmark))
+    }
+}

@@ -1,0 +1,271 @@
+//! Decides which worker decodes which block, and which decoded blocks stay. It does no I/O.
+//!
+//! A block is decoded by the first worker that needs it or has time for it, and then serves every
+//! seed and epoch. It stays while any reader has yet to pass its window, and afterwards until its room
+//! is needed. Sizes are the blocks' weights, by which the windows were cut, so a window always fits.
+
+use std::{
+    collections::{HashMap, HashSet},
+    ops::Range,
+    time::{Duration, Instant},
+};
+
+use shardfeed_proto::channel::Places;
+
+use super::{
+    claims::{Claim, Claims, ReadPositions},
+    lease::Lease,
+    space::Space,
+};
+
+/// About how far the ranks of a job drift apart, through their batches that are ready or on the way.
+const DRIFT: u64 = 64 << 20;
+const LIFETIME: Duration = Duration::from_secs(10);
+/// A worker is given the whole of a window this small at once, and so asks only once a shard.
+const SMALL_WINDOW: usize = 1024;
+
+#[derive(Debug)]
+enum State {
+    Absent,
+    Decoding,
+    Ready(Range<u64>),
+}
+
+#[derive(Debug)]
+struct Entry {
+    state: State,
+    /// The leases that hold it.
+    pins: u32,
+    weight: u64,
+    used: Instant,
+}
+
+#[derive(Debug)]
+pub struct Cache {
+    /// By block.
+    entries: HashMap<u32, Entry>,
+    claims: Claims,
+    space: Space,
+    weight: u64,
+    /// What one job needs: this window, the next, and the drift.
+    per_job: u64,
+    buffer: u64,
+    workers: u32,
+    /// Blocks whose reading has failed. They are tried again only when they are needed.
+    pub troubled: HashSet<u32>,
+}
+
+pub enum Step {
+    Decode(u32),
+    Places(Places),
+    /// Others are decoding what it needs.
+    Wait,
+}
+
+/// Asked only when memory is short, since it looks at every read.
+type Reads<'a> = &'a dyn Fn() -> ReadPositions;
+
+impl Cache {
+    pub(super) fn new(window: u64, buffer: u64, workers: usize) -> Self {
+        Self {
+            entries: HashMap::new(),
+            claims: Claims::default(),
+            space: Space::default(),
+            weight: 0,
+            per_job: window.saturating_mul(2).saturating_add(DRIFT),
+            buffer,
+            workers: workers as u32,
+            troubled: HashSet::new(),
+        }
+    }
+
+    /// The blocks that a shard is to read ahead.
+    pub fn upcoming(&self, lease: &Lease) -> Vec<u32> {
+        let blocks = lease.ahead.clone().map(|turn| lease.order.block(turn));
+        blocks.filter(|block| !self.troubled.contains(block)).collect()
+    }
+
+    /// `None` if there is no such block.
+    pub fn need(&mut self, lease: &mut Lease, blocks: &[u32], now: Instant) -> Option<()> {
+        lease.needed =
+            blocks.iter().map(|&block| lease.order.turn(block)).collect::<Option<_>>()?;
+        lease.covered = 0;
+        // Or it could wait for a block that it has given up itself.
+        self.settle(lease, false, true);
+        for turn in lease.needed.clone() {
+            self.pin(lease, turn, now);
+        }
+        // Another epoch may have left them here.
+        for turn in lease.ahead.clone() {
+            self.claims.add(&lease.order, turn, now);
+        }
+        Some(())
+    }
+
+    fn pin(&mut self, lease: &mut Lease, turn: u32, now: Instant) -> &mut Entry {
+        self.claims.add(&lease.order, turn, now);
+        let new =
+            Entry { state: State::Absent, pins: 0, weight: lease.order.weight(turn), used: now };
+        let entry = self.entries.entry(lease.order.block(turn)).or_insert(new);
+        entry.pins += u32::from(lease.pinned.insert(turn));
+        entry.used = now;
+        entry
+    }
+
+    fn state(&self, lease: &Lease, turn: u32) -> &State {
+        self.entries.get(&lease.order.block(turn)).map_or(&State::Absent, |entry| &entry.state)
+    }
+
+    fn is_absent(&self, lease: &Lease, turn: u32) -> bool {
+        matches!(self.state(lease, turn), State::Absent)
+    }
+
+    /// What a worker that has said what it needs is to do next.
+    pub fn step(&mut self, lease: &mut Lease, reads: Reads<'_>, now: Instant) -> Step {
+        let absent = |index: &usize| self.is_absent(lease, lease.needed[*index]);
+        // If none is left, all are looked at again: their decoders may have died.
+        if let Some(index) =
+            (lease.covered..lease.needed.len()).chain(0..lease.covered).find(absent)
+        {
+            let turn = lease.needed[index];
+            lease.covered = index;
+            self.make_room(lease.order.weight(turn), reads, true);
+            return self.decode(lease, turn, now);
+        }
+
+        let waits =
+            lease.needed.iter().any(|&turn| matches!(self.state(lease, turn), State::Decoding));
+        let idle = lease.current.start..(lease.current.end + 2 * self.workers).min(lease.horizon);
+        let spare = lease.ahead.clone().chain(idle.filter(|_| waits)).find(|&turn| {
+            self.is_absent(lease, turn) && !self.troubled.contains(&lease.order.block(turn))
+        });
+        match spare.filter(|&turn| self.make_room(lease.order.weight(turn), reads, false)) {
+            Some(turn) => self.decode(lease, turn, now),
+            None if waits => Step::Wait,
+            None => Step::Places(self.places(lease, now)),
+        }
+    }
+
+    fn decode(&mut self, lease: &mut Lease, turn: u32, now: Instant) -> Step {
+        self.pin(lease, turn, now).state = State::Decoding;
+        self.weight += lease.order.weight(turn);
+        lease.decoding = Some((turn, None));
+        Step::Decode(lease.order.block(turn))
+    }
+
+    fn places(&mut self, lease: &mut Lease, now: Instant) -> Places {
+        let others = if lease.current.len() <= SMALL_WINDOW { lease.current.clone() } else { 0..0 };
+        let mut places = Places::default();
+        for turn in std::mem::take(&mut lease.needed).into_iter().chain(others) {
+            if let State::Ready(range) = self.state(lease, turn) {
+                places.blocks.push(lease.order.block(turn));
+                places.offsets.push(range.start);
+                places.sizes.push(range.end - range.start);
+                self.pin(lease, turn, now);
+            }
+        }
+        places
+    }
+
+    /// Where the block that the worker has decoded is to go. `None` if it was given none.
+    pub fn room(&mut self, lease: &mut Lease, size: u64) -> Option<u64> {
+        let (_, room) = lease.decoding.as_mut().filter(|(_, room)| room.is_none() && size > 0)?;
+        Some(room.insert(self.space.take(size)).start)
+    }
+
+    /// Ends the decoding of a block, and returns its weight if it is `stored`. The room of one that is
+    /// not is used again only if its worker is sure to have `stopped` writing.
+    pub(super) fn settle(&mut self, lease: &mut Lease, stored: bool, stopped: bool) -> u64 {
+        let Some((turn, room)) = lease.decoding.take() else { return 0 };
+        let block = lease.order.block(turn);
+        let entry = self.entries.get_mut(&block).expect("it is pinned");
+        match room {
+            Some(room) if stored => {
+                entry.state = State::Ready(room);
+                return entry.weight;
+            }
+            Some(room) if stopped => self.space.give_back(room),
+            _ => {}
+        }
+        entry.state = State::Absent;
+        self.weight -= entry.weight;
+        self.troubled.insert(block);
+        0
+    }
+
+    pub fn release(&mut self, mut lease: Lease, stopped: bool) {
+        self.settle(&mut lease, false, stopped);
+        for block in lease.pinned.iter().map(|&turn| lease.order.block(turn)) {
+            let entry = self.entries.get_mut(&block).expect("it is pinned");
+            entry.pins -= 1;
+            if entry.pins == 0 && matches!(entry.state, State::Absent) {
+                self.entries.remove(&block);
+            }
+        }
+    }
+
+    /// Returns whether there is room. Only for a block that is `needed` now are others dropped that
+    /// may be needed again, and that one gets its room in any case.
+    fn make_room(&mut self, weight: u64, reads: Reads<'_>, needed: bool) -> bool {
+        if self.weight + weight <= self.per_job {
+            return true;
+        }
+        let reads = reads();
+        while self.weight + weight > self.per_job {
+            let lapsed = self.claims.lapsed(&reads).find(|claim| self.may_remove(claim));
+            let Some(claim) = lapsed else { break };
+            self.remove(claim);
+        }
+
+        let limit = self.per_job.saturating_mul(reads.reads).min(self.buffer).max(self.per_job);
+        if needed && self.weight + weight > limit {
+            let unpinned = self.entries.iter().filter(|(_, entry)| entry.pins == 0);
+            let mut unused: Vec<_> = unpinned.map(|(&block, entry)| (entry.used, block)).collect();
+            unused.sort_unstable();
+            // Somewhat more than it takes, so that this search is rare.
+            for (_, block) in unused {
+                if self.weight + weight > limit - DRIFT / 2 {
+                    self.evict(block);
+                }
+            }
+        }
+        self.weight + weight <= limit
+    }
+
+    /// A block goes with its last claim, so a pinned one keeps that.
+    fn may_remove(&self, claim: &Claim) -> bool {
+        self.claims.count(claim.block) > 1
+            || self.entries.get(&claim.block).is_none_or(|entry| entry.pins == 0)
+    }
+
+    fn remove(&mut self, claim: Claim) {
+        self.claims.remove(claim);
+        if self.claims.count(claim.block) == 0 {
+            self.evict(claim.block);
+        }
+    }
+
+    fn evict(&mut self, block: u32) {
+        if let Some(Entry { state: State::Ready(range), weight, .. }) = self.entries.remove(&block)
+        {
+            self.space.give_back(range);
+            self.weight -= weight;
+        }
+    }
+
+    /// Drops the blocks of epochs that nobody has read for a while. If there were any, returns the
+    /// ranges that are free now.
+    pub(super) fn expire(&mut self, reads: &ReadPositions, now: Instant) -> Vec<Range<u64>> {
+        let Some(before) = now.checked_sub(LIFETIME) else { return Vec::new() };
+        let abandoned = self.claims.abandoned(reads, before);
+        for claim in &abandoned {
+            if self.may_remove(claim) {
+                self.remove(*claim);
+            }
+        }
+        self.space.free().filter(|_| !abandoned.is_empty()).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests;

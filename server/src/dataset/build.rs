@@ -1,0 +1,96 @@
+//! A dataset as one start of its pool has built it.
+
+use std::sync::Arc;
+
+use shardfeed_order::{Epoch, Order, Permutation};
+use shardfeed_proto::v1::{DatasetError, Failure, FingerprintMismatch, failure};
+
+use super::Files;
+
+#[derive(Debug)]
+pub struct Build {
+    pub name: String,
+    pub kind: Kind,
+    /// Saved states and requests are bound to this.
+    pub fingerprint: String,
+    /// Where this differs, so do the code or the data.
+    pub revision: String,
+    /// Where this differs, they may.
+    pub details: String,
+}
+
+#[derive(Clone, Debug)]
+pub enum Kind {
+    Indexed { length: u64 },
+    Iterable { lanes: u32, claimed_length: Option<u64> },
+    Files(Arc<Files>),
+}
+
+impl Kind {
+    pub fn length(&self) -> Option<u64> {
+        match self {
+            Self::Indexed { length } => Some(*length),
+            Self::Iterable { claimed_length, .. } => *claimed_length,
+            Self::Files(files) => Some(files.blocks.length()),
+        }
+    }
+
+    pub fn lanes(&self) -> Option<u32> {
+        if let Self::Iterable { lanes, .. } = self { Some(*lanes) } else { None }
+    }
+
+    /// For a dataset that has positions.
+    pub fn order(&self, epoch: Epoch) -> Order {
+        match self {
+            Self::Files(files) if files.blocks.length() > 0 => Order::Windowed(files.order(epoch)),
+            _ => Order::Permutation(Permutation::new(self.length().unwrap_or(0), epoch)),
+        }
+    }
+}
+
+impl Build {
+    pub fn check_fingerprint(&self, expected: &str) -> Result<(), Box<Failure>> {
+        if expected == self.fingerprint {
+            return Ok(());
+        }
+        let (dataset, actual) = (self.name.clone(), self.fingerprint.clone());
+        let mismatch = FingerprintMismatch { dataset, expected: expected.into(), actual };
+        Err(Box::new(failure::Kind::FingerprintMismatch(mismatch).into()))
+    }
+
+    pub fn check_revision(&self, expected: &str) -> Result<(), Box<Failure>> {
+        if expected == self.revision {
+            return Ok(());
+        }
+        let error = DatasetError { dataset: self.name.clone(), message: Self::CHANGED.into() };
+        Err(Box::new(failure::Kind::DatasetError(error).into()))
+    }
+
+    /// Whether a read that began with the `earlier` build may go on with this one.
+    pub fn continues(&self, earlier: &Self) -> Result<(), Box<Failure>> {
+        self.check_fingerprint(&earlier.fingerprint)?;
+        self.check_revision(&earlier.revision)
+    }
+
+    /// For a reader that has known the dataset with another revision.
+    pub fn revision_warning(&self) -> String {
+        format!(
+            "the code or the files of {:?} have changed (its revision is now {}), so its batches \
+             may differ from what they were",
+            self.name, self.revision
+        )
+    }
+
+    /// For the readers of a build with other details.
+    pub fn details_warning(&self) -> String {
+        format!(
+            "{:?} had to be built again, and the new one differs from the first in its attributes \
+             or in the times or text of its files, so its batches may differ too",
+            self.name
+        )
+    }
+
+    pub const CHANGED: &str = "it had to be built again, and its code, its files or the dataset \
+        object have changed since the first time, so the batches could differ; make a new loader \
+        to read it as it is now";
+}

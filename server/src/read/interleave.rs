@@ -1,0 +1,135 @@
+//! The batches of a read that has lanes, taken from the lanes in turn.
+
+use std::{
+    sync::Arc,
+    task::{Context, Poll},
+};
+
+use shardfeed_proto::{Pacing, channel::Keys};
+
+use super::{
+    bookmark::Positions,
+    planning::check_build,
+    source::{Event, Source},
+    spec::{Batches, Origin, ReadSpec},
+    stream::Stream,
+};
+use crate::{engine::Engine, plan::LanePosition, refusal::Refusal};
+
+/// A served dataset may have this many lane workers, or twice its lanes, or as many as its `workers`.
+const LANE_WORKERS: usize = 64;
+
+pub struct Interleave {
+    engine: Arc<Engine>,
+    spec: ReadSpec,
+    /// After the batches that it has given.
+    positions: Positions,
+    first_turn: u32,
+    /// One for each lane that has not ended. Empty until it is polled, and while it is suspended.
+    streams: Vec<Option<Stream>>,
+}
+
+impl Interleave {
+    pub fn new(engine: &Arc<Engine>, spec: ReadSpec) -> Self {
+        let positions = spec.start().expect("the read has lanes").clone();
+        Self {
+            engine: engine.clone(),
+            spec,
+            first_turn: positions.turn,
+            positions,
+            streams: Vec::new(),
+        }
+    }
+
+    /// All lanes get their workers, or none does.
+    fn open(&mut self) -> Result<(), Refusal> {
+        let Self { engine, spec, positions, .. } = self;
+        let workers = engine.config.datasets[spec.dataset.0].options.workers.get();
+        let most = LANE_WORKERS.max(2 * positions.lanes.len()).max(workers);
+        let wanted = positions.lanes.iter().filter(|lane| !lane.ended).count();
+        self.streams = engine.with(|state, now| {
+            check_build(engine, state, spec)?;
+            let taken = state.datasets[spec.dataset.0].lane_workers;
+            if spec.origin == Origin::Remote && taken + wanted > most {
+                return Err(Refusal::TooManyLanes(most));
+            }
+            let lanes = (0..).zip(positions.lanes.iter().map(Arc::as_ref));
+            let open = |lane: (u32, &LanePosition)| {
+                (!lane.1.ended).then(|| Stream::open_lane(engine, state, spec, lane, now))
+            };
+            Ok(lanes.map(open).collect())
+        })?;
+        Ok(())
+    }
+
+    /// `None` if the lane has nothing now, or nothing more.
+    fn poll_lane(&mut self, lane: usize, cx: &mut Context<'_>) -> Result<Option<Event>, Refusal> {
+        let count = self.streams.len();
+        let Some(stream) = &mut self.streams[lane] else { return Ok(None) };
+        let mut batch = match stream.poll(cx)? {
+            Poll::Ready(Event::Batch(batch)) => batch,
+            Poll::Ready(Event::End(_)) => {
+                self.positions.lanes[lane] = Arc::new(stream.position.clone());
+                self.streams[lane] = None;
+                return Ok(None);
+            }
+            Poll::Ready(event) => return Ok(Some(event)),
+            Poll::Pending => return Ok(None),
+        };
+        if let Origin::InProcess(Pacing::Ahead(_)) = self.spec.origin {
+            stream.allow_another();
+        }
+        // Keys were dealt to the lanes in turn. Items are numbered by whoever deals them to ranks.
+        if let Batches::Supplied(_) = self.spec.batches {
+            let offset = (lane + count - self.first_turn as usize) % count;
+            batch.header.index = batch.header.index * count as u64 + offset as u64;
+        }
+        self.positions.lanes[lane] = Arc::new(stream.position.clone());
+        self.positions.turn = ((lane + 1) % count) as u32;
+        batch.lanes = Some(Arc::new(self.positions.clone()));
+        Ok(Some(Event::Batch(batch)))
+    }
+}
+
+impl Source for Interleave {
+    fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Result<Event, Refusal>> {
+        if self.streams.is_empty() {
+            self.open()?;
+        }
+        let (count, turn) = (self.streams.len(), self.positions.turn as usize);
+        for lane in (turn..count).chain(0..turn) {
+            if let Some(event) = self.poll_lane(lane, cx)? {
+                return Poll::Ready(Ok(event));
+            }
+            if self.spec.in_order && self.streams[lane].is_some() {
+                break;
+            }
+        }
+        if self.streams.iter().any(Option::is_some) {
+            return Poll::Pending;
+        }
+        Poll::Ready(Ok(Event::End(Some(Arc::new(self.positions.clone())))))
+    }
+
+    fn suspend(&mut self) {
+        self.streams.clear();
+    }
+
+    fn supply(&mut self, keys: Vec<Keys>) {
+        let mut dealt = vec![Vec::new(); self.streams.len()];
+        for keys in keys {
+            dealt[keys.step as usize % self.streams.len()].push(keys);
+        }
+        for (stream, keys) in self.streams.iter_mut().flatten().zip(dealt) {
+            if !keys.is_empty() {
+                stream.supply(keys);
+            }
+        }
+    }
+
+    /// Keys are dealt to the lanes in turn, so the hungriest decides for all.
+    fn appetite(&self) -> u64 {
+        let most = self.streams.iter().flatten().map(Stream::appetite).max();
+        most.unwrap_or(0) * self.streams.len() as u64
+    }
+}

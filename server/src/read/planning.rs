@@ -1,0 +1,82 @@
+//! What the pool and the scheduler are told of a read.
+
+use std::sync::Mutex;
+
+use shardfeed_proto::{Pacing, channel};
+
+use super::spec::{Batches, Origin, ReadSpec};
+use crate::{
+    dataset::{Condition, Kind},
+    engine::{Engine, State},
+    plan::{Lane, LanePosition, Plan, Work},
+    refusal::Refusal,
+    scheduler::{Cohort, Coupling, Extent, StreamSpec},
+};
+
+/// More batches than any lane will ever have.
+const ENDLESS: u64 = 1 << 62;
+
+/// How far, in decoded bytes, a rank may get ahead of one that is short of batches.
+const COHORT_SLACK: u64 = 16 << 20;
+
+/// The dataset may have been built again since the request was checked. Once a stream is open, it is
+/// told of that.
+pub fn check_build(engine: &Engine, state: &State, spec: &ReadSpec) -> Result<(), Refusal> {
+    match &state.datasets[spec.dataset.0].condition {
+        Condition::Ready(build) => build.continues(&spec.build).map_err(Refusal::Failed),
+        Condition::Failed(reason) => Err(engine.dataset_failure(spec.dataset, reason).into()),
+        Condition::Starting => unreachable!("it has been ready"),
+    }
+}
+
+/// Of the whole read, or of the lane with this index and start.
+pub fn plan(spec: &ReadSpec, lane: Option<(u32, &LanePosition)>) -> Plan {
+    let count = spec.start().map_or(0, |start| start.lanes.len() as u32);
+    let lane = |batch_size, drop_last| {
+        let (index, start) = lane?;
+        let shape = channel::Lane { index, count, batch_size, drop_last, ..Default::default() };
+        Some(Lane::new(shape, start.clone()))
+    };
+    let work = match &spec.batches {
+        Batches::Runs(runs) => {
+            Work::Positions { runs: runs.clone(), order: spec.build.kind.order(spec.epoch) }
+        }
+        Batches::Supplied(_) => Work::Supplied { keys: Mutex::default(), lane: lane(0, false) },
+        Batches::Lanes(lanes) => {
+            Work::Items(lane(lanes.batch_size, lanes.drops_last()).expect("items come in lanes"))
+        }
+    };
+    Plan { epoch: spec.epoch, uncollated: spec.uncollated, work }
+}
+
+pub fn stream_spec(spec: &ReadSpec, plan: &Plan) -> StreamSpec {
+    let (batches, extent) = match (&spec.batches, spec.origin) {
+        (Batches::Runs(runs), _) => (runs.batches, Extent::Fixed),
+        (Batches::Supplied(_), _) => (0, Extent::Open),
+        (Batches::Lanes(_), Origin::InProcess(Pacing::Ahead(batches))) => (batches, Extent::Open),
+        (Batches::Lanes(_), _) => (ENDLESS, Extent::Fixed),
+    };
+    let (batch_size, max_skipped) = match &spec.batches {
+        Batches::Runs(runs) => (runs.batch_size, spec.max_skipped),
+        Batches::Supplied(_) => (1, spec.max_skipped),
+        // An iterator cannot be made to pass over an item.
+        Batches::Lanes(lanes) => (lanes.batch_size, 0),
+    };
+    let coupling = match plan.lane() {
+        Some(_) => Coupling::Sequential,
+        None => cohort(spec).map_or(Coupling::Independent, Coupling::Cohort),
+    };
+    let in_order = spec.in_order || plan.lane().is_some();
+    let epoch = spec.epoch.set_epoch_seed();
+    StreamSpec { batches, batch_size, in_order, max_skipped, extent, coupling, epoch }
+}
+
+/// For files whose workers share decoded blocks.
+fn cohort(spec: &ReadSpec) -> Option<Cohort> {
+    let (Kind::Files(files), Batches::Runs(runs)) = (&spec.build.kind, &spec.batches) else {
+        return None;
+    };
+    let run = runs.first().filter(|_| !files.catalog.direct)?;
+    let slack = files.blocks.samples_in(COHORT_SLACK).max(run.stride.saturating_mul(2)).max(1);
+    Some(Cohort { id: spec.epoch.id(), origin: run.first, stride: run.stride, slack })
+}

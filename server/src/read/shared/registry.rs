@@ -1,0 +1,177 @@
+//! Finds the shared reads of a server, and takes back what the idle ones hold.
+
+use std::{
+    collections::{BTreeMap, BTreeSet, VecDeque},
+    sync::{Arc, Mutex},
+    time::Instant,
+};
+
+use shardfeed_proto::v1::Queue;
+
+use super::{Caller, SharedRead, queue::Claim, source, usage::LINGER, window::Window};
+use crate::{engine::Engine, ids::DatasetId, read::spec::ReadSpec, refusal::Refusal};
+
+const MAX_NAME: usize = 256;
+const MAX_UNFINISHED: usize = 1024;
+
+/// How many finished queues are remembered, so that a late consumer does not start one over.
+const MAX_FINISHED: usize = 1 << 16;
+
+/// How many iterations are kept that have no reader.
+const MAX_LINGERING: usize = 2;
+
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Key {
+    Queue {
+        dataset: DatasetId,
+        name: String,
+        epoch: u64,
+    },
+    /// Several may be of the same batches, so they are numbered.
+    Iteration(u64),
+}
+
+/// A shared read's lock may be taken under this one.
+#[derive(Default)]
+pub struct Registry(Mutex<State>);
+
+#[derive(Default)]
+struct State {
+    reads: BTreeMap<Key, Arc<SharedRead>>,
+    iterations_started: u64,
+    finished: BTreeSet<Key>,
+    /// The same, oldest first.
+    finished_in_turn: VecDeque<Key>,
+}
+
+fn is_held(read: &Arc<SharedRead>) -> bool {
+    Arc::strong_count(read) > 1
+}
+
+impl Registry {
+    /// A read of the queue's next batch. It starts the queue if that is new.
+    pub(crate) fn claim(
+        self: &Arc<Self>,
+        engine: &Arc<Engine>,
+        spec: ReadSpec,
+        queue: &Queue,
+        caller: Caller,
+    ) -> Result<Claim, Refusal> {
+        if queue.name.len() > MAX_NAME {
+            return Err(Refusal::bad_request(format!(
+                "a queue's name has at most {MAX_NAME} bytes"
+            )));
+        }
+        if queue.instance != 0 && queue.instance != engine.last_death(spec.dataset).instance {
+            return Err(Refusal::QueueGone);
+        }
+        let spec = spec.without_bookmark();
+        let key = Key::Queue {
+            dataset: spec.dataset,
+            name: queue.name.clone(),
+            epoch: spec.epoch.number,
+        };
+
+        let mut state = self.0.lock().unwrap();
+        if !state.reads.contains_key(&key) && !state.finished.contains(&key) {
+            if state.reads.range(..Key::Iteration(0)).count() >= MAX_UNFINISHED {
+                return Err(Refusal::TooManyQueues);
+            }
+            let source = source(engine, None, spec.clone(), format!("queue {:?}", queue.name))?;
+            state
+                .reads
+                .insert(key.clone(), SharedRead::new(spec.clone(), source, Window::default()));
+        }
+        let queue = state.reads.get(&key).cloned();
+        drop(state);
+        if let Some(queue) = &queue {
+            // If the dataset has changed, the queue has a failure to tell.
+            if !queue.spec.asks_the_same(&spec) && spec.build.continues(&queue.spec.build).is_ok() {
+                return Err(Refusal::bad_request(
+                    "this queue's other consumers have another batch_size, shuffle, seed, tail or on_error",
+                ));
+            }
+            queue.state().usage.note_caller(caller);
+        }
+        Ok(Claim { registry: self.clone(), key, queue })
+    }
+
+    pub(super) fn finish(&self, key: &Key) {
+        let mut state = self.0.lock().unwrap();
+        if state.reads.remove(key).is_some() {
+            state.finished.insert(key.clone());
+            state.finished_in_turn.push_back(key.clone());
+        }
+        if state.finished.len() > MAX_FINISHED
+            && let Some(oldest) = state.finished_in_turn.pop_front()
+        {
+            state.finished.remove(&oldest);
+        }
+    }
+
+    /// The latest iteration of the dataset that `serves`, or else a new one.
+    pub(super) fn iteration(
+        &self,
+        dataset: DatasetId,
+        serves: impl Fn(&SharedRead) -> bool,
+        start: impl FnOnce() -> Arc<SharedRead>,
+    ) -> Arc<SharedRead> {
+        let mut state = self.0.lock().unwrap();
+        let mut known = state.reads.range(Key::Iteration(0)..).rev().map(|(_, read)| read);
+        if let Some(read) = known.find(|read| read.spec.dataset == dataset && serves(read)) {
+            return read.clone();
+        }
+        state.iterations_started += 1;
+        let key = Key::Iteration(state.iterations_started);
+        state.reads.entry(key).or_insert(start()).clone()
+    }
+
+    /// Call a few times a second.
+    pub fn expire(&self, now: Instant) {
+        let mut state = self.0.lock().unwrap();
+        let mut lingering = Vec::new();
+        for (key, read) in &state.reads {
+            let usage = &mut read.state().usage;
+            usage.tick(is_held(read), now);
+            if matches!(key, Key::Iteration(_)) && !is_held(read) {
+                lingering.push((usage.unheld(now), key.clone()));
+            }
+        }
+        lingering.sort();
+        for (rank, (time, key)) in lingering.into_iter().enumerate() {
+            if rank >= MAX_LINGERING || time >= LINGER {
+                state.reads.remove(&key);
+            }
+        }
+        for (_, queue) in state.reads.range(..Key::Iteration(0)) {
+            if is_abandoned(queue, now) {
+                queue.suspend();
+            }
+        }
+    }
+
+    /// Takes the lane workers of the dataset's longest idle read, for another. Returns whether there
+    /// was one.
+    pub(crate) fn evict(&self, dataset: DatasetId) -> bool {
+        let (state, now) = (self.0.lock().unwrap(), Instant::now());
+        let own = state.reads.iter().filter(|(_, read)| read.spec.dataset == dataset);
+        let idle = own.filter_map(|(key, read)| {
+            let usage = &read.state().usage;
+            let is_lingering = matches!(key, Key::Iteration(_)) && !is_held(read);
+            let is_idle = is_lingering || usage.idle(now) >= LINGER;
+            (is_idle && !usage.suspended).then(|| (usage.idle(now), read))
+        });
+        idle.max_by_key(|(time, _)| *time).map(|(_, read)| read.suspend()).is_some()
+    }
+}
+
+fn is_abandoned(queue: &SharedRead, now: Instant) -> bool {
+    let usage = &queue.state().usage;
+    let patience = match usage.patience() {
+        None => LINGER,
+        // One process is little to hold, and its dataset may be a stream that cannot be read again.
+        Some(_) if queue.spec.build.kind.lanes() == Some(1) => return false,
+        Some(patience) => patience,
+    };
+    !usage.suspended && usage.idle(now) >= patience
+}
