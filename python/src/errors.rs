@@ -57,7 +57,7 @@ pub fn blocking<T: Send>(
 
 /// Turns the warnings of one call into Python's.
 pub struct Watcher<'a> {
-    /// A function through which each warning's text goes.
+    /// For a `DataLoader`: a function through which each warning's text goes.
     reword: Option<&'a Py<PyAny>>,
     /// The exception of a signal's handler, or of a warning that is an error.
     raised: Option<PyErr>,
@@ -103,7 +103,8 @@ impl<'a> Watcher<'a> {
         if let Some(reword) = self.reword {
             text = reword.call1(py, (text,))?.extract(py)?;
         }
-        // Level 2 is the caller of the package's function that called us.
-        PyErr::warn(py, &py.get_type::<PyRuntimeWarning>(), &CString::new(printable(&text))?, 2)
+        // Level 2 is the caller of the package's function that called us. A DataLoader has one more.
+        let level = if self.reword.is_some() { 3 } else { 2 };
+        PyErr::warn(py, &py.get_type::<PyRuntimeWarning>(), &CString::new(printable(&text))?, level)
     }
 }

@@ -73,7 +73,8 @@ def test_ranks_save_equal_states_that_fit_another_world(opener, log):
     assert first == second
     made(log)
     assert digests(resume(opener(lanes=3)(batch_size=4), first)) == digests(whole[60:])
-    assert set(made(log)) <= set(flat(indices(whole[59:])))
+    # A spare worker tries item 0, and each of the three lanes has a state every fourth batch.
+    assert set(made(log)) <= {0, *flat(indices(whole[59 - 3 * 4 :]))}
 
 
 def test_a_state_without_a_usable_bookmark_is_replayed_or_refused(opener, log):
@@ -87,14 +88,14 @@ def test_a_state_without_a_usable_bookmark_is_replayed_or_refused(opener, log):
 
 
 def test_a_restarted_server_goes_on_from_the_datasets_state(serve, log):
-    server = serve("records:Records", "--lanes", 1, log=log, length=20_000)
+    server = serve("records:Records", "--lanes", 1, log=log, width=1 << 15)
     batches = iter(server.connect(batch_size=4))
-    got = list(itertools.islice(batches, 100))
+    got = list(itertools.islice(batches, 20))
     server.stop(signal.SIGKILL)
     made(log)
     server.start()
-    assert flat(indices([*got, *batches])) == list(range(20_000))
-    assert min(made(log)) >= 400
+    assert flat(indices([*got, *batches])) == list(range(600))
+    assert min(made(log)) >= 80
 
 
 def test_a_restarted_server_warns_of_a_dataset_that_does_not_repeat_itself(serve):

@@ -10,6 +10,8 @@ import pytest
 import shardfeed
 from harness import flat, wait_gone, wait_until
 
+pytestmark = pytest.mark.filterwarnings("ignore:the code or the files")
+
 CODE = """
 import numpy as np
 

@@ -26,7 +26,7 @@ def test_abandoned_queues_give_up_their_workers_and_batches_and_lose_nothing(ser
 
 
 def test_lane_workers_are_bounded_and_idle_readers_make_room(serve):
-    server = serve("streams:Stream", "--lanes", 1, length=None, width=1 << 14)
+    server = serve("streams:Stream", "--lanes", 1, "--buffer", "8MiB", length=None, width=1 << 14)
     queues = [iter(server.connect(queue=str(number))) for number in range(64)]
     for batches in queues:
         next(batches)
@@ -37,7 +37,9 @@ def test_lane_workers_are_bounded_and_idle_readers_make_room(serve):
 
 
 def test_a_read_beyond_the_bound_is_told_why(serve):
-    server = serve("streams:splitting", "--lanes", 33, length=1 << 40, width=1 << 14)
+    server = serve(
+        "streams:splitting", "--lanes", 33, "--buffer", "8MiB", length=1 << 40, width=1 << 14
+    )
     busy = [iter(server.connect(queue=name)) for name in "ab"]
     for batches in busy * 2:
         next(batches)

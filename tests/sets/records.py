@@ -29,11 +29,11 @@ FORMS = {
 
 
 class Records:
-    def __init__(self, log, length=600, form="number", split=False):
+    def __init__(self, log, length=600, form="number", split=False, width=1):
         if split:
             import torch.utils.data  # noqa: F401
         self.log, self.length, self.form, self.split = log, length, form, split
-        self.taken = 0
+        self.width, self.taken = width, 0
 
     def __iter__(self):
         info = self.split and sys.modules["torch"].utils.data.get_worker_info()
@@ -45,7 +45,8 @@ class Records:
             with open(self.log, "a") as log:
                 print(index, file=log)
             self.taken += 1
-            yield {"index": index, "draws": np.array([random.random(), np.random.random()])}
+            draws = np.array([random.random(), np.random.random()])
+            yield {"index": index, "draws": draws, "data": np.full(self.width, index)}
 
     def state_dict(self):
         return {"taken": FORMS[self.form][0](self.taken)}

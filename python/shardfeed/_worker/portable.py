@@ -18,7 +18,7 @@ _REQUEST_BYTES = 56 << 10
 _LOCAL_BYTES = 1 << 20
 _INFLATED_BYTES = 64 << 20
 # A larger snapshot is taken only every few batches, so that it costs each about this much.
-_BYTES_PER_BATCH = 8 << 10
+_BYTES_PER_BATCH = 2 << 10
 
 
 class Portable:
