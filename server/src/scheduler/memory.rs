@@ -10,13 +10,9 @@
 //! A sequential stream keeps to its share as well. But its batches cannot be dropped, so they are
 //! not counted against anyone else's claim, or it could hold up others by stalling.
 
-use std::time::{Duration, Instant};
+use std::{collections::BinaryHeap, time::Instant};
 
-use super::{Scheduler, StreamId, stream::Stream};
-
-/// How long the room for a running shard is kept from a waiting reader. A sample may hang for
-/// minutes, and must not hold up other jobs for that long.
-const RESERVATION: Duration = Duration::from_secs(1);
+use super::{Scheduler, StreamId};
 
 /// Why a stream wants room.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -30,40 +26,25 @@ pub(super) enum Claim {
 impl<P> Scheduler<P> {
     /// The bytes of finished batches.
     pub fn stored(&self) -> u64 {
-        self.streams.values().map(|stream| stream.stored).sum()
+        self.ledger.total().stored
     }
 
     pub(super) fn share(&self) -> u64 {
-        self.budget / self.streams.len().max(1) as u64
+        self.budget / self.sharing.max(1)
     }
 
-    pub(super) fn make_room(
-        &mut self,
-        id: StreamId,
-        bytes: u64,
-        claim: Claim,
-        now: Instant,
-    ) -> bool {
-        let (mut reserved, mut own) = (0, self.streams[&id].stored);
-        for running in self.running.values() {
-            if claim == Claim::Ahead || now.saturating_duration_since(running.since) < RESERVATION {
-                reserved += running.shard.bytes;
-            }
-            if running.shard.stream == id {
-                own += running.shard.bytes;
-            }
-        }
-        if claim == Claim::Ahead && own + bytes > self.share() {
-            return false;
-        }
+    pub(super) fn make_room(&mut self, bytes: u64, claim: Claim, now: Instant) -> bool {
+        let (reserved, floor) = match claim {
+            Claim::Urgent => (self.ledger.reserved_lately(now), 0),
+            Claim::Ahead => (self.ledger.reserved(), self.share()),
+        };
         // A batch larger than the budget passes alone.
         let Some(limit) = self.budget.saturating_sub(bytes).checked_sub(reserved) else {
             return false;
         };
-        let floor = if claim == Claim::Urgent { 0 } else { self.share() };
         let (victims, enough) = self.victims(limit, floor, now);
         if enough {
-            self.evict(victims);
+            self.evict(victims, now);
         }
         enough
     }
@@ -71,13 +52,13 @@ impl<P> Scheduler<P> {
     /// Drops what a shard that was larger than expected has put over the budget.
     pub(super) fn shed(&mut self, now: Instant) {
         let (victims, _) = self.victims(self.budget, 0, now);
-        self.evict(victims);
+        self.evict(victims, now);
     }
 
     /// Drops what readers were taking beyond the budget when they stalled. A parcel that is alone
     /// stays: it would only be made again as large.
     pub(super) fn shed_stalled(&mut self, now: Instant) {
-        if self.streams.values().filter(|stream| stream.contested() > 0).nth(1).is_some() {
+        if self.ledger.holders().len() > 1 {
             self.shed(now);
         }
     }
@@ -85,32 +66,30 @@ impl<P> Scheduler<P> {
     /// The parcels to drop to bring the stored bytes down to `limit`, and whether they suffice.
     /// They come from the streams that hold most, and from none that holds `floor` or less.
     fn victims(&self, limit: u64, floor: u64, now: Instant) -> (Vec<(StreamId, u64)>, bool) {
-        let mut stored = self.streams.values().map(Stream::contested).sum::<u64>();
+        let mut stored = self.ledger.total().contested;
         let mut victims = Vec::new();
-        if stored <= limit {
-            return (victims, true);
-        }
-        let mut holders: Vec<_> =
-            self.streams.iter().map(|(&id, s)| (s.contested(), id, s.evictable(now))).collect();
+        let mut holders = self.ledger.holders();
+        // What each would still hold, and the batch from which on it has nothing more to give. One
+        // holder joins in each round, so the largest is always among them.
+        let mut largest = BinaryHeap::new();
         while stored > limit {
-            let Some(largest) = (0..holders.len()).max_by_key(|&index| holders[index].0) else {
+            largest.extend(holders.next().map(|(held, id)| (held, id, u64::MAX)));
+            let Some((held, id, end)) = largest.pop().filter(|(held, ..)| *held > floor) else {
                 break;
             };
-            let (held, id, parcels) = &mut holders[largest];
-            match parcels.next().filter(|_| *held > floor) {
-                Some((first, bytes)) => {
-                    (*held, stored) = (*held - bytes, stored - bytes);
-                    victims.push((*id, first));
-                }
-                None => drop(holders.swap_remove(largest)),
+            if let Some((first, bytes)) = self.streams[&id].evictable_before(end, now) {
+                stored -= bytes;
+                victims.push((id, first));
+                largest.push((held - bytes, id, first));
             }
         }
         (victims, stored <= limit)
     }
 
-    fn evict(&mut self, victims: Vec<(StreamId, u64)>) {
+    fn evict(&mut self, victims: Vec<(StreamId, u64)>, now: Instant) {
         for (id, first) in victims {
             self.stream(id).evict(first);
+            self.update(id, now);
         }
     }
 }

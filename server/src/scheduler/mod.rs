@@ -6,116 +6,46 @@
 //! Batches are known by their number in their stream. Any of them can be made again, and all else
 //! follows from that: a lost shard goes back on the list, and so does a batch whose memory is
 //! needed.
+//!
+//! Only [`Scheduler::tick`] looks at every stream. Any other event changes a few, and
+//! `Scheduler::update` then brings the totals and the ordered sets up to date.
 
+mod cohorts;
 mod cursor;
+mod demand;
 mod dispatch;
+mod interface;
+mod ledger;
 mod memory;
 mod pace;
+mod pool;
+mod queue;
 mod ranges;
+mod ranking;
 mod stream;
+mod switching;
 mod trouble;
 
 use std::{
-    collections::{BTreeMap, VecDeque},
-    ops::Range,
+    collections::{BTreeMap, BTreeSet, VecDeque},
     time::{Duration, Instant},
 };
 
 use shardfeed_proto::v1::Failure;
 
-use self::{pace::Pace, stream::Stream};
+use self::{
+    cohorts::Cohorts,
+    ledger::{Holding, Ledger},
+    pool::Pools,
+    stream::Stream,
+};
 pub use self::{
+    interface::{Action, Cohort, Coupling, Extent, Outcome, Shard, StreamSpec},
     pace::SHARD_TIME,
     stream::{Next, Parcel},
     trouble::{Attempt, Blame, Retry, Suspect},
 };
 pub use crate::ids::{PoolId, StreamId, WorkerId};
-
-/// What a reader asks for.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct StreamSpec {
-    pub batches: u64,
-    pub batch_size: u64,
-    pub in_order: bool,
-    pub max_skipped: u64,
-    pub extent: Extent,
-    pub coupling: Coupling,
-    /// Stands for the seed and epoch. A worker whose last shard had another must first switch.
-    pub epoch: u64,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Extent {
-    #[default]
-    Fixed,
-    /// More batches will be added with [`Scheduler::extend`].
-    Open,
-}
-
-/// What ties a stream's batches to other batches.
-#[derive(Clone, Copy, Debug, Default)]
-pub enum Coupling {
-    #[default]
-    Independent,
-    Cohort(Cohort),
-    /// Each batch follows from the one before, so none is dropped to be made again. Such a stream
-    /// must have a pool of one worker.
-    Sequential,
-}
-
-/// Streams with one `id` go through the same decoded blocks, and are kept close to each other.
-#[derive(Clone, Copy, Debug)]
-pub struct Cohort {
-    pub id: u64,
-    /// Batch `k` is at about `origin + k * stride`.
-    pub origin: u64,
-    pub stride: u64,
-    /// How far one may be ahead of another.
-    pub slack: u64,
-}
-
-#[derive(Debug)]
-pub enum Action {
-    Run(WorkerId, Shard),
-    /// A stream that was told to wait should ask again, or look at its [`Scheduler::appetite`].
-    Wake(StreamId),
-}
-
-/// The work handed to one worker at a time.
-#[derive(Clone, Debug)]
-pub struct Shard {
-    pub serial: u64,
-    pub stream: StreamId,
-    pub batches: Range<u64>,
-    /// The size that they are expected to have, or 0 if that is not known yet.
-    pub bytes: u64,
-    /// For a batch that has failed before. It is then alone in its shard.
-    pub retry: Retry,
-}
-
-/// How a worker ended a shard. It may stop early for any reason.
-#[derive(Debug)]
-pub struct Outcome<P> {
-    /// The shard's first batches, in order.
-    pub parcels: Vec<Parcel<P>>,
-    /// Why the batch after them failed, and the sample whose absence would mend it.
-    pub failure: Option<(Failure, Option<u64>)>,
-    /// The part of the shard's time that went into switching to its epoch.
-    pub switch: Duration,
-}
-
-#[derive(Debug)]
-struct Pool {
-    size: usize,
-    retries: u32,
-    idle: Vec<WorkerId>,
-    /// The worker time that the stream served last had had. See [`dispatch`].
-    clock: Duration,
-    /// The count of all shards when it last started one.
-    turn: u64,
-    /// From earlier streams, for a new one to start with.
-    pace: Pace,
-}
 
 #[derive(Debug)]
 struct Running {
@@ -138,12 +68,17 @@ impl Running {
 #[derive(Debug)]
 pub struct Scheduler<P> {
     budget: u64,
-    pools: BTreeMap<PoolId, Pool>,
-    pools_added: usize,
+    pools: Pools,
     streams: BTreeMap<StreamId, Stream<P>>,
+    /// How many of them are not suspended.
+    sharing: u64,
     running: BTreeMap<WorkerId, Running>,
+    ledger: Ledger,
+    cohorts: Cohorts,
     /// A stream whose reader waits for a batch that there is no room for. It goes next.
     starved: Option<StreamId>,
+    /// Streams that left their queues because there was no room to make batches ahead.
+    refused: BTreeSet<StreamId>,
     shards: u64,
     actions: VecDeque<Action>,
 }
@@ -153,27 +88,26 @@ impl<P> Scheduler<P> {
     pub fn new(budget: u64) -> Self {
         Self {
             budget,
-            pools: BTreeMap::new(),
-            pools_added: 0,
+            pools: Pools::default(),
             streams: BTreeMap::new(),
+            sharing: 0,
             running: BTreeMap::new(),
+            ledger: Ledger::default(),
+            cohorts: Cohorts::default(),
             starved: None,
+            refused: BTreeSet::new(),
             shards: 0,
             actions: VecDeque::new(),
         }
     }
 
     pub fn add_pool(&mut self, size: usize, retries: u32) -> PoolId {
-        let (idle, clock, turn, pace) = Default::default();
-        let id = PoolId(self.pools_added);
-        self.pools_added += 1;
-        self.pools.insert(id, Pool { size, retries, idle, clock, turn, pace });
-        id
+        self.pools.add(size, retries)
     }
 
     /// It must have no stream or worker left.
     pub fn remove_pool(&mut self, id: PoolId) {
-        self.pools.remove(&id);
+        self.pools.remove(id);
     }
 
     pub fn action(&mut self) -> Option<Action> {
@@ -183,17 +117,39 @@ impl<P> Scheduler<P> {
     /// Call a few times a second: some decisions wait for time to pass.
     pub fn tick(&mut self, now: Instant) {
         self.shed_stalled(now);
+        self.refused.clear();
+        for id in self.streams.keys().copied().collect::<Vec<_>>() {
+            self.update(id, now);
+        }
         self.dispatch(now);
     }
 
     pub fn open(&mut self, id: StreamId, pool: PoolId, spec: StreamSpec, now: Instant) {
-        let stream = Stream::new(pool, spec, self.pools[&pool].pace, now);
-        self.streams.insert(id, stream);
+        self.streams.insert(id, Stream::new(pool, spec, self.pools[pool].pace, now));
+        self.join(id);
+        self.update(id, now);
         self.dispatch(now);
     }
 
     pub fn close(&mut self, id: StreamId, now: Instant) {
-        self.streams.remove(&id);
+        if self.streams.contains_key(&id) {
+            self.leave(id, now);
+            self.streams.remove(&id);
+            self.refused.remove(&id);
+            self.ledger.record(id, Holding::default());
+        }
+        self.dispatch(now);
+    }
+
+    /// A stream's reader is away. Until it next calls [`next`](Self::next), the stream gets no shards
+    /// and no share of the buffer. It gives up its finished batches, unless it is sequential. A reader
+    /// that was told to wait is woken.
+    pub fn suspend(&mut self, id: StreamId, now: Instant) {
+        self.leave(id, now);
+        if self.stream(id).suspend() {
+            self.actions.push_back(Action::Wake(id));
+        }
+        self.update(id, now);
         self.dispatch(now);
     }
 
@@ -209,14 +165,18 @@ impl<P> Scheduler<P> {
     /// shard that found that out.
     pub fn truncate(&mut self, id: StreamId, batches: u64) {
         if let Some(stream) = self.streams.get_mut(&id) {
-            (stream.spec.batches, stream.spec.extent) = (batches, Extent::Fixed);
+            stream.truncate(batches);
         }
     }
 
     /// What a stream's reader can have now. A batch stays until [`advance`](Self::advance), unless
     /// the reader stops asking for it and its memory is needed.
     pub fn next(&mut self, id: StreamId, now: Instant) -> Next<'_, P> {
+        if std::mem::take(&mut self.stream(id).suspended) {
+            self.join(id);
+        }
         if self.stream(id).ask(now) {
+            self.update(id, now);
             self.dispatch(now);
         }
         self.stream(id).next()
@@ -229,31 +189,38 @@ impl<P> Scheduler<P> {
 
     /// The reader has all of the batch that [`next`](Self::next) gave.
     pub fn advance(&mut self, id: StreamId, now: Instant) {
-        if self.stream(id).advance() || self.starved.is_some() {
+        let has_freed = self.stream(id).advance();
+        if has_freed {
+            self.update(id, now);
+        }
+        if has_freed || self.starved.is_some() {
             self.dispatch(now);
         }
     }
 
     /// A worker is new, or has had its outcome taken, and can take a shard.
     pub fn offer(&mut self, worker: WorkerId, pool: PoolId, now: Instant) {
-        self.pools.entry(pool).and_modify(|pool| pool.idle.push(worker));
+        self.pools.offer(worker, pool);
         self.dispatch(now);
     }
 
     /// A worker is to get no further shard.
     pub fn withdraw(&mut self, worker: WorkerId) {
-        self.pools.values_mut().for_each(|pool| pool.idle.retain(|&idle| idle != worker));
+        self.pools.withdraw(worker);
     }
 
     pub fn finished(&mut self, worker: WorkerId, outcome: Outcome<P>, now: Instant) {
-        let Some(running) = self.running.remove(&worker) else { return };
+        let Some(running) = self.end_shard(worker) else { return };
+        if !outcome.switch.is_zero() {
+            self.pools.change(running.pool, |pool| pool.workers.switch_time = outcome.switch);
+        }
         let id = running.shard.stream;
         if let Some(stream) = self.streams.get_mut(&id) {
-            let took = running.bill(stream, now);
+            let took = running.bill(stream, now).saturating_sub(outcome.switch);
             stream.pace.observe(&outcome.parcels, stream.spec.batch_size, took);
-            self.pools.entry(running.pool).and_modify(|pool| pool.pace = stream.pace);
+            self.pools.change(running.pool, |pool| pool.pace = stream.pace);
 
-            let failed = stream.store(running.shard.batches, outcome.parcels);
+            let failed = stream.store(&running.shard, outcome.parcels);
             if let Some((failure, sample)) = outcome.failure {
                 stream.give_up(failed, sample, failure);
             }
@@ -273,12 +240,12 @@ impl<P> Scheduler<P> {
         now: Instant,
     ) {
         self.withdraw(worker);
-        if let Some(running) = self.running.remove(&worker)
+        if let Some(running) = self.end_shard(worker)
             && let Some(stream) = self.streams.get_mut(&running.shard.stream)
         {
             running.bill(stream, now);
-            stream.store(running.shard.batches, Vec::new());
-            let retries = self.pools[&running.pool].retries;
+            stream.store(&running.shard, Vec::new());
+            let retries = self.pools[running.pool].retries;
             if let Some(blame) = blame
                 && let Some(attempt) = stream.troubles.charge(blame, retries)
             {
@@ -296,9 +263,33 @@ impl<P> Scheduler<P> {
         self.streams.get_mut(&id).expect("a stream is not used after it is closed")
     }
 
+    /// Counts a stream among those that share the buffer and its pool's workers.
+    fn join(&mut self, id: StreamId) {
+        let stream = &self.streams[&id];
+        self.sharing += 1;
+        self.pools.change(stream.pool, |pool| pool.workers.add_reader(stream.spec.epoch));
+    }
+
+    fn leave(&mut self, id: StreamId, now: Instant) {
+        let stream = &self.streams[&id];
+        if !stream.suspended {
+            self.sharing -= 1;
+            self.pools.change(stream.pool, |pool| pool.workers.remove_reader(stream.spec.epoch));
+            self.dequeue(id, now);
+        }
+    }
+
+    fn end_shard(&mut self, worker: WorkerId) -> Option<Running> {
+        let running = self.running.remove(&worker)?;
+        self.ledger.release(&running.shard);
+        Some(running)
+    }
+
+    /// Follows a change in what a stream has for its reader.
     fn wake(&mut self, id: StreamId, now: Instant) {
         if self.stream(id).wake(now) {
             self.actions.push_back(Action::Wake(id));
         }
+        self.update(id, now);
     }
 }

@@ -10,9 +10,11 @@ use std::{
 use shardfeed_proto::v1::Failure;
 
 use super::{
-    Cohort, Coupling, Extent, PoolId, StreamSpec,
+    Cohort, Coupling, Extent, PoolId, Shard, StreamSpec,
+    cohorts::Member,
     cursor::{PATIENCE, ParcelCursor},
     pace::Pace,
+    queue::Rank,
     ranges::Ranges,
     trouble::Troubles,
 };
@@ -56,7 +58,15 @@ pub(super) struct Stream<P> {
     pub served: Duration,
     /// Bytes in `made`.
     pub stored: u64,
-    /// It has lost a parcel and not been read since, so making more ahead would be in vain.
+    /// The expected bytes of its running shards.
+    pub reserved: u64,
+    /// Where it stands in its pool's queue and in its cohort, if it wants a shard.
+    pub rank: Option<Rank>,
+    pub member: Option<Member>,
+    /// It has no share and gets no shard until it is read again.
+    pub suspended: bool,
+    /// It has lost a parcel or been suspended, and not been read since, so making more ahead would
+    /// be in vain.
     pub dormant: bool,
     todo: Ranges,
     /// The first batch of each running shard.
@@ -83,6 +93,10 @@ impl<P> Stream<P> {
             troubles: Troubles::default(),
             served: Duration::ZERO,
             stored: 0,
+            reserved: 0,
+            rank: None,
+            member: None,
+            suspended: false,
             dormant: false,
             todo,
             running: BTreeSet::new(),
@@ -124,6 +138,11 @@ impl<P> Stream<P> {
         self.made.range(..if self.spec.in_order { self.gap() } else { self.end() })
     }
 
+    /// At least as many as are [`ready`](Self::ready).
+    pub fn parcels(&self) -> usize {
+        self.made.len()
+    }
+
     /// Its reader is waiting, and for a batch that no worker has.
     pub fn is_urgent(&self) -> bool {
         self.waiting && self.todo().is_some_and(|todo| todo.start == self.gap())
@@ -132,6 +151,11 @@ impl<P> Stream<P> {
     /// Its reader is the slower side, and has more than one parcel ready.
     pub fn is_ahead(&self, now: Instant) -> bool {
         now.saturating_duration_since(self.last_woken) >= HUNGER && self.ready().nth(1).is_some()
+    }
+
+    /// Whether batches that are added now could be delivered.
+    pub fn can_grow(&self) -> bool {
+        self.spec.extent == Extent::Open && self.failure.is_none()
     }
 
     pub fn extend(&mut self, batches: u64) -> u64 {
@@ -143,27 +167,59 @@ impl<P> Stream<P> {
         first
     }
 
-    /// The bytes that it could be made to give up.
-    pub fn contested(&self) -> u64 {
-        if matches!(self.spec.coupling, Coupling::Sequential) { 0 } else { self.stored }
+    /// Workers that look past the end may report it in any order, or die there.
+    pub fn truncate(&mut self, batches: u64) {
+        self.spec.batches = self.spec.batches.min(batches);
+        self.spec.extent = Extent::Fixed;
+        self.failure.take_if(|(batch, _)| *batch >= batches);
     }
 
-    pub fn start(&mut self, batches: Range<u64>) {
-        self.todo.remove_first(batches.end - batches.start);
-        self.running.insert(batches.start);
+    /// The bytes that it could be made to give up.
+    pub fn contested(&self) -> u64 {
+        if self.is_sequential() { 0 } else { self.stored }
+    }
+
+    fn is_sequential(&self) -> bool {
+        matches!(self.spec.coupling, Coupling::Sequential)
+    }
+
+    /// Returns whether its reader was waiting, and so must be told to ask again.
+    pub fn suspend(&mut self) -> bool {
+        self.suspended = true;
+        self.dormant = true;
+        self.drop_all();
+        std::mem::take(&mut self.waiting)
+    }
+
+    fn drop_all(&mut self) {
+        while !self.is_sequential()
+            && let Some((&first, _)) = self.made.first_key_value()
+        {
+            self.take_back(first);
+        }
+    }
+
+    pub fn start(&mut self, shard: &Shard) {
+        self.todo.remove_first(shard.batches.end - shard.batches.start);
+        self.running.insert(shard.batches.start);
+        self.reserved += shard.bytes;
     }
 
     /// Ends a running shard. Returns the first of its batches that was not made.
-    pub fn store(&mut self, shard: Range<u64>, parcels: Vec<Parcel<P>>) -> u64 {
-        self.running.remove(&shard.start);
-        let mut next = shard.start;
+    pub fn store(&mut self, shard: &Shard, parcels: Vec<Parcel<P>>) -> u64 {
+        self.running.remove(&shard.batches.start);
+        self.reserved -= shard.bytes;
+        let mut next = shard.batches.start;
         for parcel in parcels {
             let first = next;
             next += parcel.batches;
             self.stored += parcel.bytes;
             self.made.insert(first, parcel);
         }
-        self.todo.insert(next..shard.end);
+        self.todo.insert(next..shard.batches.end);
+        if self.suspended {
+            self.drop_all();
+        }
         next
     }
 
@@ -189,9 +245,10 @@ impl<P> Stream<P> {
 
     /// The reader is asking. Returns whether that is news for the dispatcher.
     pub fn ask(&mut self, now: Instant) -> bool {
-        let (waited, was_dormant) = (self.waiting, std::mem::take(&mut self.dormant));
+        let was_dormant = std::mem::take(&mut self.dormant);
+        let before = (self.waiting, self.stored);
         self.waiting = !self.settle(now);
-        was_dormant || (self.waiting && !waited)
+        was_dormant || (self.waiting, self.stored) != before
     }
 
     /// Returns whether a waiting reader now has something to take.
@@ -252,11 +309,12 @@ impl<P> Stream<P> {
         finished
     }
 
-    /// The parcels that may be taken away, the least needed first.
-    pub fn evictable(&self, now: Instant) -> impl Iterator<Item = (u64, u64)> {
+    /// The first batch and the bytes of the least needed parcel before `batch` that may be dropped.
+    pub fn evictable_before(&self, batch: u64, now: Instant) -> Option<(u64, u64)> {
         let held = self.place.filter(|place| place.is_held(self.patience, now)).map(|p| p.first);
-        let parcels = self.made.iter().rev().filter(move |(first, _)| Some(**first) != held);
-        parcels.map(|(&first, parcel)| (first, parcel.bytes))
+        let (&first, parcel) =
+            self.made.range(..batch).rfind(|(first, _)| Some(**first) != held)?;
+        Some((first, parcel.bytes))
     }
 
     pub fn evict(&mut self, first: u64) {

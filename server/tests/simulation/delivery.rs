@@ -13,6 +13,12 @@ const EXCUSES: u32 = 10;
 pub struct Delivery {
     job: Job,
     retries: u32,
+    /// The batches that have been asked for, less those that are known not to exist.
+    pub limit: u64,
+    pub is_truncated: bool,
+    /// How many batches workers have returned, and the end of the furthest shard.
+    made: u64,
+    pub reached: u64,
     running: BTreeSet<u64>,
     delivered: BTreeSet<u64>,
     records: BTreeMap<u64, Record>,
@@ -45,8 +51,18 @@ fn subject(failure: &Failure) -> (u64, Option<u64>) {
 
 impl Delivery {
     pub fn new(job: Job, retries: u32) -> Self {
-        let (running, delivered, records) = Default::default();
-        Self { job, retries, running, delivered, records, skips_reported: 0 }
+        Self {
+            limit: job.spec.batches,
+            job,
+            retries,
+            is_truncated: false,
+            made: 0,
+            reached: 0,
+            running: BTreeSet::new(),
+            delivered: BTreeSet::new(),
+            records: BTreeMap::new(),
+            skips_reported: 0,
+        }
     }
 
     pub fn count(&self) -> u64 {
@@ -57,13 +73,37 @@ impl Delivery {
         self.delivered.contains(&batch)
     }
 
+    pub fn first_missing(&self) -> u64 {
+        (0..).find(|&batch| !self.has(batch)).expect("not all are delivered")
+    }
+
+    pub fn has_a_shard(&self) -> bool {
+        !self.running.is_empty()
+    }
+
+    /// A batch that cannot be made without ending the stream has been met.
+    pub fn has_lost_a_batch(&self) -> bool {
+        self.records.values().any(|record| record.condemned.contains(&None))
+    }
+
+    pub fn truncated(&mut self, batches: u64) {
+        self.limit = self.limit.min(batches);
+        self.is_truncated = true;
+    }
+
     pub fn is_over_its_skips(&self) -> bool {
         let condemned = self.records.values().map(|record| record.condemned.len() as u64);
         condemned.sum::<u64>() > self.job.spec.max_skipped
     }
 
     pub fn started(&mut self, shard: &Shard) {
-        assert!(!shard.batches.is_empty() && shard.batches.end <= self.job.spec.batches);
+        assert!(!shard.batches.is_empty());
+        assert!(shard.batches.end <= self.limit, "{shard:?} goes past the end");
+        if self.job.is_sequential() {
+            assert!(!self.has_a_shard(), "a sequential stream has two shards");
+            assert_eq!(shard.batches.start, self.made, "a sequential batch is made out of turn");
+        }
+        self.reached = self.reached.max(shard.batches.end);
         for batch in shard.batches.clone() {
             assert!(!self.has(batch), "batch {batch} is made after its delivery");
             assert!(self.running.insert(batch), "two workers have batch {batch}");
@@ -75,7 +115,8 @@ impl Delivery {
         }
     }
 
-    pub fn returned(&mut self, shard: &Shard) {
+    pub fn returned(&mut self, shard: &Shard, made: u64) {
+        self.made += made;
         self.running.retain(|batch| !shard.batches.contains(batch));
     }
 
@@ -128,8 +169,8 @@ impl Delivery {
 
     pub fn failed(&self, failure: &Failure) {
         let (batch, sample) = subject(failure);
-        let missing = (0..=batch).find(|&batch| !self.has(batch));
-        assert_eq!(missing, Some(batch), "the failure of batch {batch} is out of turn");
+        assert_eq!(self.first_missing(), batch, "the failure of batch {batch} is out of turn");
+        assert!(batch < self.limit, "batch {batch} fails although it does not exist");
         let record = &self.records[&batch];
         let allowance = self.job.spec.max_skipped - self.skips_reported;
         let mut unreported = record.condemned[record.reported..].iter().zip(0..);
@@ -138,6 +179,7 @@ impl Delivery {
     }
 
     pub fn ended(&self) {
-        assert_eq!(self.count(), self.job.spec.batches, "the stream ends early");
+        assert_eq!(self.count(), self.job.length, "the stream ends early");
+        assert!(!self.job.is_open() || self.is_truncated, "an open-ended stream ends by itself");
     }
 }

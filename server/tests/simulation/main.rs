@@ -2,11 +2,14 @@
 //!
 //! `SIMULATION_SEEDS=100000` runs that many seeds, and `SIMULATION_SEED=17` one, with its events.
 
+mod cohorts;
 mod delivery;
+mod lanes;
 mod memory;
 mod random;
 mod scenario;
 mod skips;
+mod supply;
 mod timing;
 mod trainers;
 mod workers;

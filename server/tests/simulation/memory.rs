@@ -8,15 +8,20 @@
 //! 3. No parcel is dropped undelivered while everything, running or made, would fit.
 //! 4. After a tick, no trainer waits beside an idle worker with no shard running, unless a young
 //!    shard or an attentive trainer holds memory. So stalls and hangs hold up nobody else.
+//! 5. A shard starts only within its stream's share, unless its trainer is waiting.
+//! 6. A sequential stream loses no parcel. Its bytes do not count in rules 1 to 4.
 //!
 //! A trainer is attentive for a second after it asks or is woken. That time doubles whenever it
 //! loses parcels by staying away, until it next completes a batch.
 
 use std::{cell::RefCell, collections::BTreeMap, rc::Rc, time::Duration};
 
-use crate::{trainers::State, world::World};
+use shardfeed_server::scheduler::Shard;
 
-const SECOND: Duration = Duration::from_secs(1);
+use crate::{
+    trainers::State,
+    world::{SECOND, World},
+};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Call {
@@ -35,7 +40,8 @@ struct Allocation {
 #[derive(Default)]
 struct Heap {
     live: BTreeMap<u64, Allocation>,
-    bytes: u64,
+    /// For each job.
+    bytes: Vec<u64>,
     /// Since the last audit.
     dropped: Vec<Allocation>,
 }
@@ -52,7 +58,7 @@ impl Drop for Payload {
     fn drop(&mut self) {
         let mut heap = self.heap.borrow_mut();
         let allocation = heap.live.remove(&self.serial).expect("it was allocated");
-        heap.bytes -= allocation.bytes;
+        heap.bytes[allocation.job] -= allocation.bytes;
         heap.dropped.push(allocation);
     }
 }
@@ -71,11 +77,16 @@ pub struct Memory {
 
 impl Memory {
     pub fn new(jobs: usize) -> Self {
-        Self { heap: Rc::default(), attention: vec![Attention::default(); jobs] }
+        let heap = Heap { bytes: vec![0; jobs], ..Heap::default() };
+        Self { heap: Rc::new(RefCell::new(heap)), attention: vec![Attention::default(); jobs] }
     }
 
     pub fn live(&self) -> u64 {
-        self.heap.borrow().bytes
+        self.heap.borrow().bytes.iter().sum()
+    }
+
+    pub fn held_by(&self, job: usize) -> u64 {
+        self.heap.borrow().bytes[job]
     }
 
     pub fn allocate(
@@ -88,7 +99,7 @@ impl Memory {
     ) -> Payload {
         let (mut heap, last_batch) = (self.heap.borrow_mut(), first + samples.len() as u64 - 1);
         heap.live.insert(serial, Allocation { job, last_batch, bytes });
-        heap.bytes += bytes;
+        heap.bytes[job] += bytes;
         Payload { serial, job, samples, heap: self.heap.clone() }
     }
 
@@ -110,8 +121,8 @@ impl Memory {
 
 impl World {
     pub fn audit(&mut self, call: Call, started: bool) {
-        let (live, budget) = (self.memory.live(), self.scenario.budget);
-        assert_eq!(self.scheduler.stored(), live, "the scheduler miscounts");
+        assert_eq!(self.scheduler.stored(), self.memory.live(), "the scheduler miscounts");
+        let (live, budget) = (self.contested_bytes(), self.scenario.budget);
         self.audit_losses();
         if live > budget && call != Call::Other {
             self.audit_excess(call);
@@ -126,6 +137,31 @@ impl World {
         }
     }
 
+    pub fn audit_share(&self, shard: &Shard) {
+        let job = shard.stream.0 as usize;
+        let has_share = |state| !matches!(state, State::Expected | State::Gone);
+        let streams = self.trainers.iter().filter(|trainer| has_share(trainer.state)).count();
+        let share = self.scenario.budget / streams as u64;
+        let running = self.workers.values().filter_map(|worker| worker.work.as_ref());
+        let own = running.filter(|work| work.shard.stream == shard.stream);
+        let held = self.memory.held_by(job) + own.map(|work| work.shard.bytes).sum::<u64>();
+        let fits = held + shard.bytes <= share;
+        assert!(fits || self.trainers[job].was_told_to_wait, "{shard:?} is beyond its share");
+    }
+
+    /// The live parcels that could be dropped.
+    fn contested(&self) -> Vec<Allocation> {
+        let heap = self.memory.heap.borrow();
+        let live = heap.live.values().copied();
+        live.filter(|parcel| !self.scenario.jobs[parcel.job].is_sequential()).collect()
+    }
+
+    fn contested_bytes(&self) -> u64 {
+        let jobs = self.scenario.jobs.iter().enumerate();
+        let contested = jobs.filter(|(_, job)| !job.is_sequential());
+        contested.map(|(job, _)| self.memory.held_by(job)).sum()
+    }
+
     /// The expected sizes of the running shards that have one and are younger than `age`.
     fn expected(&self, age: Duration) -> Vec<u64> {
         let running = self.workers.values().filter_map(|worker| worker.work.as_ref());
@@ -134,13 +170,13 @@ impl World {
     }
 
     fn audit_excess(&self, call: Call) {
-        let (heap, mut holders) = (self.memory.heap.borrow(), Vec::new());
-        if call == Call::Tick && heap.live.len() == 1 {
+        let (live, mut holders) = (self.contested(), Vec::new());
+        if call == Call::Tick && live.len() == 1 {
             return;
         }
-        for &Allocation { job, .. } in heap.live.values() {
+        for &Allocation { job, .. } in &live {
             let taking = self.memory.is_attentive(job, self.time) && !holders.contains(&job);
-            assert!(taking, "trainer {job} keeps the buffer over its budget: {:?}", heap.live);
+            assert!(taking, "trainer {job} keeps the buffer over its budget: {live:?}");
             holders.push(job);
         }
     }
@@ -153,24 +189,24 @@ impl World {
             if delivery.has(last_batch) || self.trainers[job].state == State::Gone {
                 continue;
             }
-            let all = self.memory.live() + freed + self.expected(Duration::MAX).iter().sum::<u64>();
-            let needed = all > self.scenario.budget || delivery.is_over_its_skips();
+            let expected = self.expected(Duration::MAX).iter().sum::<u64>();
+            let is_full = self.contested_bytes() + freed + expected > self.scenario.budget;
+            let may_lose = !self.scenario.jobs[job].is_sequential();
+            let needed = (is_full && may_lose) || delivery.is_over_its_skips();
             assert!(needed, "batch {last_batch} of trainer {job} is dropped for no reason");
-            self.memory.attention[job].has_lost |= !self.memory.is_attentive(job, self.time);
+            // A trainer that is woken to extend its stream only seems to be attentive.
+            let is_away =
+                !self.memory.is_attentive(job, self.time) || self.scenario.jobs[job].is_open();
+            self.memory.attention[job].has_lost |= is_away;
         }
     }
 
     fn audit_waits(&self) {
-        let served = |job: usize| {
-            let mut running = self.workers.values().filter_map(|worker| worker.work.as_ref());
-            running.any(|work| work.shard.stream.0 == job as u64)
-        };
         let idle = |pool| self.workers.values().any(|w| w.pool == pool && w.work.is_none());
-        for (job, trainer) in self.trainers.iter().enumerate() {
-            if trainer.state == State::Waiting && !served(job) && idle(self.scenario.jobs[job].pool)
-            {
-                let heap = self.memory.heap.borrow();
-                let taking = heap.live.values().any(|a| self.memory.is_attentive(a.job, self.time));
+        for job in 0..self.trainers.len() {
+            if self.waits_for_a_worker(job) && idle(self.scenario.jobs[job].pool) {
+                let taking =
+                    self.contested().iter().any(|a| self.memory.is_attentive(a.job, self.time));
                 assert!(taking || !self.expected(SECOND).is_empty(), "trainer {job} waits in vain");
             }
         }

@@ -2,9 +2,14 @@
 
 use std::{collections::BTreeMap, ops::Range, time::Duration};
 
-use shardfeed_server::scheduler::StreamSpec;
+use shardfeed_server::scheduler::{Cohort, Coupling, Extent, StreamSpec};
 
 use crate::random::Random;
+
+/// More batches than any run gets through.
+pub const ENDLESS: u64 = 1 << 40;
+/// A budget that no run can fill.
+pub const BOUNDLESS: u64 = 1 << 60;
 
 #[derive(Debug, Default)]
 pub struct Scenario {
@@ -18,10 +23,12 @@ pub struct Scenario {
     pub whims: u64,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Pool {
     pub workers: usize,
     pub retries: u32,
+    /// It is added when its one job arrives, and removed after that has left.
+    pub is_lane: bool,
 }
 
 /// A dataset and its trainer. Sample `n` is at position `n`.
@@ -29,6 +36,10 @@ pub struct Pool {
 pub struct Job {
     pub pool: usize,
     pub spec: StreamSpec,
+    /// The batches that the dataset has. A worker that looks for another reports the end.
+    pub length: u64,
+    /// The batches that its trainer will ask for, at the start or by extending its stream.
+    pub wanted: u64,
     pub batch_time: Duration,
     pub batch_bytes: u64,
     /// The chance, in percent, that a batch is far slower or larger than that.
@@ -67,14 +78,35 @@ pub enum Fate {
 impl Scenario {
     pub fn of(seed: u64) -> Self {
         let random = &mut Random::new(!seed);
-        let pools: Vec<_> = (0..random.scale(3))
-            .map(|_| Pool { workers: random.scale(8) as usize, retries: random.below(4) as u32 })
-            .collect();
-        let jobs: Vec<_> = (0..=random.below(5)).map(|_| Job::any(random, pools.len())).collect();
+        let mut pools: Vec<_> = (0..random.scale(3)).map(|_| Pool::any(random)).collect();
+        let mut jobs: Vec<_> =
+            (0..=random.below(5)).map(|_| Job::any(random, pools.len())).collect();
+        let (in_cohort, in_lane) = random.pick(&[(0, 0), (30, 30), (90, 0), (0, 70)]);
+        let slack = random.scale(32);
+        for job in &mut jobs {
+            if random.percent(in_cohort) {
+                let (origin, stride) = (random.scale(256), random.scale(4));
+                job.spec.coupling = Coupling::Cohort(Cohort { id: 0, origin, stride, slack });
+            } else if random.percent(in_lane) {
+                job.spec.coupling = Coupling::Sequential;
+                // A pool of one worker may have several lanes, as with persistent workers.
+                if pools[job.pool].workers > 1 || random.percent(50) {
+                    pools.push(Pool { workers: 1, is_lane: true, ..pools[job.pool] });
+                    job.pool = pools.len() - 1;
+                }
+            }
+        }
         let batch = jobs[random.below(jobs.len() as u64) as usize].batch_bytes;
         let budget = (batch / 4 * random.scale(4096)).max(1);
+        let budget = if random.percent(15) { BOUNDLESS } else { budget };
         let (kills, whims) = (random.pick(&[0, 0, 2, 25]), random.pick(&[0, 5, 40]));
         Self { seed, budget, pools, jobs, kills, whims }
+    }
+}
+
+impl Pool {
+    fn any(random: &mut Random) -> Self {
+        Self { workers: random.scale(8) as usize, retries: random.below(4) as u32, is_lane: false }
     }
 }
 
@@ -90,6 +122,8 @@ impl Job {
                 max_skipped: 0,
                 ..StreamSpec::default()
             },
+            length: batches,
+            wanted: batches,
             batch_time,
             batch_bytes,
             outliers: 0,
@@ -107,8 +141,12 @@ impl Job {
 
     fn any(random: &mut Random, pools: usize) -> Self {
         let longest = random.pick(&[4, 60, 60, 400]);
+        let length = random.below(longest);
+        let wanted = random.pick(&[length, length, length, length + 2, ENDLESS]);
+        let extent = random.pick(&[Extent::Fixed, Extent::Fixed, Extent::Open]);
         let spec = StreamSpec {
-            batches: random.below(longest),
+            batches: if extent == Extent::Fixed { wanted } else { 0 },
+            extent,
             batch_size: random.scale(16),
             in_order: random.percent(50),
             max_skipped: random.pick(&[0, 1, 2, 4, 8, u64::MAX, u64::MAX]),
@@ -117,16 +155,18 @@ impl Job {
         let (in_samples, in_batches) = (random.pick(&[0, 0, 1, 4, 16]), random.pick(&[0, 0, 0, 1]));
         // A link may be so slow that its trainer looks stalled after every chunk.
         let slowest = Duration::from_millis(random.pick(&[0, 0, 0, 0, 0, 1200]));
-        let fate = (random.below(spec.batches + 1), Fate::Vanishes);
+        let fate = (random.below(length + 1), Fate::Vanishes);
         Self {
             pool: random.below(pools as u64) as usize,
             spec,
+            length,
+            wanted,
             batch_time: random.time(Duration::from_secs(2)),
             batch_bytes: 64 * random.scale(1 << 20),
             outliers: random.pick(&[0, 3, 30]),
             together: random.percent(30),
-            bad_samples: flaws(random, in_samples, spec.batches * spec.batch_size),
-            bad_batches: flaws(random, in_batches, spec.batches),
+            bad_samples: flaws(random, in_samples, length * spec.batch_size),
+            bad_batches: flaws(random, in_batches, length),
             arrival: random.time(Duration::from_secs(20)),
             chunks: random.scale(4),
             chunk_time: slowest + random.time(Duration::from_secs(5)),
@@ -134,6 +174,14 @@ impl Job {
             pauses: random.pick(&[0, 0, 1, 5]),
             fate: random.pick(&[None, None, None, Some(fate), Some((fate.0, Fate::PausesForGood))]),
         }
+    }
+
+    pub fn is_sequential(&self) -> bool {
+        matches!(self.spec.coupling, Coupling::Sequential)
+    }
+
+    pub fn is_open(&self) -> bool {
+        self.spec.extent == Extent::Open
     }
 
     pub fn samples(&self, batch: u64) -> Range<u64> {

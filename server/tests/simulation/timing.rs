@@ -1,30 +1,14 @@
 //! Fairness, progress and the size of shards, in scenarios with no chance in them.
 
-use std::time::Duration;
-
 use crate::{
-    scenario::{Flaw, Job, Pool, Scenario},
-    world::World,
+    scenario::{ENDLESS, Flaw, Job},
+    world::{MICROSECOND, MILLISECOND, SECOND, World},
 };
 
-const ENDLESS: u64 = 1 << 40;
 const ROOMY: u64 = 1 << 30;
-const MICROSECOND: Duration = Duration::from_micros(1);
-const MILLISECOND: Duration = Duration::from_millis(1);
-const SECOND: Duration = Duration::from_secs(1);
-
-fn world(budget: u64, workers: &[usize], jobs: impl Into<Vec<Job>>) -> World {
-    let pools = workers.iter().map(|&workers| Pool { workers, retries: 2 }).collect();
-    World::new(Scenario { budget, pools, jobs: jobs.into(), ..Scenario::default() })
-}
-
-/// The worker time that has gone into a job's delivered batches, in seconds.
-fn served(world: &World, job: usize) -> f64 {
-    world.scenario.jobs[job].batch_time.as_secs_f64() * world.deliveries[job].count() as f64
-}
 
 fn shard_sizes(budget: u64, job: Job) -> Vec<u64> {
-    let mut world = world(budget, &[4], [job]);
+    let mut world = World::calm(budget, &[4], [job]);
     world.run();
     world.shards.iter().map(|shard| shard.batches.end - shard.batches.start).collect()
 }
@@ -38,10 +22,11 @@ fn median(mut values: Vec<u64>) -> u64 {
 fn cheap_and_costly_streams_get_equal_worker_time() {
     for (workers, outliers) in [(1, 0), (4, 0), (4, 10), (16, 10)] {
         let cheap = Job { outliers, ..Job::steady(ENDLESS, MILLISECOND, 1000) };
-        let mut world = world(ROOMY, &[workers], [cheap, Job::steady(ENDLESS, SECOND / 10, 1000)]);
+        let mut world =
+            World::calm(ROOMY, &[workers], [cheap, Job::steady(ENDLESS, SECOND / 10, 1000)]);
         world.run_until(40 * SECOND / workers as u32);
         // The costly one has no outliers, so its time is known, and no worker is ever idle.
-        let share = served(&world, 1) / 40.0;
+        let share = world.served(1) / 40.0;
         assert!((0.45..0.55).contains(&share), "{share} of {workers} workers");
     }
 }
@@ -49,9 +34,9 @@ fn cheap_and_costly_streams_get_equal_worker_time() {
 #[test]
 fn a_late_stream_gets_half_and_not_what_it_has_missed() {
     let job = Job::steady(ENDLESS, 10 * MILLISECOND, 1000);
-    let mut world = world(ROOMY, &[2], [job.clone(), Job { arrival: 10 * SECOND, ..job }]);
+    let mut world = World::calm(ROOMY, &[2], [job.clone(), Job { arrival: 10 * SECOND, ..job }]);
     world.run_until(15 * SECOND);
-    assert!((4.5..5.5).contains(&served(&world, 1)), "{}", served(&world, 1));
+    assert!((4.5..5.5).contains(&world.served(1)), "{}", world.served(1));
 }
 
 #[test]
@@ -59,27 +44,28 @@ fn time_spent_hanging_counts_against_a_stream() {
     let mut hanging = Job::steady(1000, MILLISECOND, 1000);
     hanging.bad_samples = (0..1000).map(|sample| (sample, Flaw::Hangs)).collect();
     hanging.spec.max_skipped = 1000;
-    let mut world = world(ROOMY, &[2], [hanging, Job::steady(ENDLESS, 10 * MILLISECOND, 1000)]);
+    let mut world =
+        World::calm(ROOMY, &[2], [hanging, Job::steady(ENDLESS, 10 * MILLISECOND, 1000)]);
     world.run_until(100 * SECOND);
-    assert!(served(&world, 1) > 80.0, "{} of 200 s", served(&world, 1));
+    assert!(world.served(1) > 80.0, "{} of 200 s", world.served(1));
 }
 
 #[test]
 fn pools_take_turns_at_a_small_buffer_whatever_their_past() {
     let old = Job::steady(ENDLESS, SECOND / 10, 1000);
     let new = Job { pool: 1, arrival: 100 * SECOND, ..Job::steady(ENDLESS, MILLISECOND, 1000) };
-    let mut world = world(1000, &[1, 4], [old, new.clone(), new.clone(), new]);
+    let mut world = World::calm(1000, &[1, 4], [old, new.clone(), new.clone(), new]);
     world.run_until(101 * SECOND);
-    let before = served(&world, 0);
+    let before = world.served(0);
     world.run_until(111 * SECOND);
-    assert!(served(&world, 0) - before > 5.0, "{} of 10 s", served(&world, 0) - before);
+    assert!(world.served(0) - before > 5.0, "{} of 10 s", world.served(0) - before);
 }
 
 #[test]
 fn a_slow_trainer_with_many_tiny_batches_does_not_keep_a_large_one_out() {
     let slow = Job { step_time: SECOND / 2, ..Job::steady(ENDLESS, MICROSECOND, 100) };
     let large = Job { pool: 1, arrival: 5 * SECOND, ..Job::steady(10, MILLISECOND, 2 << 20) };
-    let mut world = world(1 << 20, &[1, 1], [slow, large]);
+    let mut world = World::calm(1 << 20, &[1, 1], [slow, large]);
     world.run_until(30 * SECOND);
     assert_eq!(world.deliveries[1].count(), 10);
     assert!(world.deliveries[0].count() >= 58);
@@ -89,7 +75,7 @@ fn a_slow_trainer_with_many_tiny_batches_does_not_keep_a_large_one_out() {
 fn a_flow_of_small_batches_does_not_keep_a_large_one_out() {
     let small = |time| Job::steady(ENDLESS, time * MILLISECOND, 100);
     let large = Job { pool: 1, arrival: SECOND, ..Job::steady(10, MILLISECOND, 2 << 20) };
-    let mut world = world(1 << 20, &[4, 1], [small(7), small(11), large]);
+    let mut world = World::calm(1 << 20, &[4, 1], [small(7), small(11), large]);
     world.run_until(2 * SECOND);
     assert_eq!(world.deliveries[2].count(), 10);
 }
@@ -97,7 +83,7 @@ fn a_flow_of_small_batches_does_not_keep_a_large_one_out() {
 #[test]
 fn trainers_on_slow_links_do_not_take_each_others_batch_for_ever() {
     let slow = Job { chunks: 3, chunk_time: 3 * SECOND, ..Job::steady(5, MILLISECOND, 1000) };
-    world(1000, &[2], [slow.clone(), slow]).run();
+    World::calm(1000, &[2], [slow.clone(), slow]).run();
 }
 
 #[test]

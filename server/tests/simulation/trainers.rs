@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use shardfeed_server::scheduler::{Next, PoolId, StreamId};
+use shardfeed_server::scheduler::{Next, StreamId};
 
 use crate::{
     memory::Call,
@@ -25,6 +25,8 @@ pub enum State {
 #[derive(Default)]
 pub struct Trainer {
     pub state: State,
+    /// Its last answer was to wait, even if it has been woken since.
+    pub was_told_to_wait: bool,
     requests: u64,
     /// The parcel and batch that it has a part of, and how many chunks.
     partial: Option<((u64, u64), u64)>,
@@ -33,17 +35,29 @@ pub struct Trainer {
 impl World {
     pub fn arrive(&mut self, job: usize) {
         let (pool, spec) = (self.scenario.jobs[job].pool, self.scenario.jobs[job].spec);
+        if self.scenario.pools[pool].is_lane {
+            self.add_pool(pool);
+        }
         self.trainers[job].state = State::Active;
-        self.scheduler.open(StreamId(job as u64), PoolId(pool), spec, self.now());
+        self.scheduler.open(StreamId(job as u64), self.pools[&pool], spec, self.now());
         self.act(Call::Other);
         self.ask_after(job, Duration::ZERO);
     }
 
     pub fn wake(&mut self, job: usize) {
-        assert_eq!(self.trainers[job].state, State::Waiting, "trainer {job} is woken");
-        self.trainers[job].state = State::Active;
-        self.memory.attend(job, self.time);
-        self.ask_after(job, Duration::from_micros(20));
+        let is_waiting = self.trainers[job].state == State::Waiting;
+        assert!(is_waiting || self.scenario.jobs[job].is_open(), "trainer {job} is woken");
+        if self.trainers[job].was_told_to_wait {
+            self.memory.attend(job, self.time);
+        }
+        if is_waiting {
+            self.trainers[job].state = State::Active;
+            self.ask_after(job, Duration::from_micros(20));
+        }
+    }
+
+    pub fn waits_for_a_worker(&self, job: usize) -> bool {
+        self.trainers[job].state == State::Waiting && !self.deliveries[job].has_a_shard()
     }
 
     fn ask_after(&mut self, job: usize, mut delay: Duration) {
@@ -60,8 +74,14 @@ impl World {
             Some((_, Fate::PausesForGood)) => return trainer.state = State::Paused,
             None => trainer.requests += 1,
         }
+        if self.has_all_that_it_wants(job) {
+            return self.leave(job);
+        }
+        self.supply(job);
         self.memory.attend(job, self.time);
-        match self.scheduler.next(StreamId(job as u64), self.now()) {
+        let next = self.scheduler.next(StreamId(job as u64), self.now());
+        self.trainers[job].was_told_to_wait = matches!(next, Next::Wait);
+        match next {
             Next::Batch { number, offset, payload } => {
                 let (parcel, samples) = (payload.serial, payload.samples[offset as usize].clone());
                 assert_eq!(payload.job, job, "a batch of another stream");
@@ -109,6 +129,7 @@ impl World {
         if std::mem::replace(&mut self.trainers[job].state, State::Gone) != State::Gone {
             self.scheduler.close(StreamId(job as u64), self.now());
             self.act(Call::Other);
+            self.release_lane(job);
         }
     }
 }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use shardfeed_proto::mix::mix;
-use shardfeed_server::scheduler::{Blame, Outcome, Parcel, PoolId, Shard, Suspect, WorkerId};
+use shardfeed_server::scheduler::{Blame, Outcome, Parcel, Shard, Suspect, WorkerId};
 
 use crate::{
     memory::Call,
@@ -27,6 +27,8 @@ pub struct Work {
     made: Vec<(Vec<u64>, u64)>,
     /// What it will meet in the batch after them.
     flaw: Option<(Suspect, Flaw)>,
+    /// There is no batch after them.
+    ended: bool,
 }
 
 fn samples(job: &Job, shard: &Shard, batch: u64) -> Vec<u64> {
@@ -48,13 +50,16 @@ fn first_flaw(job: &Job, shard: &Shard, batch: u64, samples: &[u64]) -> Option<(
 
 impl World {
     pub fn spawn(&mut self, pool: usize) {
+        if !self.pools.contains_key(&pool) {
+            return;
+        }
         let id = WorkerId(self.serial());
         self.workers.insert(id, Worker { pool, work: None });
         self.offer(id);
     }
 
     fn offer(&mut self, id: WorkerId) {
-        self.scheduler.offer(id, PoolId(self.workers[&id].pool), self.now());
+        self.scheduler.offer(id, self.pools[&self.workers[&id].pool], self.now());
         self.act(Call::Other);
         if self.workers[&id].work.is_none() {
             self.endanger(id, Duration::from_secs(1));
@@ -70,13 +75,19 @@ impl World {
 
     pub fn start(&mut self, id: WorkerId, shard: Shard) {
         let index = shard.stream.0 as usize;
+        self.audit_share(&shard);
+        self.audit_cohort(&shard);
         self.deliveries[index].started(&shard);
         self.shards.push(shard.clone());
 
         let job = &self.scenario.jobs[index];
-        let mut work = Work { shard, since: self.time, made: Vec::new(), flaw: None };
+        let mut work = Work { shard, since: self.time, made: Vec::new(), flaw: None, ended: false };
         let mut time = ROUND_TRIP;
         for batch in work.shard.batches.clone() {
+            if batch >= job.length {
+                work.ended = true;
+                break;
+            }
             // A batch is the same each time that it is made.
             let luck = |salt| mix(mix(self.scenario.seed, salt), batch);
             let factor = |luck: u64| if luck % 100 < job.outliers { 2 << (luck >> 62) } else { 1 };
@@ -109,7 +120,8 @@ impl World {
             let excused = flaw == Flaw::KillsTheTemplate;
             return self.die(id, Some(Blame { batch, suspect, excused }));
         }
-        let Work { shard, made, flaw, .. } = worker.work.take().expect("it was given a shard");
+        let Work { shard, made, flaw, ended, .. } =
+            worker.work.take().expect("it was given a shard");
         let (job, mut first) = (shard.stream.0 as usize, shard.batches.start);
         let mut parcels = Vec::new();
         for run in made.chunk_by(|_, _| !self.random.percent(self.scenario.whims)) {
@@ -127,7 +139,11 @@ impl World {
         let parcels = parcels.collect();
         let sample = flaw.map(|(suspect, _)| suspect.sample());
         let failure = sample.map(|sample| (self.deliveries[job].condemn(batch, sample), sample));
-        self.deliveries[job].returned(&shard);
+        self.deliveries[job].returned(&shard, made.len() as u64);
+        if ended {
+            self.deliveries[job].truncated(batch);
+            self.scheduler.truncate(shard.stream, batch);
+        }
         self.scheduler.finished(
             id,
             Outcome { parcels, failure, switch: Duration::ZERO },
@@ -149,11 +165,11 @@ impl World {
         self.die(id, blame);
     }
 
-    fn die(&mut self, id: WorkerId, blame: Option<Blame>) {
+    pub fn die(&mut self, id: WorkerId, blame: Option<Blame>) {
         let Worker { pool, work } = self.workers.remove(&id).expect("it was alive");
         let mut expected = work.and_then(|Work { shard, .. }| {
             let delivery = &mut self.deliveries[shard.stream.0 as usize];
-            delivery.returned(&shard);
+            delivery.returned(&shard, 0);
             let open = self.trainers[shard.stream.0 as usize].state != State::Gone;
             delivery.charge(blame.filter(|_| open)?)
         });

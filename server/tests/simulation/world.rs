@@ -5,16 +5,20 @@ use std::{
     time::{Duration, Instant},
 };
 
-use shardfeed_server::scheduler::{Action, Scheduler, Shard, WorkerId};
+use shardfeed_server::scheduler::{Action, PoolId, Scheduler, Shard, WorkerId};
 
 use crate::{
     delivery::Delivery,
     memory::{Call, Memory, Payload},
     random::Random,
-    scenario::{Job, Scenario},
+    scenario::{Job, Pool, Scenario},
     trainers::{State, Trainer},
     workers::Worker,
 };
+
+pub const MICROSECOND: Duration = Duration::from_micros(1);
+pub const MILLISECOND: Duration = Duration::from_millis(1);
+pub const SECOND: Duration = Duration::from_secs(1);
 
 const TICK: Duration = Duration::from_millis(250);
 
@@ -31,12 +35,15 @@ pub enum Event {
     /// The worker is through with its shard, one way or another.
     Report(WorkerId),
     Kill(WorkerId),
+    RemoveLane(usize),
 }
 
 pub struct World {
     pub scenario: Scenario,
     pub random: Random,
     pub scheduler: Scheduler<Payload>,
+    /// The pools that exist now.
+    pub pools: BTreeMap<usize, PoolId>,
     pub workers: BTreeMap<WorkerId, Worker>,
     pub trainers: Vec<Trainer>,
     pub deliveries: Vec<Delivery>,
@@ -57,6 +64,7 @@ impl World {
         let mut world = Self {
             random: Random::new(scenario.seed),
             scheduler: Scheduler::new(scenario.budget),
+            pools: BTreeMap::new(),
             workers: BTreeMap::new(),
             trainers: scenario.jobs.iter().map(|_| Trainer::default()).collect(),
             deliveries: scenario.jobs.iter().map(delivery).collect(),
@@ -70,15 +78,28 @@ impl World {
             serials: 0,
             scenario,
         };
-        for (index, pool) in world.scenario.pools.clone().into_iter().enumerate() {
-            world.scheduler.add_pool(pool.workers, pool.retries);
-            (0..pool.workers).for_each(|_| world.after(Duration::ZERO, Event::Spawn(index)));
+        for pool in 0..world.scenario.pools.len() {
+            if !world.scenario.pools[pool].is_lane {
+                world.add_pool(pool);
+            }
         }
         for job in 0..world.trainers.len() {
             world.after(world.scenario.jobs[job].arrival, Event::Arrive(job));
         }
         world.after(TICK, Event::Tick);
         world
+    }
+
+    /// With these numbers of workers in its pools, and no faults but those of the jobs.
+    pub fn calm(budget: u64, workers: &[usize], jobs: impl Into<Vec<Job>>) -> Self {
+        let pool = |&workers| Pool { workers, retries: 2, ..Pool::default() };
+        let pools = workers.iter().map(pool).collect();
+        Self::new(Scenario { budget, pools, jobs: jobs.into(), ..Scenario::default() })
+    }
+
+    /// The worker time that has gone into a job's delivered batches, in seconds.
+    pub fn served(&self, job: usize) -> f64 {
+        self.scenario.jobs[job].batch_time.as_secs_f64() * self.deliveries[job].count() as f64
     }
 
     pub fn now(&self) -> Instant {
@@ -130,6 +151,7 @@ impl World {
             Event::Spawn(pool) => self.spawn(pool),
             Event::Report(worker) => self.report(worker),
             Event::Kill(worker) => self.kill(worker),
+            Event::RemoveLane(pool) => self.remove_lane(pool),
         }
     }
 
