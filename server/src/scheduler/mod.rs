@@ -200,7 +200,7 @@ impl<P> Scheduler<P> {
 
     /// A worker is new, or has had its outcome taken, and can take a shard.
     pub fn offer(&mut self, worker: WorkerId, pool: PoolId, now: Instant) {
-        self.pools.offer(worker, pool);
+        self.pools.offer(worker, pool, now);
         self.dispatch(now);
     }
 

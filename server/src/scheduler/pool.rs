@@ -6,7 +6,7 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     ops::Index,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use super::{
@@ -85,9 +85,9 @@ impl Pools {
         }
     }
 
-    pub fn offer(&mut self, worker: WorkerId, id: PoolId) {
+    pub fn offer(&mut self, worker: WorkerId, id: PoolId, now: Instant) {
         self.of_worker.insert(worker, id);
-        self.change(id, |pool| pool.workers.offer(worker));
+        self.change(id, |pool| pool.workers.offer(worker, now));
     }
 
     pub fn withdraw(&mut self, worker: WorkerId) {

@@ -67,7 +67,9 @@ impl<P> Scheduler<P> {
         let (served, epoch) = (stream.served, stream.spec.epoch);
         let rank = tier.map(|tier| Rank { tier, served, stream: id, epoch });
         let old_rank = std::mem::replace(&mut stream.rank, rank);
-        self.pools.change(stream.pool, |pool| pool.queue.replace(old_rank, rank));
+        if old_rank.is_some() || rank.is_some() {
+            self.pools.change(stream.pool, |pool| pool.queue.replace(old_rank, rank));
+        }
         old_member.filter(|&old| stream.member != Some(old))
     }
 

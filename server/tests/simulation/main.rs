@@ -10,6 +10,8 @@ mod random;
 mod scenario;
 mod skips;
 mod supply;
+mod suspension;
+mod switches;
 mod timing;
 mod trainers;
 mod workers;

@@ -7,7 +7,8 @@
 //!    younger than a second, or else nothing is alive and only one of those shards has a size.
 //! 3. No parcel is dropped undelivered while everything, running or made, would fit.
 //! 4. After a tick, no trainer waits beside an idle worker with no shard running, unless a young
-//!    shard or an attentive trainer holds memory. So stalls and hangs hold up nobody else.
+//!    shard or an attentive trainer holds memory. So stalls and hangs hold up nobody else. A worker
+//!    that is being kept in its epoch does not count as idle.
 //! 5. A shard starts only within its stream's share, unless its trainer is waiting.
 //! 6. A sequential stream loses no parcel. Its bytes do not count in rules 1 to 4.
 //!
@@ -139,8 +140,7 @@ impl World {
 
     pub fn audit_share(&self, shard: &Shard) {
         let job = shard.stream.0 as usize;
-        let has_share = |state| !matches!(state, State::Expected | State::Gone);
-        let streams = self.trainers.iter().filter(|trainer| has_share(trainer.state)).count();
+        let streams = self.trainers.iter().filter(|trainer| trainer.has_a_share()).count();
         let share = self.scenario.budget / streams as u64;
         let running = self.workers.values().filter_map(|worker| worker.work.as_ref());
         let own = running.filter(|work| work.shard.stream == shard.stream);
@@ -192,7 +192,8 @@ impl World {
             let expected = self.expected(Duration::MAX).iter().sum::<u64>();
             let is_full = self.contested_bytes() + freed + expected > self.scenario.budget;
             let may_lose = !self.scenario.jobs[job].is_sequential();
-            let needed = (is_full && may_lose) || delivery.is_over_its_skips();
+            let needed = ((is_full || self.trainers[job].is_suspended) && may_lose)
+                || delivery.is_over_its_skips();
             assert!(needed, "batch {last_batch} of trainer {job} is dropped for no reason");
             // A trainer that is woken to extend its stream only seems to be attentive.
             let is_away =
@@ -202,7 +203,7 @@ impl World {
     }
 
     fn audit_waits(&self) {
-        let idle = |pool| self.workers.values().any(|w| w.pool == pool && w.work.is_none());
+        let idle = |pool| self.workers.values().any(|w| w.pool == pool && self.is_free(w));
         for job in 0..self.trainers.len() {
             if self.waits_for_a_worker(job) && idle(self.scenario.jobs[job].pool) {
                 let taking =

@@ -29,6 +29,8 @@ pub struct Pool {
     pub retries: u32,
     /// It is added when its one job arrives, and removed after that has left.
     pub is_lane: bool,
+    /// What it takes a worker to go to another epoch.
+    pub switch_time: Duration,
 }
 
 /// A dataset and its trainer. Sample `n` is at position `n`.
@@ -56,6 +58,10 @@ pub struct Job {
     pub step_time: Duration,
     /// The chance, in percent, of a long pause before it asks.
     pub pauses: u64,
+    /// The chance, in percent, that its stream is suspended soon after it asks.
+    pub suspensions: u64,
+    /// The job whose batch it must have before it takes its own next one, as under `zip`.
+    pub partner: Option<usize>,
     /// After so many requests.
     pub fate: Option<(u64, Fate)>,
 }
@@ -85,8 +91,8 @@ impl Scenario {
         let slack = random.scale(32);
         for job in &mut jobs {
             if random.percent(in_cohort) {
-                let (origin, stride) = (random.scale(256), random.scale(4));
-                job.spec.coupling = Coupling::Cohort(Cohort { id: 0, origin, stride, slack });
+                let (id, origin, stride) = (job.spec.epoch, random.scale(256), random.scale(4));
+                job.spec.coupling = Coupling::Cohort(Cohort { id, origin, stride, slack });
             } else if random.percent(in_lane) {
                 job.spec.coupling = Coupling::Sequential;
                 // A pool of one worker may have several lanes, as with persistent workers.
@@ -106,7 +112,13 @@ impl Scenario {
 
 impl Pool {
     fn any(random: &mut Random) -> Self {
-        Self { workers: random.scale(8) as usize, retries: random.below(4) as u32, is_lane: false }
+        let longest_switch = Duration::from_millis(random.pick(&[0, 1, 50, 1000]));
+        Self {
+            workers: random.scale(8) as usize,
+            retries: random.below(4) as u32,
+            is_lane: false,
+            switch_time: random.time(longest_switch),
+        }
     }
 }
 
@@ -135,6 +147,8 @@ impl Job {
             chunk_time: Duration::ZERO,
             step_time: Duration::ZERO,
             pauses: 0,
+            suspensions: 0,
+            partner: None,
             fate: None,
         }
     }
@@ -150,6 +164,7 @@ impl Job {
             batch_size: random.scale(16),
             in_order: random.percent(50),
             max_skipped: random.pick(&[0, 1, 2, 4, 8, u64::MAX, u64::MAX]),
+            epoch: random.pick(&[0, 0, 0, 0, 1, 1, 2]),
             ..StreamSpec::default()
         };
         let (in_samples, in_batches) = (random.pick(&[0, 0, 1, 4, 16]), random.pick(&[0, 0, 0, 1]));
@@ -172,6 +187,8 @@ impl Job {
             chunk_time: slowest + random.time(Duration::from_secs(5)),
             step_time: random.time(Duration::from_secs(2)),
             pauses: random.pick(&[0, 0, 1, 5]),
+            suspensions: random.pick(&[0, 0, 2, 20]),
+            partner: None,
             fate: random.pick(&[None, None, None, Some(fate), Some((fate.0, Fate::PausesForGood))]),
         }
     }

@@ -24,7 +24,8 @@ impl World {
         let id = StreamId(job as u64);
         let (spec, delivery) = (&self.scenario.jobs[job], &self.deliveries[job]);
         let appetite = self.scheduler.appetite(id);
-        if !spec.is_open() || delivery.is_truncated || delivery.has_lost_a_batch() {
+        let is_over = delivery.is_truncated || delivery.has_lost_a_batch();
+        if !spec.is_open() || is_over || self.trainers[job].is_suspended {
             assert_eq!(appetite, 0, "trainer {job} is asked for batches that cannot be made");
             if delivery.is_truncated {
                 // It may have drawn one before it heard of the end.

@@ -27,9 +27,17 @@ pub struct Trainer {
     pub state: State,
     /// Its last answer was to wait, even if it has been woken since.
     pub was_told_to_wait: bool,
+    pub is_suspended: bool,
+    pub suspensions: u64,
     requests: u64,
     /// The parcel and batch that it has a part of, and how many chunks.
     partial: Option<((u64, u64), u64)>,
+}
+
+impl Trainer {
+    pub fn has_a_share(&self) -> bool {
+        !matches!(self.state, State::Expected | State::Gone) && !self.is_suspended
+    }
 }
 
 impl World {
@@ -41,7 +49,9 @@ impl World {
         self.trainers[job].state = State::Active;
         self.scheduler.open(StreamId(job as u64), self.pools[&pool], spec, self.now());
         self.act(Call::Other);
-        self.ask_after(job, Duration::ZERO);
+        if self.scenario.jobs[job].partner.is_none_or(|partner| job < partner) {
+            self.ask_after(job, Duration::ZERO);
+        }
     }
 
     pub fn wake(&mut self, job: usize) {
@@ -78,6 +88,8 @@ impl World {
             return self.leave(job);
         }
         self.supply(job);
+        self.plan_suspension(job);
+        self.trainers[job].is_suspended = false;
         self.memory.attend(job, self.time);
         let next = self.scheduler.next(StreamId(job as u64), self.now());
         self.trainers[job].was_told_to_wait = matches!(next, Next::Wait);
@@ -122,7 +134,7 @@ impl World {
         self.last_progress = self.time;
         self.scheduler.advance(id, self.now());
         self.act(Call::Other);
-        self.ask_after(job, step_time);
+        self.ask_after(self.scenario.jobs[job].partner.unwrap_or(job), step_time);
     }
 
     pub fn leave(&mut self, job: usize) {

@@ -18,11 +18,15 @@ const ROUND_TRIP: Duration = Duration::from_micros(50);
 pub struct Worker {
     pub pool: usize,
     pub work: Option<Work>,
+    pub offered: Duration,
+    /// The epoch that it is in, and since when.
+    pub epoch: Option<(u64, Duration)>,
 }
 
 pub struct Work {
     pub shard: Shard,
     pub since: Duration,
+    switch: Duration,
     /// The samples and bytes of each batch that it will make.
     made: Vec<(Vec<u64>, u64)>,
     /// What it will meet in the batch after them.
@@ -54,11 +58,12 @@ impl World {
             return;
         }
         let id = WorkerId(self.serial());
-        self.workers.insert(id, Worker { pool, work: None });
+        self.workers.insert(id, Worker { pool, work: None, offered: self.time, epoch: None });
         self.offer(id);
     }
 
     fn offer(&mut self, id: WorkerId) {
+        self.workers.entry(id).and_modify(|worker| worker.offered = self.time);
         self.scheduler.offer(id, self.pools[&self.workers[&id].pool], self.now());
         self.act(Call::Other);
         if self.workers[&id].work.is_none() {
@@ -75,14 +80,17 @@ impl World {
 
     pub fn start(&mut self, id: WorkerId, shard: Shard) {
         let index = shard.stream.0 as usize;
+        assert!(!self.trainers[index].is_suspended, "{shard:?} is of a suspended stream");
         self.audit_share(&shard);
         self.audit_cohort(&shard);
         self.deliveries[index].started(&shard);
         self.shards.push(shard.clone());
 
+        let switch = self.switch(id, index);
         let job = &self.scenario.jobs[index];
-        let mut work = Work { shard, since: self.time, made: Vec::new(), flaw: None, ended: false };
-        let mut time = ROUND_TRIP;
+        let mut work =
+            Work { shard, since: self.time, switch, made: Vec::new(), flaw: None, ended: false };
+        let mut time = ROUND_TRIP + switch;
         for batch in work.shard.batches.clone() {
             if batch >= job.length {
                 work.ended = true;
@@ -120,8 +128,11 @@ impl World {
             let excused = flaw == Flaw::KillsTheTemplate;
             return self.die(id, Some(Blame { batch, suspect, excused }));
         }
-        let Work { shard, made, flaw, ended, .. } =
+        let Work { shard, made, flaw, ended, switch, .. } =
             worker.work.take().expect("it was given a shard");
+        if !switch.is_zero() {
+            self.switches.reported.insert(worker.pool);
+        }
         let (job, mut first) = (shard.stream.0 as usize, shard.batches.start);
         let mut parcels = Vec::new();
         for run in made.chunk_by(|_, _| !self.random.percent(self.scenario.whims)) {
@@ -144,11 +155,7 @@ impl World {
             self.deliveries[job].truncated(batch);
             self.scheduler.truncate(shard.stream, batch);
         }
-        self.scheduler.finished(
-            id,
-            Outcome { parcels, failure, switch: Duration::ZERO },
-            self.now(),
-        );
+        self.scheduler.finished(id, Outcome { parcels, failure, switch }, self.now());
         self.act(Call::Finished);
         self.offer(id);
     }
@@ -166,7 +173,7 @@ impl World {
     }
 
     pub fn die(&mut self, id: WorkerId, blame: Option<Blame>) {
-        let Worker { pool, work } = self.workers.remove(&id).expect("it was alive");
+        let Worker { pool, work, .. } = self.workers.remove(&id).expect("it was alive");
         let mut expected = work.and_then(|Work { shard, .. }| {
             let delivery = &mut self.deliveries[shard.stream.0 as usize];
             delivery.returned(&shard, 0);

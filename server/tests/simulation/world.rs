@@ -12,6 +12,7 @@ use crate::{
     memory::{Call, Memory, Payload},
     random::Random,
     scenario::{Job, Pool, Scenario},
+    switches::Switches,
     trainers::{State, Trainer},
     workers::Worker,
 };
@@ -36,6 +37,7 @@ pub enum Event {
     Report(WorkerId),
     Kill(WorkerId),
     RemoveLane(usize),
+    Suspend(usize),
 }
 
 pub struct World {
@@ -48,6 +50,7 @@ pub struct World {
     pub trainers: Vec<Trainer>,
     pub deliveries: Vec<Delivery>,
     pub memory: Memory,
+    pub switches: Switches,
     /// Every shard so far.
     pub shards: Vec<Shard>,
     pub time: Duration,
@@ -69,6 +72,7 @@ impl World {
             trainers: scenario.jobs.iter().map(|_| Trainer::default()).collect(),
             deliveries: scenario.jobs.iter().map(delivery).collect(),
             memory: Memory::new(scenario.jobs.len()),
+            switches: Switches::default(),
             shards: Vec::new(),
             time: Duration::ZERO,
             last_progress: Duration::ZERO,
@@ -152,6 +156,7 @@ impl World {
             Event::Report(worker) => self.report(worker),
             Event::Kill(worker) => self.kill(worker),
             Event::RemoveLane(pool) => self.remove_lane(pool),
+            Event::Suspend(job) => self.suspend(job),
         }
     }
 
@@ -167,6 +172,7 @@ impl World {
                 Action::Wake(stream) => self.wake(stream.0 as usize),
             }
         }
+        self.audit_suspended();
         self.audit(call, self.shards.len() > shards);
     }
 }
