@@ -35,3 +35,13 @@ class Padded:
 
     def __getitem__(self, index: int) -> tuple[int, bytes]:
         return index, self.padding
+
+
+class SleepingPadded(Padded):
+    def __init__(self, length: int, size: int, seconds: float) -> None:
+        super().__init__(length, size)
+        self.seconds = seconds
+
+    def __getitem__(self, index: int) -> tuple[int, bytes]:
+        time.sleep(self.seconds)
+        return super().__getitem__(index)

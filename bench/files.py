@@ -1,5 +1,6 @@
 """Workloads that are folders of files, written on first use."""
 
+import os
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -18,6 +19,7 @@ from bench.workloads import Workload
 
 LAYER = 3
 SEQUENCE, VOCABULARY = 512, 50257
+TOKEN_COPIES = 4
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,6 +60,17 @@ def _tokens_folder() -> Path:
     return _written("tokens", [f"part-{number:02}.parquet" for number in range(16)], write)
 
 
+def _linked_tokens_folder() -> Path:
+    originals = _tokens_folder()
+
+    def link(path: Path, _: np.random.Generator) -> None:
+        path.unlink(missing_ok=True)
+        os.link(originals / path.name.partition("-")[2], path)
+
+    names = [f"{copy}-{path.name}" for copy in range(TOKEN_COPIES) for path in originals.iterdir()]
+    return _written("tokens-linked", names, link)
+
+
 def _written(
     name: str, files: list[str], write: Callable[[Path, np.random.Generator], None]
 ) -> Path:
@@ -75,8 +88,13 @@ def _activation_rows(rows: str) -> TensorDataset:
     return TensorDataset(torch.cat(list(selected_rows(_activations_folder(), rows))))
 
 
-def _tokens() -> TensorDataset:
-    return TensorDataset(token_rows(pq.read_table(_tokens_folder())["tokens"].combine_chunks()))
+def _token_rows(folder: Callable[[], Path]) -> TensorDataset:
+    return TensorDataset(token_rows(pq.read_table(folder())["tokens"].combine_chunks()))
+
+
+def _tokens(folder: Callable[[], Path], **options: Any) -> Files:
+    build = partial(_token_rows, folder)
+    return Files("`tokens`", build, 256, unit="rows/s", folder=folder, options=options)
 
 
 def _activations(rows: str, batch_size: int) -> Files:
@@ -92,4 +110,7 @@ def _activations(rows: str, batch_size: int) -> Files:
 
 ACTIVATIONS_LAST = _activations("last", batch_size=256)
 ACTIVATIONS_ALL = _activations("all", batch_size=4096)
-TOKENS = Files("`tokens`", _tokens, 256, unit="rows/s", folder=_tokens_folder, options={})
+TOKENS = _tokens(_tokens_folder)
+# shardfeed keeps about two windows and 64 MiB of decoded blocks between epochs, and the peers keep
+# none. Here that is an eighth of the data at most.
+UNCACHED_TOKENS = _tokens(_linked_tokens_folder, shuffle_window="32MiB")

@@ -1,15 +1,20 @@
-"""What the service itself costs: the coordinator's memory under load, and CPU time at rest."""
+"""What the service itself costs: the coordinator's memory, and its CPU time."""
 
+import tempfile
 import time
 from dataclasses import dataclass
 from functools import partial
 
+import numpy as np
 import shardfeed
 
+from bench import DATA
 from bench.consumer import consume
+from bench.cpu import cpu_seconds
+from bench.feeds import fields_of
 from bench.memory import anonymous_mb, watching
-from bench.result import Result, Series, under
-from bench.server import serving
+from bench.result import Result, Series, no_growth, under
+from bench.server import serving, wait_until
 from bench.workloads import FASHION, LARGE
 
 
@@ -52,9 +57,9 @@ class Idle:
             next(batches)
             time.sleep(self.settle_seconds)
             for _ in range(runs):
-                start, before = time.perf_counter(), _cpu_seconds(server.pids())
+                start, before = time.perf_counter(), cpu_seconds(server.pids())
                 time.sleep(self.run_seconds)
-                used = _cpu_seconds(server.pids()) - before
+                used = cpu_seconds(server.pids()) - before
                 shares.values.append(100 * used / (time.perf_counter() - start))
             next(batches)
         # The mean, so that work which comes only now and then counts.
@@ -63,7 +68,52 @@ class Idle:
         return Result([shares], [under(subject, mean, "%", self.at_most_percent)])
 
 
-def _cpu_seconds(pids: list[int]) -> float:
-    """From each process's CPU clock, since the ticks in /proc are too coarse for this."""
-    # How Linux numbers the clock that clock_getcpuclockid(3) gives.
-    return sum(time.clock_gettime(~pid << 3 | 2) for pid in pids)
+@dataclass(frozen=True)
+class SmallRows:
+    """Shuffled epochs of a `.npy` file through `load`, whose coordinator is in this process."""
+
+    row_bytes: int
+    at_most: float
+    rows: int = 1 << 21
+    batch_size: int = 4096
+    workers: int = 2
+    run_seconds: float = 2
+
+    def measure(self, runs: int) -> Result:
+        own = Series("the coordinator's CPU time for each row", "ns")
+        workers = Series("the workers' CPU time for each row", "ns")
+        DATA.mkdir(exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=DATA) as folder:
+            path = f"{folder}/rows.npy"
+            np.save(path, np.ones((self.rows, self.row_bytes), np.uint8))
+            for _ in range(runs):
+                with shardfeed.load(
+                    path, batch_size=self.batch_size, shuffle=True, workers=self.workers
+                ) as loader:
+                    for costs, cost in zip((own, workers), self._costs(loader), strict=True):
+                        costs.values.append(cost)
+        subject = (
+            f"The coordinator's CPU for each {self.row_bytes}-byte row with `load`, "
+            "over the workers'"
+        )
+        return Result([own, workers], [no_growth(subject, own, workers, self.at_most)])
+
+    def _costs(self, loader: shardfeed.Loader) -> list[float]:
+        self._read_epoch(loader)
+        wait_until(lambda: len(loader.workers) == self.workers)
+        pids = [worker.pid for worker in loader.workers]
+
+        def clocks() -> tuple[float, float]:
+            # Every thread but the trainer's counts as the coordinator's.
+            return time.process_time() - time.thread_time(), cpu_seconds(pids)
+
+        rows, before, end = 0, clocks(), time.perf_counter() + self.run_seconds
+        while time.perf_counter() < end:
+            self._read_epoch(loader)
+            rows += self.rows
+        return [1e9 * (now - then) / rows for now, then in zip(clocks(), before, strict=True)]
+
+    def _read_epoch(self, loader: shardfeed.Loader) -> None:
+        size, expected = consume(map(fields_of, loader)), self.rows * self.row_bytes
+        if size != expected:
+            raise RuntimeError(f"an epoch had {size} bytes instead of {expected}")

@@ -3,9 +3,9 @@
 from typing import Protocol
 
 from bench.feeds import LOCAL, NATIVE, REMOTE
-from bench.files import ACTIVATIONS_ALL, ACTIVATIONS_LAST, TOKENS
+from bench.files import ACTIVATIONS_ALL, ACTIVATIONS_LAST, TOKENS, UNCACHED_TOKENS
 from bench.latency import Length, Respawn, Resume
-from bench.overhead import Coordinator, Idle
+from bench.overhead import Coordinator, Idle, SmallRows
 from bench.peers.flight import FLIGHT
 from bench.peers.parquet import PYARROW, RAY
 from bench.peers.pytorch import MAPPED, NO_WORKERS, WORKERS
@@ -13,6 +13,7 @@ from bench.peers.tcp import TCP
 from bench.peers.tfdata import TF_DATA
 from bench.peers.threads import NODES, SPDL, SPDL_CONTINUOUS
 from bench.race import Race
+from bench.reads import ManyReads
 from bench.result import Result
 from bench.scaling import Scaling
 from bench.service import ManyTrainers, Replicas
@@ -44,12 +45,14 @@ RACES = {
     "jpeg-local-workers": Race(JPEG, LOCAL, WORKERS, 1.15),
     "activations-last-torch": Race(ACTIVATIONS_LAST, NATIVE, MAPPED, 30),
     "activations-all-torch": Race(ACTIVATIONS_ALL, NATIVE, MAPPED, 5),
-    "tokens-local-pyarrow": Race(TOKENS, NATIVE, PYARROW, 1),
-    "tokens-local-ray": Race(TOKENS, NATIVE, RAY, 8),
+    "tokens-local-pyarrow": Race(UNCACHED_TOKENS, NATIVE, PYARROW, 1),
+    "tokens-local-ray": Race(UNCACHED_TOKENS, NATIVE, RAY, 8),
 }
 
 CHECKS: dict[str, Check] = {
     "coordinator": Coordinator(COORDINATOR_MB),
+    "cpu-reads": ManyReads(512, at_most=2),
+    "cpu-rows": SmallRows(row_bytes=64, at_most=0.1),
     "idle": Idle(at_most_percent=1),
     "length": Length(short=1000, power=10, at_most=1.5),
     "resume": Resume(power=10, at_most=1.5),

@@ -1,12 +1,14 @@
 """`shardfeed serve`, for the length of a `with` block."""
 
+import http.client
 import json
+import re
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -24,6 +26,19 @@ class Server:
     def pids(self) -> list[int]:
         """The coordinator and every process under it."""
         return [self.pid, *(one.pid for one in psutil.Process(self.pid).children(recursive=True))]
+
+    def get(self, path: str) -> str:
+        """From the admin port."""
+        with closing(http.client.HTTPConnection(self.admin, timeout=60)) as connection:
+            connection.request("GET", path)
+            response = connection.getresponse()
+            if response.status != 200:
+                raise RuntimeError(f"{path} answered {response.status}")
+            return response.read().decode()
+
+    def metric(self, name: str) -> float:
+        pattern = rf"^shardfeed_{name}(?:{{.*}})? (\S+)"
+        return float(re.findall(pattern, self.get("/metrics"), re.MULTILINE)[0])
 
 
 def source_of(build: Callable[..., Any]) -> str:

@@ -1,12 +1,10 @@
 """How a service scales: with more replicas for one trainer, and with many trainers for one."""
 
-import http.client
 import json
 import multiprocessing
-import re
 import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, wait
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import chain
 from threading import Barrier
@@ -127,11 +125,9 @@ class ManyTrainers:
             buffered = slowest = anonymous = 0.0
             while wait(passes, PROBE_SECONDS).not_done:
                 asked = time.perf_counter()
-                _get(server, "/readyz")
+                server.get("/readyz")
                 slowest = max(slowest, time.perf_counter() - asked)
-                metrics = _get(server, "/metrics")
-                held = _number(r"^shardfeed_buffer_bytes (\S+)", metrics)
-                buffered = max(buffered, held)
+                buffered = max(buffered, server.metric("buffer_bytes"))
                 anonymous = max(anonymous, anonymous_mb(server.pid))
             seconds = time.perf_counter() - start
         _check([index for one in passes for index in one.result()], self.length)
@@ -164,16 +160,3 @@ class ManyTrainers:
 def _check(indices: list[int], length: int) -> None:
     if sorted(indices) != list(range(length)):
         raise RuntimeError("an epoch did not have each sample once")
-
-
-def _get(server: Server, path: str) -> str:
-    with closing(http.client.HTTPConnection(server.admin, timeout=60)) as connection:
-        connection.request("GET", path)
-        response = connection.getresponse()
-        if response.status != 200:
-            raise RuntimeError(f"{path} answered {response.status}")
-        return response.read().decode()
-
-
-def _number(pattern: str, text: str) -> float:
-    return float(re.findall(pattern, text, re.MULTILINE)[0])
