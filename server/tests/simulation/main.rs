@@ -2,13 +2,13 @@
 //!
 //! `SIMULATION_SEEDS=100000` runs that many seeds, and `SIMULATION_SEED=17` one, with its events.
 
+mod by_hand;
 mod cohorts;
 mod delivery;
 mod lanes;
 mod memory;
 mod random;
 mod scenario;
-mod skips;
 mod supply;
 mod suspension;
 mod switches;

@@ -78,6 +78,10 @@ fn reader(epoch: u64) -> Job {
     job
 }
 
+fn zipped() -> [Job; 2] {
+    [Job { partner: Some(1), ..reader(0) }, Job { partner: Some(0), ..reader(1) }]
+}
+
 fn world(budget: u64, workers: usize, switch_time: Duration, jobs: impl Into<Vec<Job>>) -> World {
     let mut world = World::calm(budget, &[workers], jobs);
     world.scenario.pools[0].switch_time = switch_time;
@@ -131,12 +135,18 @@ fn a_trainer_that_zips_two_loaders_loses_little_time() {
         (3, BOUNDLESS, 0.9),
         (4, 20_000, 0.9),
     ] {
-        let jobs = [Job { partner: Some(1), ..reader(0) }, Job { partner: Some(0), ..reader(1) }];
-        let mut world = world(budget, workers, COST, jobs);
+        let mut world = world(budget, workers, COST, zipped());
         world.run_until(60 * SECOND / workers as u32);
         let useful = (world.served(0) + world.served(1)) / 60.0;
         assert!(useful > least, "{workers} workers and {budget} bytes: {useful}");
     }
+}
+
+#[test]
+fn workers_do_not_swing_between_two_zipped_loaders() {
+    let mut world = world(100_000, 4, 10 * COST, zipped());
+    world.run_until(30 * SECOND);
+    assert_eq!(world.switches.count, 4 + 2);
 }
 
 #[test]
