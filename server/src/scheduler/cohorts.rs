@@ -7,7 +7,8 @@ use std::collections::BTreeSet;
 
 use super::{PoolId, StreamId};
 
-/// In multiples of the slack. A stream that is further behind is another job, and is not waited for.
+/// In multiples of the slack. A stream that is further behind is another job, and is not waited
+/// for.
 const REACH: u64 = 16;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

@@ -141,9 +141,9 @@ impl<P> Scheduler<P> {
         self.dispatch(now);
     }
 
-    /// A stream's reader is away. Until it next calls [`next`](Self::next), the stream gets no shards
-    /// and no share of the buffer. It gives up its finished batches, unless it is sequential. A reader
-    /// that was told to wait is woken.
+    /// A stream's reader is away. Until it next calls [`next`](Self::next), the stream gets no
+    /// shards and no share of the buffer. It gives up its finished batches, unless it is
+    /// sequential. A reader that was told to wait is woken.
     pub fn suspend(&mut self, id: StreamId, now: Instant) {
         self.leave(id, now);
         if self.stream(id).suspend() {

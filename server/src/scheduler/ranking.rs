@@ -1,9 +1,9 @@
 //! Keeps each stream's entries in the ledger, its pool's queue and its cohort up to date.
 //!
 //! A rank also depends on the time, on the share and on other streams. One that has become too good
-//! is corrected when the stream is picked. One that has become too poor is corrected when the stream
-//! is next read, or by a tick. A cohort's leaders are looked at one at a time, the hindmost first, as
-//! the members behind them move on.
+//! is corrected when the stream is picked. One that has become too poor is corrected when the
+//! stream is next read, or by a tick. A cohort's leaders are looked at one at a time, the hindmost
+//! first, as the members behind them move on.
 
 use std::time::Instant;
 

@@ -1,14 +1,15 @@
 //! Chooses a pool's next worker and stream, so that costly switches of epoch are rare.
 //!
-//! Where a switch is cheap, the first stream in the queue gets any idle worker. Otherwise it gets one
-//! that is in its epoch, or in none that is being read. Failing that, it takes one from another epoch:
+//! Where a switch is cheap, the first stream in the queue gets any idle worker. Otherwise it gets
+//! one that is in its epoch, or in none that is being read. Failing that, it takes one from another
+//! epoch:
 //!
 //! - A worker that has work in its own epoch leaves it only after its *tenure*, a multiple of the
 //!   time of a switch, and only if that epoch has had more worker time. The lead must be one tenure
 //!   for each worker that the other epoch has already, so that a fair division stays as it is.
-//! - A worker that has no work leaves after its tenure, once it has been idle for a few switches' time.
-//!   It leaves at once for a reader that is short of batches and has no worker, since the readers of
-//!   its own epoch may be waiting for that one.
+//! - A worker that has no work leaves after its tenure, once it has been idle for a few switches'
+//!   time. It leaves at once for a reader that is short of batches and has no worker, since the
+//!   readers of its own epoch may be waiting for that one.
 
 use std::{
     collections::BTreeMap,
@@ -115,8 +116,8 @@ impl Workers {
         }
     }
 
-    /// An epoch that is still at work gives up one worker at a time. It may need the next one itself
-    /// once a stream that is read in step with it has become faster.
+    /// An epoch that is still at work gives up one worker at a time. It may need the next one
+    /// itself once a stream that is read in step with it has become faster.
     fn is_spare(&self, epoch: u64, idle_since: Instant, now: Instant) -> bool {
         let rest = self.switch_time.saturating_mul(REST);
         let is_past = |time: Instant| now.saturating_duration_since(time) >= rest;

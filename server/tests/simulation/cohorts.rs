@@ -12,8 +12,8 @@ const REACH: u64 = 16;
 const SLACK: u64 = 20;
 
 impl World {
-    /// No shard goes to a leader while a member behind it waits for a worker. Only a leader that has
-    /// had to wait for memory may go first.
+    /// No shard goes to a leader while a member behind it waits for a worker. Only a leader that
+    /// has had to wait for memory may go first.
     pub fn audit_cohort(&self, shard: &Shard) {
         let job = shard.stream.0 as usize;
         let Coupling::Cohort(cohort) = self.scenario.jobs[job].spec.coupling else { return };

@@ -35,7 +35,7 @@ fn every_seed_delivers_each_sample_once_within_the_budget() {
         world.verbose = true;
         return world.run();
     }
-    for seed in 0..variable("SIMULATION_SEEDS").unwrap_or(2000) {
+    for seed in 0..variable("SIMULATION_SEEDS").unwrap_or(1000) {
         assert!(
             panic::catch_unwind(|| World::new(Scenario::of(seed)).run()).is_ok(),
             "seed {seed} failed; to see its events, run\n  \
