@@ -234,6 +234,10 @@ impl Source for Stream {
         }))
     }
 
+    fn suspend(&mut self) {
+        self.engine.with(|state, now| state.scheduler.suspend(self.id, now));
+    }
+
     fn supply(&mut self, keys: Vec<Keys>) {
         self.engine.with(|state, now| {
             let first = state.scheduler.extend(self.id, keys.len() as u64, now);
