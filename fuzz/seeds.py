@@ -42,6 +42,7 @@ def seeds() -> Iterator[tuple[str, bytes]]:
         for zipped, protocol in ((True, 2), (False, 2), (False, 4)):
             options: Any = {"_use_new_zipfile_serialization": zipped, "pickle_protocol": protocol}
             yield "pt", written(partial(torch.save, value, **options))
+    yield "tokens", np.arange(10).tobytes()
     yield "safetensors", safetensors.torch.save(named)
     for array in (x.numpy(), np.asfortranarray(x.numpy().astype(">i2"))):
         yield "npy", written(partial(np.save, arr=array))

@@ -11,12 +11,10 @@ use bytesize::ByteSize;
 use clap::Args;
 use serde_json::json;
 use shardfeed_files::{Index, Summary};
+use shardfeed_options::FileSettings;
 use shardfeed_sys::lines::printable;
 
-use crate::{
-    progress,
-    settings::{FileSettings, Source},
-};
+use crate::{progress, settings::Source};
 
 #[derive(Args, Debug)]
 pub struct Flags {
@@ -35,7 +33,7 @@ pub fn run(Flags { source, json, files }: Flags) -> anyhow::Result<()> {
         Source::Python(_) => bail!("inspect reads files; serve a Python dataset to see its status"),
     };
     let (bar, processes) = (progress::indexing_bar(), thread::available_parallelism()?.get());
-    let index = Index::build(&source, &files.into_options()?, processes, &mut |done, files| {
+    let index = Index::build(&source, &files.with_defaults(), processes, &mut |done, files| {
         bar.set_length(files as u64);
         bar.set_position(done as u64);
     });

@@ -5,14 +5,15 @@ use std::{collections::HashSet, path::PathBuf, sync::Arc};
 use sha2::{Digest, Sha256};
 
 use crate::{
-    BadFiles, Format, Options, Summary,
     error::{Error, Result, unwinding, usage},
-    format::{Contents, Cut, Input, Outline},
+    format::{self, Packed},
     indexers, limits,
     listing::{self, Listing},
-    options::is_within,
-    schema::{Kind, Type},
+    options::{self, BadFiles, Format, Options, is_within},
+    outline::{Contents, Cut, Input, Outline},
+    schema::{Kind, Summary, Type},
     store::{Listed, Object, Store},
+    tensors,
 };
 
 /// Indexing an object mostly waits for the network.
@@ -32,7 +33,7 @@ pub struct Index {
     pub(crate) options: Options,
     pub(crate) store: Store,
     /// With no contents if it is bad.
-    pub(crate) files: Vec<(Listed, Option<Contents>)>,
+    pub(crate) files: Vec<(Listed, Option<Box<dyn Contents>>)>,
     pub(crate) schema: Type,
 }
 
@@ -70,22 +71,25 @@ impl Index {
         processes: usize,
         progress: &mut dyn FnMut(usize, usize),
     ) -> Result<Self> {
-        options.check()?;
+        options::check_options(options)?;
         let Listing { store, files, format, ignored } = listing::list(source, options)?;
-        options.check_for(format)?;
+        options::check_for(options, format)?;
         let processes = if store.is_local() { processes } else { processes.max(REMOTE_INDEXERS) };
         let job = |number: usize| {
             let (file, number) = (&files[number], number as u32);
             let outline = store.open(file).and_then(|object| {
                 unwinding(|| {
-                    format.outline(&Input { object: &object, path: &file.path, number, options })
+                    format::outline(
+                        format,
+                        &Input { object: &object, path: &file.path, number, options },
+                    )
                 })
             });
             store.check_unchanged(file).and(outline)
         };
         let mut sum = Sum::default();
         let name = |number: usize| store.name(&files[number].path);
-        let take = &mut |number, outline| sum.add(number, outline, &name);
+        let take = &mut |number, outline| sum.add(format, number, outline, &name);
         progress(0, files.len());
         indexers::run(files.len(), processes, &job, take, &mut |done| progress(done, files.len()))?;
         sum.finish(Listing { store, files, format, ignored }, options)
@@ -95,7 +99,7 @@ impl Index {
     pub(crate) fn of_bytes(format: Format, object: &Object, options: &Options) -> Result<Self> {
         let input = Input { object, path: "".as_ref(), number: 0, options };
         let mut sum = Sum::default();
-        sum.add(0, Ok(unwinding(|| format.outline(&input))?), &|_| String::new())?;
+        sum.add(format, 0, Ok(unwinding(|| format::outline(format, &input))?), &|_| String::new())?;
         let (store, files) = (Store::Local(PathBuf::new()), vec![Listed::absent(PathBuf::new())]);
         sum.finish(Listing { store, files, format, ignored: Vec::new() }, options)
     }
@@ -119,7 +123,7 @@ impl Index {
     }
 
     pub fn window(&self) -> u64 {
-        self.options.window()
+        self.options.shuffle_window
     }
 
     pub fn windows(&self) -> u64 {
@@ -160,9 +164,9 @@ impl Index {
     /// Whether rows are best read one by one from the files, and not by decoding blocks.
     pub fn is_direct(&self) -> bool {
         let fixed = |of: &Type| matches!(of.kind, Kind::Number(_));
-        let flat = |(_, contents): &(_, _)| match contents {
-            Some(Contents::Tensors(contents)) => contents.is_flat(),
-            other => other.is_none(),
+        let flat = |(_, contents): &(_, Option<Box<dyn Contents>>)| match contents {
+            Some(contents) => tensors::Contents::of(&**contents).is_some_and(|own| own.is_flat()),
+            None => true,
         };
         self.store.is_local()
             && self.files.iter().all(flat)
@@ -173,7 +177,7 @@ impl Index {
     /// Of the options, and the files' relative paths and sizes. It goes into the fingerprint, and so is
     /// a stored format.
     pub fn digest(&self) -> String {
-        let mut digest = Sha256::new_with_prefix(self.options.facts(self.format).to_string());
+        let mut digest = Sha256::new_with_prefix(self.options.facts(self.format));
         for file in self.good_files() {
             digest.update([b"\0", file.path.as_os_str().as_encoded_bytes(), b"\0"].concat());
             digest.update(file.size.to_le_bytes());
@@ -207,7 +211,7 @@ struct Sum {
     schema: Type,
     blocks: Vec<Block>,
     samples: u64,
-    contents: Vec<Option<Contents>>,
+    contents: Vec<Option<Box<dyn Contents>>>,
     bad_files: Vec<BadFile>,
     unwanted: Vec<String>,
     warnings: Vec<String>,
@@ -217,11 +221,12 @@ struct Sum {
 impl Sum {
     fn add(
         &mut self,
+        format: Format,
         number: usize,
-        outline: Result<Outline>,
+        outline: Result<Outline<Packed>>,
         name: &dyn Fn(usize) -> String,
     ) -> Result<()> {
-        let Outline { schema, unwanted, warnings, cuts, mut contents } = match outline {
+        let Outline { schema, unwanted, warnings, cuts, contents } = match outline {
             Ok(outline) => outline,
             Err(Error::Bad(error)) => {
                 self.bad_files.push(BadFile { file: name(number), message: error });
@@ -247,6 +252,7 @@ impl Sum {
             self.samples += cut.rows;
             self.blocks.push(Block { file: number as u32, first, cut });
         }
+        let mut contents = format::unpack(format, &contents);
         if let Some(bytes) = contents.common() {
             self.common.insert(bytes.clone());
             *bytes = self.common.get(bytes).expect("it was just put there").clone();

@@ -14,19 +14,17 @@ use nix::{
     },
     unistd::{ForkResult, Pid, fork},
 };
+use serde::{Serialize, de::DeserializeOwned};
 use shardfeed_sys::{channel::Channel, process::signal_name};
 
-use crate::{
-    error::{Error, Result, bad},
-    format::Outline,
-};
+use crate::error::{Error, Result, bad};
 
 /// A file is not to be left out because somebody else has killed its reader once.
 const TRIES: u32 = 3;
 /// How many outlines may wait for that of a slow file before them.
 const AHEAD: usize = 4096;
 
-type Job<'a> = &'a dyn Fn(usize) -> Result<Outline>;
+type Job<'a, T> = &'a dyn Fn(usize) -> Result<T>;
 
 struct Indexer {
     pid: Pid,
@@ -36,7 +34,7 @@ struct Indexer {
 }
 
 impl Indexer {
-    fn start(job: Job<'_>, task: (usize, u32)) -> io::Result<Self> {
+    fn start<T: Serialize>(job: Job<'_, T>, task: (usize, u32)) -> io::Result<Self> {
         let (channel, theirs) = Channel::pair()?;
         // SAFETY: the child uses no lock or runtime of another thread, and glibc keeps its allocator
         // usable.
@@ -72,7 +70,7 @@ impl Indexer {
     }
 }
 
-fn work(job: Job<'_>, mut channel: Channel) -> io::Result<()> {
+fn work<T: Serialize>(job: Job<'_, T>, mut channel: Channel) -> io::Result<()> {
     prctl::set_pdeathsig(Signal::SIGKILL)?;
     // The handlers of a template, and Rust's own, would let it outlive one of these that is sent.
     for fatal in [Signal::SIGSEGV, Signal::SIGBUS, Signal::SIGABRT] {
@@ -87,11 +85,11 @@ fn work(job: Job<'_>, mut channel: Channel) -> io::Result<()> {
 }
 
 /// Does `job` for each number below `files`, and gives `take` the results in that order.
-pub fn run(
+pub fn run<T: Serialize + DeserializeOwned>(
     files: usize,
     processes: usize,
-    job: Job<'_>,
-    take: &mut dyn FnMut(usize, Result<Outline>) -> Result<()>,
+    job: Job<'_, T>,
+    take: &mut dyn FnMut(usize, Result<T>) -> Result<()>,
     progress: &mut dyn FnMut(usize),
 ) -> Result<()> {
     let mut crew = Crew { job, busy: Vec::new(), idle: Vec::new() };
@@ -111,13 +109,13 @@ pub fn run(
     Ok(())
 }
 
-struct Crew<'a> {
-    job: Job<'a>,
+struct Crew<'a, T> {
+    job: Job<'a, T>,
     busy: Vec<Indexer>,
     idle: Vec<Indexer>,
 }
 
-impl Crew<'_> {
+impl<T: Serialize + DeserializeOwned> Crew<'_, T> {
     fn give(&mut self, task: (usize, u32)) -> Result<()> {
         let indexer = match self.idle.pop() {
             Some(mut indexer) => {
@@ -132,7 +130,7 @@ impl Crew<'_> {
     }
 
     /// Waits for one file's result. `None` if that file is being tried again.
-    fn answer(&mut self) -> Result<Option<(usize, Result<Outline>)>> {
+    fn answer(&mut self) -> Result<Option<(usize, Result<T>)>> {
         let watch = |indexer| PollFd::new(AsFd::as_fd(indexer), PollFlags::POLLIN);
         let mut watched: Vec<_> = self.busy.iter().map(|indexer| watch(&indexer.channel)).collect();
         match poll(&mut watched, PollTimeout::NONE) {
@@ -159,7 +157,7 @@ impl Crew<'_> {
     }
 }
 
-impl Drop for Crew<'_> {
+impl<T> Drop for Crew<'_, T> {
     fn drop(&mut self) {
         self.busy.drain(..).chain(self.idle.drain(..)).for_each(|indexer| drop(indexer.end()));
     }

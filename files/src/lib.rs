@@ -19,6 +19,7 @@ mod listing;
 mod mappings;
 mod number;
 mod options;
+mod outline;
 mod pattern;
 mod reader;
 mod schema;
@@ -31,10 +32,9 @@ mod text;
 
 pub use block::{Decoded, Row};
 pub use error::Error;
-pub use format::Format;
 pub use gather::{Form, Gathered};
 pub use index::{BadFile, Block, Index};
-pub use options::{BadFiles, Options, Rows};
+pub use options::{BadFiles, Format, Options, Rows, check_options};
 pub use reader::{Misread, Reader};
 pub use schema::Summary;
 

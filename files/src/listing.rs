@@ -3,9 +3,13 @@
 use std::path::PathBuf;
 
 use crate::{
-    Format, Options,
     error::{Result, usage},
     format,
+    options::{Format, Options},
+    outline::{
+        Certainty::{Doubtful, Sure},
+        extension,
+    },
     pattern::{Matcher, expand_braces, is_glob},
     store::{Found, Listed, Store},
 };
@@ -30,15 +34,15 @@ pub fn list(source: &str, options: &Options) -> Result<Listing> {
         None => choose(named.iter().chain(&found), options)?,
     };
     // Only the files that are most surely of that format are taken.
-    let doubt = |file: &Listed| {
-        Format::of(&file.path).filter(|(own, _)| *own == format).map(|(_, doubtful)| doubtful)
+    let certainty = |file: &Listed| {
+        format::of(&file.path).filter(|(own, _)| *own == format).map(|(_, certainty)| certainty)
     };
-    let surest = found.iter().filter_map(doubt).min();
+    let surest = found.iter().filter_map(certainty).min();
     if surest.is_none() {
         check_one_extension(&found)?;
     }
     let (mut files, ignored): (Vec<_>, _) =
-        found.into_iter().partition(|file| doubt(file) == surest);
+        found.into_iter().partition(|file| certainty(file) == surest);
     files.extend(named);
     let bytes = |file: &Listed| file.path.as_os_str().as_encoded_bytes().to_vec();
     files.sort_by_cached_key(bytes);
@@ -74,13 +78,14 @@ fn choose<'a>(
     files: impl Iterator<Item = &'a Listed> + Clone,
     options: &Options,
 ) -> Result<Format> {
-    let with = |doubtful| {
-        let formats = files.clone().filter_map(|file| Some((Format::of(&file.path)?, file)));
-        formats.filter(move |((_, own), _)| *own == doubtful).map(|((format, _), f)| (format, f))
+    let with = |certainty| {
+        let formats = files.clone().filter_map(|file| Some((format::of(&file.path)?, file)));
+        formats.filter(move |((_, own), _)| *own == certainty).map(|((format, _), f)| (format, f))
     };
     let raw = options.dtype.is_some() || options.seq_len.is_some();
-    let has_tokens = with(true).any(|(format, _)| format == Format::Tokens);
-    let mut known = with(with(false).next().is_none());
+    let has_tokens = with(Doubtful).any(|(format, _)| format == Format::Tokens);
+    let has_sure = with(Sure).next().is_some();
+    let mut known = with(if has_sure { Sure } else { Doubtful });
     match known.next() {
         _ if raw && has_tokens => Ok(Format::Tokens),
         None if raw => Ok(Format::Tokens),
@@ -89,7 +94,7 @@ fn choose<'a>(
             files.clone().next().expect("there are files").path.display()
         )),
         // Whoever gives no dtype for tokens beside their description is told so later.
-        Some(_) if has_tokens && with(false).next().is_none() => Ok(Format::Tokens),
+        Some(_) if has_tokens && !has_sure => Ok(Format::Tokens),
         Some((format, file)) => match known.find(|(other, _)| *other != format) {
             None => Ok(format),
             Some((other, its)) => Err(usage!(
@@ -104,8 +109,7 @@ fn choose<'a>(
 
 /// Or a README would be read as tokens. A number, as in `part.001`, is no extension.
 fn check_one_extension(files: &[Listed]) -> Result<()> {
-    let kind =
-        |file: &Listed| format::extension(&file.path).replace(|c: char| c.is_ascii_digit(), "");
+    let kind = |file: &Listed| extension(&file.path).replace(|c: char| c.is_ascii_digit(), "");
     match files.iter().find(|file| kind(file) != kind(&files[0])) {
         None => Ok(()),
         Some(other) => Err(usage!(

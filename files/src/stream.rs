@@ -8,8 +8,8 @@ use std::{
 
 use crate::{
     error::{Error, Result},
-    format::{Cut, Input},
     limits::Allowance,
+    outline::{Cut, Input},
 };
 
 #[derive(Clone, Copy)]
@@ -42,7 +42,7 @@ pub fn unpack<'a>(input: &Input<'a>) -> Result<(Box<dyn Read + 'a>, bool)> {
 
 /// Fails where the contents pass what one block may hold.
 pub fn as_one_block<'a>(input: &Input<'_>, contents: impl Read + 'a) -> Box<dyn Read + 'a> {
-    let allowance = Allowance::of_block(input.object.size, input.options.window());
+    let allowance = Allowance::of_block(input.object.size, input.options.shuffle_window);
     Box::new(Metered::new(contents, Cell::new(allowance.0), allowance.exceeded()))
 }
 
@@ -102,7 +102,7 @@ impl Cutter {
     }
 
     pub fn finish(self, input: &Input<'_>) -> Result<Vec<Cut>> {
-        let allowance = Allowance::of_block(input.object.size, input.options.window());
+        let allowance = Allowance::of_block(input.object.size, input.options.shuffle_window);
         self.cuts.iter().try_for_each(|cut| allowance.check(cut.weight))?;
         Ok(self.cuts)
     }

@@ -6,17 +6,38 @@ use std::{
     io::{self, Read, Seek, SeekFrom},
 };
 
+use serde::{Deserialize, Serialize};
+
 use crate::{
     column::{Column, unexpected},
     error::{Result, bad, truncated},
-    format::{Contents, Cut, Input, Outline},
     limits::{self, PIECE},
+    outline::{Access, Contents, Cut, FormatReader, Input, Outline},
     schema::{self, Kind, Origin, Style, Type},
     stream::{self, Compression, Cutter, Metered},
 };
 
 const KEY: &str = "__key__";
 const RECORD: u64 = 512;
+
+#[derive(Deserialize, Serialize)]
+pub struct Tar;
+
+impl FormatReader for Tar {
+    const EXTENSIONS: &[&str] = &["tar", "tgz"];
+    const ACCESS: Access = Access::Stream;
+    type Contents = Self;
+
+    fn outline(input: &Input<'_>) -> Result<Outline<Self>> {
+        outline(input)
+    }
+}
+
+impl Contents for Tar {
+    fn decode(&self, input: &Input<'_>, cut: &Cut, into: &mut Column<'_>) -> Result<()> {
+        decode(input, cut, into)
+    }
+}
 
 struct Member<'a> {
     name: &'a str,
@@ -73,7 +94,7 @@ fn scan(
     Ok((end, archive.into_inner().seek(SeekFrom::End(0))?))
 }
 
-pub fn outline(input: &Input<'_>) -> Result<Outline> {
+fn outline(input: &Input<'_>) -> Result<Outline<Tar>> {
     let origin = Origin { file: input.number, line: 0 };
     let compressed = Compression::of(&input.object.head(4)?).is_some();
     let mut cutter = Cutter::new(input, !compressed, 0);
@@ -121,11 +142,11 @@ pub fn outline(input: &Input<'_>) -> Result<Outline> {
         schema: Type::new(Kind::Struct(fields, Style::Members), origin),
         unwanted: unwanted.into_iter().map(|(name, _)| name).collect(),
         cuts: cutter.finish(input)?,
-        contents: Contents::Tar,
+        contents: Tar,
     })
 }
 
-pub fn decode(input: &Input<'_>, cut: &Cut, into: &mut Column<'_>) -> Result<()> {
+fn decode(input: &Input<'_>, cut: &Cut, into: &mut Column<'_>) -> Result<()> {
     let (fields, mut open, mut bytes) = (into.of.fields(), false, Vec::new());
     let keys = schema::position(fields, KEY, 0).ok_or_else(unexpected)?;
     let each = |member: Member<'_>| {

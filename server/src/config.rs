@@ -3,16 +3,13 @@
 use std::{
     ffi::OsString,
     io,
-    num::NonZero,
     os::fd::OwnedFd,
     path::PathBuf,
     sync::{Arc, mpsc},
-    thread,
     time::Duration,
 };
 
-use serde_json::{Map, Value, json};
-use sha2::{Digest, Sha256};
+pub use shardfeed_options::{DatasetOptions, Start};
 use shardfeed_sys::lines::Stream;
 use tokio::sync::oneshot;
 
@@ -63,115 +60,4 @@ pub struct Inheritance {
     pub output: [OwnedFd; 2],
     /// Takes the keeper's pid.
     pub reply: oneshot::Sender<io::Result<u32>>,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Start {
-    /// As `Fork`, unless the dataset would not survive that.
-    #[default]
-    Auto,
-    /// Build the dataset once, and fork the workers from it.
-    Fork,
-    /// Build it in each worker.
-    Spawn,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct DatasetOptions {
-    pub workers: NonZero<usize>,
-    pub retries: u32,
-    pub sample_timeout: Option<Duration>,
-    pub worker_memory: Option<u64>,
-    pub start: Start,
-    pub version: Option<String>,
-    pub args: Map<String, Value>,
-    pub collate: Option<String>,
-    pub transform: Option<String>,
-    /// For an iterable dataset. By default it depends on whether the dataset splits itself.
-    pub lanes: Option<NonZero<u32>>,
-    /// For a source made of files: where they are and how to read them. Only the template interprets it.
-    pub files: Option<String>,
-}
-
-impl Default for DatasetOptions {
-    fn default() -> Self {
-        Self {
-            workers: thread::available_parallelism().unwrap_or(NonZero::<usize>::MIN),
-            retries: 2,
-            sample_timeout: Some(Duration::from_secs(120)),
-            worker_memory: None,
-            start: Start::Auto,
-            version: None,
-            args: Map::new(),
-            collate: None,
-            transform: None,
-            lanes: None,
-            files: None,
-        }
-    }
-}
-
-impl DatasetOptions {
-    /// Saved states hold this, so it is a stored format. An option that is not set leaves no trace
-    /// in it, which lets later versions add options. An iterable dataset has lanes for a length.
-    pub(crate) fn fingerprint(
-        &self,
-        length: Option<u64>,
-        lanes: Option<u32>,
-        files: Option<&str>,
-    ) -> String {
-        // Where a callable's file lies differs between machines, so only its name counts.
-        let name =
-            |callable: &Option<String>| json!(callable.as_ref().map(|c| c.rsplit(':').next()));
-        let mut facts = json!({
-            "args": Some(&self.args).filter(|args| !args.is_empty()),
-            "collate": name(&self.collate),
-            "files": files,
-            "lanes": lanes,
-            "length": length.filter(|_| lanes.is_none()),
-            "transform": name(&self.transform),
-            "version": self.version,
-        });
-        facts.as_object_mut().expect("it was just written").retain(|_, value| !value.is_null());
-        facts.sort_all_objects();
-        Sha256::digest(facts.to_string())[..12].iter().map(|byte| format!("{byte:02x}")).collect()
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn full() -> DatasetOptions {
-        DatasetOptions {
-            version: Some("2".into()),
-            args: serde_json::from_str(r#"{"split": "train", "crop": [1, 2.5]}"#).unwrap(),
-            collate: Some("python:/app/data.py:pad".into()),
-            transform: Some("python:data:flip".into()),
-            ..DatasetOptions::default()
-        }
-    }
-
-    #[test]
-    fn fingerprints_are_unchanged() {
-        assert_eq!(
-            DatasetOptions::default().fingerprint(Some(60_000), None, None),
-            "afef87b606cdf362f998da3e"
-        );
-        assert_eq!(full().fingerprint(Some(10), None, None), "633c74c5eb1ae9f7764f37ed");
-    }
-
-    #[test]
-    fn where_and_how_a_dataset_runs_is_not_in_its_fingerprint() {
-        let moved = DatasetOptions {
-            collate: Some("python:/mnt/data.py:pad".into()),
-            workers: NonZero::new(77).unwrap(),
-            start: Start::Spawn,
-            ..full()
-        };
-        assert_eq!(
-            moved.fingerprint(Some(10), None, None),
-            full().fingerprint(Some(10), None, None)
-        );
-    }
 }

@@ -7,7 +7,7 @@ use clap::{Args, Command};
 use serde::Deserialize;
 use toml::{Table, Value};
 
-use super::{DatasetSettings, FileSettings, ServerSettings};
+use super::{DatasetSettings, ServerSettings};
 
 const CONFIG_VERSION: i64 = 1;
 const MAX_BYTES: u64 = 1 << 20;
@@ -20,9 +20,9 @@ pub struct ConfigFile {
 
 /// Read apart from the server's keys, since serde's `flatten` would lose the line of an error.
 #[derive(Deserialize)]
-struct Datasets<T> {
-    #[serde(default = "BTreeMap::new")]
-    datasets: BTreeMap<String, T>,
+struct Datasets {
+    #[serde(default)]
+    datasets: BTreeMap<String, DatasetSettings>,
 }
 
 impl ConfigFile {
@@ -34,12 +34,10 @@ impl ConfigFile {
         check_keys(&text.parse()?)?;
 
         let mut server: ServerSettings = toml::from_str(&text)?;
-        let Datasets::<DatasetSettings> { mut datasets } = toml::from_str(&text)?;
-        let Datasets::<FileSettings> { datasets: files } = toml::from_str(&text)?;
+        let Datasets { mut datasets } = toml::from_str(&text)?;
         let folder = path.parent().unwrap_or(Path::new("."));
         server.anchor(folder);
-        for ((name, dataset), files) in datasets.iter_mut().zip(files.into_values()) {
-            dataset.files = files;
+        for (name, dataset) in &mut datasets {
             dataset.anchor(folder).with_context(|| format!("dataset {name:?}"))?;
         }
         Ok(Self { server, datasets })

@@ -2,10 +2,8 @@
 
 mod dataset;
 mod file;
-mod files;
 mod server;
 mod source;
-pub(crate) mod units;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -15,13 +13,14 @@ use std::{
 
 use anyhow::{Context, ensure};
 use clap::Args;
+use shardfeed_options::FileSettings;
+pub(crate) use shardfeed_options::units;
 use shardfeed_server::{
     DatasetConfig,
     grpc::{Address, Policy},
 };
 use shardfeed_sys::cgroup::memory_allowed;
 
-pub(crate) use self::files::FileSettings;
 pub use self::{dataset::DatasetSettings, source::Source};
 use self::{file::ConfigFile, server::ServerSettings};
 use crate::{Host, log::LogFormat};

@@ -12,7 +12,6 @@ use crate::{
     Block, Index,
     column::{Column, Room},
     error::Result,
-    format::Contents,
     gather,
     limits::Allowance,
     mappings::Mappings,
@@ -64,8 +63,7 @@ impl Index {
     }
 
     fn tensors(&self, file: u32) -> &tensors::Contents {
-        let Contents::Tensors(contents) = self.contents(file) else { panic!("it is not direct") };
-        contents
+        tensors::Contents::of(self.contents(file)).expect("a direct dataset has only tensor files")
     }
 
     /// The name and type of each field of a [direct](Self::is_direct) dataset.
@@ -177,7 +175,7 @@ impl Reader {
             runs.iter().try_for_each(|run| {
                 let own = places[run.offset..].iter_mut().take(run.len());
                 own.zip(column.rows() as usize..).for_each(|(place, row)| *place = row);
-                contents.decode(object, run.rows.clone(), &mut column)
+                contents.decode_rows(object, run.rows.clone(), &mut column)
             })
         })?;
         Ok((column.finish().pieces().concat(), places))

@@ -12,10 +12,10 @@ use shardfeed_proto::layout::Layout;
 use crate::{
     Block, Decoded, Form, Format, Gathered, Index, Options, Row,
     column::{Column, Room},
-    error::{Error, Result, unwinding},
-    format::{Contents, Input},
+    error::{Error, Result, bad, unwinding},
     limits::Allowance,
     mappings::Mappings,
+    outline::{Contents, Input},
     store::Object,
 };
 
@@ -49,8 +49,8 @@ impl Index {
         Gathered::new(&self.schema, rows, form)
     }
 
-    fn contents(&self, file: u32) -> &Contents {
-        self.files[file as usize].1.as_ref().expect("a bad file has no blocks")
+    fn contents(&self, file: u32) -> &dyn Contents {
+        self.files[file as usize].1.as_deref().expect("a bad file has no blocks")
     }
 
     fn decode(&self, Block { file, cut, .. }: &Block, object: &Object) -> Result<Decoded> {
@@ -61,6 +61,9 @@ impl Index {
         let (input, mut column) =
             (Input { object, path, number: *file, options }, Column::new(&self.schema, &room));
         unwinding(|| self.contents(*file).decode(&input, cut, &mut column))?;
+        if column.rows() != cut.rows {
+            return Err(bad!("a block has {} rows in place of {}", column.rows(), cut.rows));
+        }
         Ok(column.finish())
     }
 }

@@ -2,7 +2,7 @@
 //!
 //! Neither form lists its batches' lengths, so indexing reads the header of each message.
 
-use std::{collections::HashMap, sync::Arc};
+use std::{collections::HashMap, mem, path::Path, sync::Arc};
 
 use arrow_buffer::Buffer;
 use arrow_ipc::{
@@ -20,13 +20,52 @@ use super::{
 use crate::{
     column::{Column, unexpected},
     error::{Error, Result, bad, truncated},
-    format::{Contents, Cut, Input, Outline},
     limits::{self, Allowance},
+    outline::{Access, Certainty, Contents, Cut, FormatReader, Input, Outline},
     store::Object,
 };
 
+pub struct Arrow;
+
+impl FormatReader for Arrow {
+    const EXTENSIONS: &[&str] = &["arrow", "feather", "ipc"];
+    const ACCESS: Access = Access::InPlace;
+    type Contents = Headers;
+
+    fn outline(input: &Input<'_>) -> Result<Outline<Headers>> {
+        outline(input)
+    }
+
+    /// Hugging Face's `map` leaves its results beside a saved dataset.
+    fn certainty(path: &Path) -> Certainty {
+        let is_cached =
+            path.file_name().unwrap_or_default().as_encoded_bytes().starts_with(b"cache-");
+        if is_cached { Certainty::Doubtful } else { Certainty::Sure }
+    }
+}
+
+/// The header of the schema's message, and where the dictionaries lie.
 #[derive(Deserialize, Serialize)]
-pub struct Dictionary {
+pub struct Headers {
+    schema: Arc<[u8]>,
+    dictionaries: Vec<Dictionary>,
+}
+
+impl Contents for Headers {
+    fn decode(&self, input: &Input<'_>, cut: &Cut, into: &mut Column<'_>) -> Result<()> {
+        read(input, &self.schema, &self.dictionaries, cut, &mut |batch| {
+            super::append(batch, into)?;
+            into.end_struct(batch.num_rows() as u64)
+        })
+    }
+
+    fn common(&mut self) -> Option<&mut Arc<[u8]>> {
+        Some(&mut self.schema)
+    }
+}
+
+#[derive(Deserialize, Serialize)]
+struct Dictionary {
     offset: u64,
     /// The offsets of the batches that it serves. In a stream, a later one may take its place.
     serves: std::ops::Range<u64>,
@@ -90,7 +129,7 @@ impl Envelope {
         let longest = batch.nodes().into_iter().flatten().map(|node| node.length() as u64).max();
         let weight = inflated.fold(0, u64::saturating_add).max(stored);
         let weight = weight.max(batch.length() as u64).max(longest.unwrap_or(0));
-        Allowance::of_block(stored, input.options.window()).check(weight).map(|()| weight)
+        Allowance::of_block(stored, input.options.shuffle_window).check(weight).map(|()| weight)
     }
 }
 
@@ -103,13 +142,39 @@ fn parse_schema(header: &[u8]) -> Result<Schema> {
     Ok(try_fb_to_schema(schema)?)
 }
 
-/// The header of the schema's message, and the offsets of the others if the file lists them. A stream
-/// does not, and gives only the next.
-fn front(object: &Object) -> Result<(Vec<u8>, Vec<u64>, bool)> {
+/// Where the messages after the schema lie.
+enum Messages {
+    /// A file lists their offsets.
+    Listed(std::vec::IntoIter<u64>),
+    /// In a stream each follows the last, and this is the offset of the next.
+    Stream(u64),
+}
+
+impl Messages {
+    /// The next message, and its offset.
+    fn next(&mut self, object: &Object) -> Result<Option<(u64, Envelope)>> {
+        match self {
+            Self::Listed(offsets) => {
+                offsets.next().map(|offset| Ok((offset, Envelope::at(object, offset)?))).transpose()
+            }
+            Self::Stream(next) => match Envelope::read(object, *next)? {
+                Some(envelope) => Ok(Some((mem::replace(next, envelope.body.end), envelope))),
+                // Its end marker has 8 bytes.
+                None if object.size - *next <= 8 => Ok(None),
+                None => Err(damaged(format_args!(
+                    "it goes on after the end of its stream at byte {next}"
+                ))),
+            },
+        }
+    }
+}
+
+/// The header of the schema's message, and the other messages.
+fn front(object: &Object) -> Result<(Vec<u8>, Messages)> {
     let head = object.head(72)?;
     let Some(padded) = head.strip_prefix(b"ARROW1") else {
         let first = Envelope::at(object, 0)?;
-        return Ok((first.header, vec![first.body.end], true));
+        return Ok((first.header, Messages::Stream(first.body.end)));
     };
     let tail = object.tail(10)?.try_into().ok().and_then(|tail| read_footer_length(tail).ok());
     let length = tail.ok_or_else(|| bad!("it is truncated: it has no footer"))? as u64;
@@ -129,7 +194,7 @@ fn front(object: &Object) -> Result<(Vec<u8>, Vec<u64>, bool)> {
         }
         Err(error) => return Err(error),
     };
-    Ok((header, offsets, false))
+    Ok((header, Messages::Listed(offsets.into_iter())))
 }
 
 /// Takes the nodes of a column, and notes what they say of its leaves.
@@ -148,25 +213,13 @@ fn note(
     Ok(())
 }
 
-pub fn outline(input: &Input<'_>) -> Result<Outline> {
-    let (head, mut offsets, is_stream) = front(input.object)?;
+fn outline(input: &Input<'_>) -> Result<Outline<Headers>> {
+    let (head, mut messages) = front(input.object)?;
     let arrow = parse_schema(&head)?;
     let (mut leaves, mut cuts) = (Vec::<Leaf>::new(), Vec::new());
     let (mut dictionaries, mut live) =
         (Vec::<Dictionary>::new(), HashMap::<i64, Vec<usize>>::new());
-    offsets.reverse();
-    while let Some(offset) = offsets.pop() {
-        let envelope = match Envelope::read(input.object, offset)? {
-            // Its end marker has 8 bytes.
-            None if is_stream && input.object.size - offset <= 8 => break,
-            None if is_stream => {
-                return Err(damaged(format_args!(
-                    "it goes on after the end of its stream at byte {offset}"
-                )));
-            }
-            envelope => envelope.ok_or_else(truncated)?,
-        };
-        offsets.extend(is_stream.then_some(envelope.body.end));
+    while let Some((offset, envelope)) = messages.next(input.object)? {
         let message = envelope.message();
         if let Some(dictionary) = message.header_as_dictionary_batch() {
             envelope
@@ -176,8 +229,11 @@ pub fn outline(input: &Input<'_>) -> Result<Outline> {
                 earlier.drain(..).for_each(|index| dictionaries[index].serves.end = offset);
             }
             earlier.push(dictionaries.len());
-            dictionaries
-                .push(Dictionary { offset, serves: if is_stream { offset } else { 0 }..u64::MAX });
+            let first = match messages {
+                Messages::Listed(_) => 0,
+                Messages::Stream(_) => offset,
+            };
+            dictionaries.push(Dictionary { offset, serves: first..u64::MAX });
             continue;
         }
         let batch =
@@ -207,20 +263,7 @@ pub fn outline(input: &Input<'_>) -> Result<Outline> {
         schema,
         unwanted,
         cuts,
-        contents: Contents::Arrow { schema: head.into(), dictionaries },
-    })
-}
-
-pub fn decode(
-    input: &Input<'_>,
-    schema: &[u8],
-    dictionaries: &[Dictionary],
-    cut: &Cut,
-    into: &mut Column<'_>,
-) -> Result<()> {
-    read(input, schema, dictionaries, cut, &mut |batch| {
-        super::append(batch, into)?;
-        into.end_struct(batch.num_rows() as u64)
+        contents: Headers { schema: head.into(), dictionaries },
     })
 }
 

@@ -12,8 +12,8 @@ use self::types::Leaf;
 use crate::{
     column::Column,
     error::{Error, Result, bad},
-    format::{Cut, Input},
     limits,
+    outline::{Cut, Input},
     schema::{self, Kind, Origin, Style, Type},
 };
 

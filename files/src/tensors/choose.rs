@@ -7,12 +7,11 @@ use super::{
     value::{self, Storage, Value, View},
 };
 use crate::{
-    Rows,
     error::{Result, bad, usage},
-    format::{self, Cut, Input, Outline},
     limits::{self, Allowance},
     number,
-    options::is_within,
+    options::{Rows, is_within},
+    outline::{Cut, Input, Outline},
     schema::{self, Kind, Meaning, Number, Origin, Style, Type},
 };
 
@@ -42,7 +41,7 @@ pub fn outline(
     input: &Input<'_>,
     root: &Value,
     locate: &mut dyn FnMut(usize) -> Result<Storage>,
-) -> Result<Outline> {
+) -> Result<Outline<Contents>> {
     let is_empty = matches!(root, Value::List(items) if items.is_empty());
     if !root.holds_tensors() && !is_empty {
         return Err(bad!("it holds no tensor"));
@@ -59,7 +58,7 @@ pub fn outline(
         return Err(usage!("select={select} picks no tensor"));
     }
     // A stride of 0 lets a few bytes stand for any number of rows.
-    Allowance::of_file(input.object.size, input.options.window()).check(chooser.bytes)?;
+    Allowance::of_file(input.object.size, input.options.shuffle_window).check(chooser.bytes)?;
     chooser.finish()
 }
 
@@ -238,7 +237,7 @@ impl<'a> Chooser<'a> {
         Ok(())
     }
 
-    pub fn finish(self) -> Result<Outline> {
+    pub fn finish(self) -> Result<Outline<Contents>> {
         self.check_even("")?;
         let mut gapped = self.fields.iter().filter(|(_, field)| !field.gaps.is_empty());
         if let Some((first, Field { gaps, .. })) = gapped.next()
@@ -259,7 +258,7 @@ impl<'a> Chooser<'a> {
         if layouts.iter().any(|layout| layout.deflated.is_some()) {
             step = rows;
         }
-        Allowance::of_block(input.object.size, input.options.window())
+        Allowance::of_block(input.object.size, input.options.shuffle_window)
             .check(step.min(rows) * row_bytes)?;
         if rows / step > 16 * limits::ELEMENTS as u64 {
             return Err(usage!(
@@ -282,7 +281,7 @@ impl<'a> Chooser<'a> {
             Some(_) if types.len() == 1 => types.remove(0).1,
             Some(_) => return Err(usage!("it has both bare tensors and dicts; pick with select")),
         };
-        let contents = format::Contents::Tensors(Contents { fields, layouts });
+        let contents = Contents { fields, layouts };
         Ok(Outline { warnings: Vec::new(), schema, unwanted, cuts: cuts.collect(), contents })
     }
 }

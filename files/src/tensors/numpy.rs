@@ -9,18 +9,42 @@ use npyz::{Endianness, NpyHeader, Order, TypeChar};
 use shardfeed_proto::DType;
 
 use super::{
-    choose,
+    Contents, choose,
     value::{Storage, Value, View},
     zip,
 };
 use crate::{
     error::{Result, bad},
-    format::{Input, Outline},
     limits,
+    outline::{Access, FormatReader, Input, Outline},
 };
 
 /// NumPy refuses a longer header too.
 const HEADER: usize = 10_000;
+
+pub struct Npy;
+
+impl FormatReader for Npy {
+    const EXTENSIONS: &[&str] = &["npy"];
+    const ACCESS: Access = Access::InPlace;
+    type Contents = Contents;
+
+    fn outline(input: &Input<'_>) -> Result<Outline<Contents>> {
+        outline_array(input)
+    }
+}
+
+pub struct Npz;
+
+impl FormatReader for Npz {
+    const EXTENSIONS: &[&str] = &["npz"];
+    const ACCESS: Access = Access::InPlace;
+    type Contents = Contents;
+
+    fn outline(input: &Input<'_>) -> Result<Outline<Contents>> {
+        outline_archive(input)
+    }
+}
 
 /// Reads the header, and no more. The array's storage is the whole file.
 fn array(mut file: impl Read, storage: usize) -> Result<Value> {
@@ -73,7 +97,7 @@ fn array(mut file: impl Read, storage: usize) -> Result<Value> {
     Ok(Value::Tensor(view.into()))
 }
 
-pub fn outline_array(input: &Input<'_>) -> Result<Outline> {
+fn outline_array(input: &Input<'_>) -> Result<Outline<Contents>> {
     let storage = Storage::plain(0, input.object.size);
     let root = array(input.object.cursor(0..storage.size), 0)?;
     // Also if the selected rows are all there.
@@ -83,7 +107,7 @@ pub fn outline_array(input: &Input<'_>) -> Result<Outline> {
     choose::outline(input, &root, &mut |_| Ok(storage))
 }
 
-pub fn outline_archive(input: &Input<'_>) -> Result<Outline> {
+fn outline_archive(input: &Input<'_>) -> Result<Outline<Contents>> {
     let mut archive = zip::open(input)?;
     limits::check_fields(archive.len())?;
     let mut entries = Vec::new();

@@ -1,6 +1,6 @@
 //! Copies rows out of a tensor file, and reads little else.
 
-use std::{io::Read, ops::Range};
+use std::{any::Any, io::Read, ops::Range};
 
 use shardfeed_proto::DType;
 
@@ -9,6 +9,7 @@ use crate::{
     column::{Column, unexpected},
     error::Result,
     number,
+    outline::{self, Cut, Input},
     schema::{self, Kind},
     store::Object,
 };
@@ -19,7 +20,18 @@ const GAP: u64 = 64;
 /// The member that was inflated last.
 type Inflated = Option<(Deflated, Object)>;
 
+impl outline::Contents for Contents {
+    fn decode(&self, input: &Input<'_>, cut: &Cut, into: &mut Column<'_>) -> Result<()> {
+        self.decode_rows(input.object, cut.range.clone(), into)
+    }
+}
+
 impl Contents {
+    /// Those of a file, if it is a tensor file.
+    pub fn of(contents: &dyn outline::Contents) -> Option<&Self> {
+        (contents as &dyn Any).downcast_ref()
+    }
+
     /// Whether single rows are cheap to read.
     pub fn is_flat(&self) -> bool {
         self.layouts.iter().all(Layout::is_flat)
@@ -79,7 +91,12 @@ impl Contents {
         Ok(())
     }
 
-    pub fn decode(&self, object: &Object, rows: Range<u64>, into: &mut Column<'_>) -> Result<()> {
+    pub fn decode_rows(
+        &self,
+        object: &Object,
+        rows: Range<u64>,
+        into: &mut Column<'_>,
+    ) -> Result<()> {
         let Kind::Struct(fields, _) = &into.of.kind else {
             return self.decode_field(object, ("", 0), rows, into);
         };

@@ -2,16 +2,28 @@ use safetensors::{Dtype, tensor::Metadata};
 use shardfeed_proto::DType;
 
 use super::{
-    choose,
+    Contents, choose,
     value::{Storage, Value, View},
 };
 use crate::{
     error::{Result, bad},
-    format::{Input, Outline},
     limits,
+    outline::{Access, FormatReader, Input, Outline},
 };
 
-pub fn outline(input: &Input<'_>) -> Result<Outline> {
+pub struct Safetensors;
+
+impl FormatReader for Safetensors {
+    const EXTENSIONS: &[&str] = &["safetensors"];
+    const ACCESS: Access = Access::InPlace;
+    type Contents = Contents;
+
+    fn outline(input: &Input<'_>) -> Result<Outline<Contents>> {
+        outline(input)
+    }
+}
+
+fn outline(input: &Input<'_>) -> Result<Outline<Contents>> {
     let length = u64::from_le_bytes(input.object.read(0, 8)?.try_into().expect("it has 8 bytes"));
     limits::check_piece("its header", length)?;
     let metadata: Metadata = serde_json::from_slice(&input.object.read(8, length)?)

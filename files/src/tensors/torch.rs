@@ -10,15 +10,15 @@ use std::{
 use shardfeed_proto::DType;
 
 use super::{
-    choose,
+    Contents, choose,
     pickle::{self, Arena, Host, Item, Object, malformed},
     value::{Storage, Value, View},
     zip,
 };
 use crate::{
     error::{Result, bad},
-    format::{Input, Outline},
     limits,
+    outline::{Access, FormatReader, Input, Outline},
 };
 
 /// The number that a legacy file's first pickle holds.
@@ -221,11 +221,19 @@ impl Torch {
     }
 }
 
-pub fn outline(input: &Input<'_>) -> Result<Outline> {
-    if input.object.head(2)? == b"PK" { archive(input) } else { legacy(input) }
+pub struct Pt;
+
+impl FormatReader for Pt {
+    const EXTENSIONS: &[&str] = &["pt", "pth"];
+    const ACCESS: Access = Access::InPlace;
+    type Contents = Contents;
+
+    fn outline(input: &Input<'_>) -> Result<Outline<Contents>> {
+        if input.object.head(2)? == b"PK" { archive(input) } else { legacy(input) }
+    }
 }
 
-fn archive(input: &Input<'_>) -> Result<Outline> {
+fn archive(input: &Input<'_>) -> Result<Outline<Contents>> {
     let (mut archive, mut torch) = (zip::open(input)?, Torch::default());
     let first = archive.name_for_index(0).transpose()?.unwrap_or_default();
     let folder = first.split('/').next().unwrap_or_default().to_owned();
@@ -261,7 +269,7 @@ fn archive(input: &Input<'_>) -> Result<Outline> {
 
 /// Five pickles: a magic number, a version, the platform, the value, and the storages' keys. Then each
 /// storage, after its count of elements.
-fn legacy(input: &Input<'_>) -> Result<Outline> {
+fn legacy(input: &Input<'_>) -> Result<Outline<Contents>> {
     let (mut file, mut torch) = (input.object.cursor(0..input.object.size), Torch::default());
     torch.load(&mut file)?;
     if !input.object.head(32)?.windows(LEGACY_MAGIC.len()).any(|bytes| bytes == LEGACY_MAGIC) {

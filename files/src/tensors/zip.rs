@@ -5,8 +5,8 @@ use zip::{CompressionMethod, ZipArchive, result::ZipError};
 use super::{Deflated, value::Storage};
 use crate::{
     error::{Error, Result, bad},
-    format::Input,
     limits::Allowance,
+    outline::Input,
     store::Cursor,
 };
 
@@ -38,7 +38,7 @@ pub fn locate(input: &Input<'_>, archive: &mut Archive<'_>, index: usize) -> Res
         _ if member.encrypted() => Err(bad!("it is encrypted")),
         CompressionMethod::Stored => Ok(Storage::plain(offset, stored)),
         CompressionMethod::Deflated => {
-            Allowance::of_block(stored, input.options.window()).check(size)?;
+            Allowance::of_block(stored, input.options.shuffle_window).check(size)?;
             Ok(Storage { offset: 0, size, deflated: Some(Deflated { offset, stored, size }) })
         }
         other => Err(bad!("it is compressed with {other}, and only deflate can be read")),

@@ -3,9 +3,11 @@
 use std::{
     cell::Cell,
     io::{self, Read},
+    sync::Arc,
 };
 
 use csv::ByteRecord;
+use serde::{Deserialize, Serialize};
 use shardfeed_proto::DType;
 
 use super::{
@@ -18,13 +20,39 @@ use super::{
 use crate::{
     column::{Column, unexpected},
     error::{Error, Result, bad},
-    format::{self, Contents, Cut, Input, Outline},
     limits::{self, FIELDS, PIECE},
+    outline::{Access, Contents, Cut, FormatReader, Input, Outline, extension},
     schema::{self, Kind, Origin, Style, Type},
     stream::{self, Cutter, Metered},
 };
 
 const HEAD: u64 = 1 << 20;
+
+pub struct Csv;
+
+impl FormatReader for Csv {
+    const EXTENSIONS: &[&str] = &["csv", "tsv"];
+    const ACCESS: Access = Access::Stream;
+    type Contents = PackedHeader;
+
+    fn outline(input: &Input<'_>) -> Result<Outline<PackedHeader>> {
+        outline(input)
+    }
+}
+
+/// A [`Header`] as bytes, so that files can share it.
+#[derive(Deserialize, Serialize)]
+pub struct PackedHeader(Arc<[u8]>);
+
+impl Contents for PackedHeader {
+    fn decode(&self, input: &Input<'_>, cut: &Cut, into: &mut Column<'_>) -> Result<()> {
+        decode(input, &self.0, cut, into)
+    }
+
+    fn common(&mut self) -> Option<&mut Arc<[u8]>> {
+        Some(&mut self.0)
+    }
+}
 
 struct Rows<'a> {
     reader: csv::Reader<Metered<Box<dyn Read + 'a>, Cell<u64>>>,
@@ -86,7 +114,7 @@ fn column_name(names: &[String], index: usize) -> String {
     name
 }
 
-pub fn outline(input: &Input<'_>) -> Result<Outline> {
+fn outline(input: &Input<'_>) -> Result<Outline<PackedHeader>> {
     let Text { mut reader, offset } = Text::open(input)?;
     let mut head = Vec::new();
     reader.by_ref().take(HEAD).read_to_end(&mut head)?;
@@ -94,7 +122,7 @@ pub fn outline(input: &Input<'_>) -> Result<Outline> {
     if first_line.contains(&0) {
         return Err(misencoded(1, first_line));
     }
-    let (crlf, is_tsv) = (first_line.ends_with(b"\r"), format::extension(input.path) == "tsv");
+    let (crlf, is_tsv) = (first_line.ends_with(b"\r"), extension(input.path) == "tsv");
     let whole = (head.len() as u64) < HEAD;
     let header = Header::find(&head, whole, input.options.delimiter, is_tsv)?;
 
@@ -157,13 +185,11 @@ pub fn outline(input: &Input<'_>) -> Result<Outline> {
         unwanted: unwanted.into_iter().map(|(name, _)| name).collect(),
         warnings,
         cuts: cutter.finish(input)?,
-        contents: Contents::Csv {
-            header: postcard::to_stdvec(&header).expect("it is plain").into(),
-        },
+        contents: PackedHeader(postcard::to_stdvec(&header).expect("it is plain").into()),
     })
 }
 
-pub fn decode(input: &Input<'_>, header: &[u8], cut: &Cut, into: &mut Column<'_>) -> Result<()> {
+fn decode(input: &Input<'_>, header: &[u8], cut: &Cut, into: &mut Column<'_>) -> Result<()> {
     let header: Header = postcard::from_bytes(header).expect("indexing wrote it");
     // The parser would drop a byte-order mark that a block's first cell happens to start with.
     let text = b"\n".chain(Text::of_block(input, cut)?);

@@ -1,20 +1,47 @@
 //! JSON Lines, with the `NaN` and `Infinity` that Python writes.
 
-use std::io::{BufRead, BufReader, Read};
+use std::{
+    io::{BufRead, BufReader, Read},
+    path::Path,
+};
 
 use jiter::{JsonErrorType, JsonValue};
+use serde::{Deserialize, Serialize};
 use shardfeed_proto::DType;
 
 use super::{Text, misencoded};
 use crate::{
-    Options,
     column::{Column, unexpected},
     error::{Error, Result, bad},
-    format::{Contents, Cut, Input, Outline},
     limits::{self, PIECE},
+    options::Options,
+    outline::{Access, Certainty, Contents, Cut, FormatReader, Input, Outline, extension},
     schema::{self, Conflict, Kind, Number, Origin, Style, Type},
     stream::Cutter,
 };
+
+#[derive(Deserialize, Serialize)]
+pub struct Jsonl;
+
+impl FormatReader for Jsonl {
+    const EXTENSIONS: &[&str] = &["jsonl", "ndjson", "json"];
+    const ACCESS: Access = Access::Stream;
+    type Contents = Self;
+
+    fn outline(input: &Input<'_>) -> Result<Outline<Self>> {
+        outline(input)
+    }
+
+    fn certainty(path: &Path) -> Certainty {
+        if extension(path) == "json" { Certainty::Doubtful } else { Certainty::Sure }
+    }
+}
+
+impl Contents for Jsonl {
+    fn decode(&self, input: &Input<'_>, cut: &Cut, into: &mut Column<'_>) -> Result<()> {
+        scan(Text::of_block(input, cut)?, |members, _, _| add_object(members, into))
+    }
+}
 
 type Members<'a> = [(std::borrow::Cow<'a, str>, JsonValue<'a>)];
 
@@ -148,7 +175,7 @@ impl Observer<'_> {
     }
 }
 
-pub fn outline(input: &Input<'_>) -> Result<Outline> {
+fn outline(input: &Input<'_>) -> Result<Outline<Jsonl>> {
     let Text { reader, offset } = Text::open(input)?;
     let (start, origin) = (offset.unwrap_or(0), Origin { file: input.number, line: 0 });
     let mut observer = Observer { options: input.options, origin, fields: 0, unwanted: Vec::new() };
@@ -162,11 +189,7 @@ pub fn outline(input: &Input<'_>) -> Result<Outline> {
         })
     })?;
     let (unwanted, cuts) = (observer.unwanted, cutter.finish(input)?);
-    Ok(Outline { warnings: Vec::new(), schema, unwanted, cuts, contents: Contents::Jsonl })
-}
-
-pub fn decode(input: &Input<'_>, cut: &Cut, into: &mut Column<'_>) -> Result<()> {
-    scan(Text::of_block(input, cut)?, |members, _, _| add_object(members, into))
+    Ok(Outline { warnings: Vec::new(), schema, unwanted, cuts, contents: Jsonl })
 }
 
 fn add_object(members: &Members<'_>, into: &mut Column<'_>) -> Result<()> {

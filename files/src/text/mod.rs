@@ -13,7 +13,7 @@ use encoding_rs_io::DecodeReaderBytesBuilder;
 
 use crate::{
     error::{Error, Result, bad},
-    format::{Cut, Input},
+    outline::{Cut, Input},
     stream,
 };
 
@@ -29,8 +29,8 @@ impl<'a> Text<'a> {
         let (mut contents, compressed) = stream::unpack(input)?;
         let mut head = Vec::new();
         contents.by_ref().take(3).read_to_end(&mut head)?;
-        let (encoding, mark) =
-            Encoding::for_bom(&head).unwrap_or((input.options.text_encoding()?, 0));
+        let (encoding, mark) = Encoding::for_bom(&head)
+            .unwrap_or((input.options.text_encoding().map_err(Error::Usage)?, 0));
         let (mut contents, start) =
             (io::Cursor::new(head).chain(contents), input.options.header_bytes.max(mark as u64));
         io::copy(&mut contents.by_ref().take(start), &mut io::sink())?;

@@ -1,11 +1,11 @@
 """`load`: a loader with a service of its own."""
 
-import json
 import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
 from shardfeed import _native
+from shardfeed._loader import settings
 from shardfeed._loader.loader import Loader
 from shardfeed._loader.reading import Reading
 from shardfeed._loader.service import Service
@@ -30,6 +30,7 @@ def load(
     output: Literal["torch", "numpy"] | None = None,
     pin_memory: bool = False,
     progress: bool = False,
+    # Written from the tables in options/src, as are their lines in the docstring.
     workers: int | None = None,
     retries: int = 2,
     sample_timeout: float | str | None = "2m",
@@ -72,8 +73,8 @@ def load(
         args: Keywords for a callable source.
         collate: Makes a batch of a list of samples. By default, as torch does it.
         transform: Is applied to each sample.
-        lanes: Processes among which an iterable dataset is split. By default 8 if it splits
-            itself by `get_worker_info`, else 1.
+        lanes: Processes among which an iterable dataset is split. By default 8 if it splits itself
+            by `get_worker_info`, else 1.
         format: The files' format. By default it goes by their extension.
         columns: The fields to read. By default, all.
         select: An index or key to apply to each element of a tensor file's list, such as a layer.
@@ -110,31 +111,32 @@ def load(
     )
     source, name, is_files = _locate(source)
     collate, transform = (_locate(part, files=False)[0] for part in (collate, transform))
-    settings = {
+    given = {
         "source": source if is_files else None,
+        # Written from the tables in options/src, down to the closing brace.
         "workers": workers,
         "retries": retries,
-        "sample_timeout": "none" if sample_timeout is None else sample_timeout,
+        "sample_timeout": settings.timeout(sample_timeout),
         "worker_memory": worker_memory,
         "start": start,
         "version": version,
-        "args": json.loads(json.dumps(dict(args or {}), default=_stand_in), parse_constant=str),
-        "collate": _name(collate),
-        "transform": _name(transform),
+        "args": settings.keywords(args),
+        "collate": settings.source_name(collate),
+        "transform": settings.source_name(transform),
         "lanes": lanes,
         "format": format,
-        "columns": columns if isinstance(columns, str | None) else list(columns),
-        "select": None if select is None else str(select),
-        "rows": None if rows == "all" else rows,
-        "dtype": _type_name(dtype),
-        "header_bytes": header_bytes or None,
+        "columns": settings.names(columns),
+        "select": settings.text(select),
+        "rows": settings.unless_default(rows, "all"),
+        "dtype": settings.type_name(dtype),
+        "header_bytes": settings.unless_default(header_bytes, 0),
         "seq_len": seq_len,
         "stride": stride,
-        "cast": _type_name(cast),
+        "cast": settings.type_name(cast),
         "delimiter": delimiter,
         "encoding": encoding,
         "shuffle_window": shuffle_window,
-        "bad_files": None if bad_files == "raise" else bad_files,
+        "bad_files": settings.unless_default(bad_files, "raise"),
     }
     recipe = Recipe(source, dict(args or {}), collate, transform)
     # What is only named is imported in a new interpreter, so that it is built as a server would.
@@ -143,40 +145,23 @@ def load(
     if not isinstance(source, str) and not is_factory(source):
         if is_iterable(source) and has_threads(source):
             recipe.source, spawn = Relay(source), False
-            settings.update(lanes=lanes or 1, start="fork")
+            given.update(lanes=lanes or 1, start="fork")
         elif start == "auto":
-            settings["start"] = "fork"
+            given["start"] = "fork"
     native = is_files and collate is None and transform is None
-    service = Service(name, None if native else recipe, settings, spawn=spawn)
+    service = Service(name, None if native else recipe, given, spawn=spawn)
     if is_files:
         service.wait_for_index(reading.progress)
     return Loader(_native.Loader.embed(service.native, reading.options), reading, service)
 
 
-def _name(thing: Any) -> Any:
-    """An object is named like a source, since the fingerprint takes the last part."""
-    if thing is None or isinstance(thing, str):
-        return thing
-    return f"python:object:{getattr(thing, '__name__', type(thing).__name__)}"
-
-
 def _locate(thing: Any, files: bool = True) -> tuple[Any, str, bool]:
     """An object as it is, or a text with its path made absolute; its name; whether it is files."""
     if not isinstance(thing, str | os.PathLike):
-        return thing, str(_name(thing)).rpartition(":")[2], False
+        return thing, str(settings.source_name(thing)).rpartition(":")[2], False
     located = _native.locate(os.fspath(thing))
     if located[2] and not files:
         raise ValueError(
             f"{thing!r} is neither python:path/to/file.py:name nor python:package.module:name"
         )
     return located
-
-
-def _type_name(dtype: Any) -> str | None:
-    """Of a name, or of a NumPy or torch type."""
-    return None if dtype is None else str(getattr(dtype, "__name__", dtype))
-
-
-def _stand_in(value: Any) -> str:
-    """For the fingerprint, in place of an argument that JSON cannot hold."""
-    return os.fspath(value) if isinstance(value, os.PathLike) else type(value).__name__

@@ -35,8 +35,8 @@ use super::{Sink, types::Leaf};
 use crate::{
     column::{Column, unexpected},
     error::{Error, Result, bad},
-    format::{Contents, Cut, Input, Outline},
     limits::{self, Allowance},
+    outline::{Access, Contents, Cut, FormatReader, Input, Outline},
     schema,
 };
 
@@ -49,9 +49,38 @@ const CODECS: [CompressionCodec; 7] = {
     [UNCOMPRESSED, SNAPPY, GZIP, BROTLI, LZ4, ZSTD, LZ4_RAW]
 };
 
+pub struct Parquet;
+
+impl FormatReader for Parquet {
+    const EXTENSIONS: &[&str] = &["parquet", "pq"];
+    const ACCESS: Access = Access::InPlace;
+    type Contents = Chunks;
+
+    fn outline(input: &Input<'_>) -> Result<Outline<Chunks>> {
+        outline(input)
+    }
+}
+
+/// A footer with only the schema, and the wanted chunks.
+#[derive(Deserialize, Serialize)]
+pub struct Chunks {
+    footer: Arc<[u8]>,
+    chunks: Vec<Chunk>,
+}
+
+impl Contents for Chunks {
+    fn decode(&self, input: &Input<'_>, cut: &Cut, into: &mut Column<'_>) -> Result<()> {
+        decode(input, &self.footer, &self.chunks, cut, into)
+    }
+
+    fn common(&mut self) -> Option<&mut Arc<[u8]>> {
+        Some(&mut self.footer)
+    }
+}
+
 /// One column of one row group. A cut's range counts these.
 #[derive(Deserialize, Serialize)]
-pub struct Chunk {
+struct Chunk {
     start: u64,
     size: u64,
     values: i64,
@@ -94,7 +123,7 @@ fn weight(column: &ColumnChunkMetaData) -> u64 {
     decoded.saturating_add(text.unwrap_or(0) as u64).max(column.uncompressed_size() as u64)
 }
 
-pub fn outline(input: &Input<'_>) -> Result<Outline> {
+fn outline(input: &Input<'_>) -> Result<Outline<Chunks>> {
     let metadata = footer(input)?;
     let (file, schema) = (metadata.file_metadata(), metadata.file_metadata().schema_descr());
     let deepest = schema.columns().iter().map(|leaf| leaf.path().parts().len()).max();
@@ -119,7 +148,7 @@ pub fn outline(input: &Input<'_>) -> Result<Outline> {
             (stored, decoded) = (stored + size, decoded.saturating_add(weight(column)));
         }
         let weight = decoded.max(rows).max(stored);
-        Allowance::of_block(stored, input.options.window()).check(weight)?;
+        Allowance::of_block(stored, input.options.shuffle_window).check(weight)?;
         cuts.push(Cut { rows, weight, range: first as u64..chunks.len() as u64 });
     }
 
@@ -149,11 +178,11 @@ pub fn outline(input: &Input<'_>) -> Result<Outline> {
         schema,
         unwanted,
         cuts,
-        contents: Contents::Parquet { footer: footer.into(), chunks },
+        contents: Chunks { footer: footer.into(), chunks },
     })
 }
 
-pub fn decode(
+fn decode(
     input: &Input<'_>,
     footer: &[u8],
     chunks: &[Chunk],

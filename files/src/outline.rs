@@ -1,0 +1,95 @@
+//! What the reader of a format does: it outlines a file, and decodes one of its blocks.
+
+use std::{any::Any, ops::Range, path::Path, sync::Arc};
+
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+
+use crate::{column::Column, error::Result, options::Options, schema::Type, store::Object};
+
+/// `with_formats!` in the `options` crate lists the types that have this.
+pub trait FormatReader {
+    /// In lower case.
+    const EXTENSIONS: &[&str];
+    const ACCESS: Access;
+    type Contents: Contents + Serialize + DeserializeOwned;
+
+    /// The file is not empty.
+    fn outline(input: &Input<'_>) -> Result<Outline<Self::Contents>>;
+
+    /// Of a file that has one of the extensions.
+    fn certainty(_: &Path) -> Certainty {
+        Certainty::Sure
+    }
+}
+
+/// What decoding needs to know of a file.
+pub trait Contents: Any {
+    fn decode(&self, input: &Input<'_>, cut: &Cut, into: &mut Column<'_>) -> Result<()>;
+
+    /// Bytes that many files have in common, which the index then keeps once.
+    fn common(&mut self) -> Option<&mut Arc<[u8]>> {
+        None
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Access {
+    /// Its parts are read where they lie.
+    InPlace,
+    /// It can be read from front to back, and so may be compressed as a whole.
+    Stream,
+}
+
+/// How well a file's name tells its format.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Certainty {
+    Sure,
+    /// Files of that name are as likely to be something else.
+    Doubtful,
+}
+
+/// A file that is being read.
+pub struct Input<'a> {
+    pub object: &'a Object,
+    pub path: &'a Path,
+    /// Its place in the list.
+    pub number: u32,
+    pub options: &'a Options,
+}
+
+/// What indexing finds in a file.
+#[derive(Deserialize, Serialize)]
+pub struct Outline<C> {
+    pub schema: Type,
+    /// The fields that `columns` leaves out.
+    pub unwanted: Vec<String>,
+    /// What is read in a way that may not be meant.
+    pub warnings: Vec<String>,
+    pub cuts: Vec<Cut>,
+    pub contents: C,
+}
+
+impl<C> Outline<C> {
+    pub fn map_contents<D>(self, convert: impl FnOnce(C) -> D) -> Outline<D> {
+        let Self { schema, unwanted, warnings, cuts, contents } = self;
+        Outline { schema, unwanted, warnings, cuts, contents: convert(contents) }
+    }
+}
+
+/// A block within its file.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct Cut {
+    pub rows: u64,
+    /// About the size that it decodes to.
+    pub weight: u64,
+    /// Where it is: in bytes, rows or column chunks, as its format likes.
+    pub range: Range<u64>,
+}
+
+/// In lower case, and without that of the compression.
+pub fn extension(path: &Path) -> String {
+    let name = path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
+    let name =
+        [".gz", ".zst", ".zstd"].iter().find_map(|end| name.strip_suffix(end)).unwrap_or(&name);
+    name.rsplit_once('.').map_or("", |(_, extension)| extension).to_owned()
+}

@@ -1,0 +1,154 @@
+//! The options of a source made of files.
+
+use std::num::NonZero;
+
+use clap::ValueEnum;
+use encoding_rs::{Encoding, UTF_8};
+use serde::{Deserialize, Serialize};
+use shardfeed_proto::DType;
+
+use crate::{
+    Fingerprint, Format,
+    Format::{Csv, Jsonl, Npy, Npz, Pt, Safetensors, Tar, Tokens},
+    Formats,
+    declaration::Chosen,
+    kinds::{Count, Delimiter, Names, Selector, Text, Whole, Word},
+    table::table,
+    units::Size,
+};
+
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Eq, Serialize, ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum Rows {
+    All,
+    Last,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Eq, Serialize, ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum BadFiles {
+    Raise,
+    Skip,
+}
+
+const TENSOR_FORMATS: Formats = Formats::Only(&[Pt, Safetensors, Npy, Npz]);
+
+table! {
+    heading: "File options",
+    /// What a user has written of how files are to be read.
+    settings: FileSettings,
+    options: FileOptions {},
+
+    /// {words}
+    format: Word<Format>,
+        if_unset: "by extension",
+        // The fingerprint takes the format that the files turn out to have.
+        fingerprint: Fingerprint::Never,
+        python_type: "str",
+        python_help: "The files' format. By default it goes by their extension.";
+
+    /// The fields to read, separated by commas
+    columns: Names => Vec::new(),
+        if_unset: "all",
+        formats: Formats::Except(&[Npy, Tokens]),
+        python_help: "The fields to read. By default, all.";
+
+    /// An index or key to apply to each element of a tensor file's list, such as a layer
+    select: Selector,
+        formats: TENSOR_FORMATS;
+
+    /// Which rows of each selected tensor are samples: {words}
+    rows: Word<Rows> = "all",
+        formats: TENSOR_FORMATS,
+        python_help: "Which rows of each selected tensor are samples.";
+
+    /// The stored type of a raw token file, such as uint16
+    dtype: DType,
+        formats: Formats::Only(&[Tokens]),
+        python_help: "The stored type of a raw token file, such as \"uint16\".";
+
+    /// Bytes to pass over at the start of a token, CSV or JSON Lines file
+    header_bytes: Whole<u64> = "0",
+        formats: Formats::Only(&[Tokens, Csv, Jsonl]);
+
+    /// Tokens in each window of a raw token file
+    seq_len: Count<NonZero<u64>>,
+        formats: Formats::Only(&[Tokens]);
+
+    /// Tokens from the start of one window to the next
+    stride: Count<NonZero<u64>>,
+        if_unset: "seq_len",
+        formats: Formats::Only(&[Tokens]),
+        python_help: "Tokens from the start of one window to the next. By default, `seq_len`.";
+
+    /// The type to deliver, such as int64
+    cast: DType,
+        formats: Formats::Except(&[Tar]),
+        python_help: "The type to deliver, such as \"int64\".";
+
+    /// What separates a CSV file's cells; \t is a tab
+    delimiter: Delimiter,
+        if_unset: "from the header",
+        formats: Formats::Only(&[Csv]),
+        python_help: "What separates a CSV file's cells. By default it is found from the header.";
+
+    /// Of a text file; a byte-order mark wins
+    encoding: Text,
+        if_unset: "UTF-8",
+        value_name: "NAME",
+        formats: Formats::Only(&[Csv, Jsonl]),
+        fingerprint: Fingerprint::As(name_unless_utf8),
+        python_help: "Of a text file. By default UTF-8. A byte-order mark wins.";
+
+    /// Decoded bytes among which rows are shuffled
+    shuffle_window: Size = "256MiB",
+        fingerprint: Fingerprint::Always,
+        python_default: "None",
+        python_help: "Decoded bytes among which rows are shuffled. By default \"256MiB\".";
+
+    /// What a file that is found bad at indexing does: {words}
+    bad_files: Word<BadFiles> = "raise",
+        fingerprint: Fingerprint::Never,
+        python_help: "\"skip\" leaves out the files that are found bad at indexing.";
+}
+
+impl FileOptions {
+    /// The size of a block, where a file can be cut anywhere.
+    pub fn block_bytes(&self) -> u64 {
+        (self.shuffle_window / 256).max(1 << 10)
+    }
+
+    pub fn wants(&self, field: &str) -> bool {
+        self.columns.is_empty() || self.columns.iter().any(|column| is_within(field, column))
+    }
+
+    pub fn text_encoding(&self) -> Result<&'static Encoding, String> {
+        let Some(label) = &self.encoding else { return Ok(UTF_8) };
+        find_encoding(label)
+            .ok_or_else(|| format!("{label:?} is no encoding, such as utf-16le or windows-1252"))
+    }
+
+    /// The first option that is set, although this format does not take it.
+    pub fn misplaced(&self, format: Format) -> Option<&'static str> {
+        let all = Chosen::all(self, FileSettings::declarations());
+        let set = all.into_iter().filter(|option| !option.is_default);
+        let mut declarations = set.map(|option| option.declaration);
+        declarations.find(|option| !option.formats.contains(format)).map(|option| option.name)
+    }
+}
+
+/// Whether a field is this column or, as `column.part`, a part of it.
+pub fn is_within(field: &str, column: &str) -> bool {
+    field.strip_prefix(column).is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
+}
+
+fn find_encoding(label: &str) -> Option<&'static Encoding> {
+    // Python's spellings have a hyphen or an underscore more.
+    [label.to_owned(), label.replace('_', "-"), label.replace(['-', '_'], "")]
+        .iter()
+        .find_map(|label| Encoding::for_label_no_replacement(label.as_bytes()))
+}
+
+fn name_unless_utf8(label: &str) -> Option<&str> {
+    find_encoding(label).filter(|&encoding| encoding != UTF_8).map(Encoding::name)
+}

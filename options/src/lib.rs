@@ -1,0 +1,21 @@
+//! A dataset's options. Each is declared once, in the table of `dataset.rs` or of `files.rs`.
+//!
+//! An option's flag, variable, config key and part in the fingerprint follow from its entry. So does
+//! its keyword of Python's `load`, which `tests/python.rs` writes.
+//!
+//! *Settings* are what a user has written in one place. *Options* are what results, with every
+//! default filled in.
+
+mod dataset;
+mod declaration;
+mod files;
+mod fingerprint;
+mod format;
+pub mod kinds;
+mod table;
+pub mod units;
+
+pub use dataset::{DatasetOptions, GeneralSettings, Start};
+pub use declaration::{Declaration, Fingerprint, Formats};
+pub use files::{BadFiles, FileOptions, FileSettings, Rows, is_within};
+pub use format::Format;

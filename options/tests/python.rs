@@ -1,0 +1,90 @@
+//! Holds Python's `load` to the tables. With `UPDATE_PYTHON=1` it writes the keywords, their lines in
+//! the docstring and their settings anew.
+
+use std::{env, fs};
+
+use shardfeed_options::{Declaration, FileSettings, GeneralSettings};
+
+const LOAD: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../python/shardfeed/_loader/load.py");
+const LINE_LENGTH: usize = 100;
+
+/// As Python code.
+fn default(option: &Declaration) -> String {
+    match (option.python_default, option.default) {
+        (Some(code), _) => code.into(),
+        (None, None) => "None".into(),
+        (None, Some(number)) if number.parse::<f64>().is_ok() => number.into(),
+        (None, Some(text)) => format!("{text:?}"),
+    }
+}
+
+fn parameter(option: &Declaration) -> String {
+    let Declaration { name, python_type, .. } = option;
+    let default = default(option);
+    let takes_none = python_type == "Any" || python_type.ends_with("None");
+    let or_none = if default == "None" && !takes_none { " | None" } else { "" };
+    format!("    {name}: {python_type}{or_none} = {default},\n")
+}
+
+fn description(option: &Declaration) -> String {
+    let text = match (option.python_help, option.if_unset) {
+        (Some(text), _) => text.to_owned(),
+        (None, Some(unset)) => format!("{}. By default, {unset}.", option.help),
+        (None, None) => format!("{}.", option.help),
+    };
+    let mut lines = String::new();
+    let mut line = format!("        {}:", option.name);
+    for word in text.replace('\\', "\\\\").split(' ') {
+        if line.len() + 1 + word.len() > LINE_LENGTH {
+            lines += &format!("{line}\n");
+            line = " ".repeat(11);
+        }
+        line += &format!(" {word}");
+    }
+    format!("{lines}{line}\n")
+}
+
+fn setting(option: &Declaration, is_for_files: bool) -> String {
+    let mut value = option.name.to_owned();
+    let default = default(option);
+    if is_for_files && default != "None" {
+        value = format!("settings.unless_default({value}, {default})");
+    }
+    if let Some(function) = option.python_conversion {
+        value = format!("settings.{function}({value})");
+    }
+    format!("        {:?}: {value},\n", option.name)
+}
+
+/// Replaces what stands between the line that has `after` and the next `until`.
+fn replace(code: &mut String, after: &str, until: &str, lines: String) {
+    let find = |text: &str, from: usize| match code[from..].find(text) {
+        Some(offset) => from + offset,
+        None => panic!("load.py has to have {text:?}, which marks where the options go"),
+    };
+    let start = find("\n", find(after, 0)) + 1;
+    let end = find(until, start);
+    code.replace_range(start..end, &lines);
+}
+
+#[test]
+fn load_has_the_keywords_that_the_tables_declare() {
+    let general = GeneralSettings::declarations();
+    let files = FileSettings::declarations();
+    let all = || general.iter().chain(&files);
+    let settings = general.iter().map(|option| setting(option, false));
+    let settings = settings.chain(files.iter().map(|option| setting(option, true)));
+
+    let present = fs::read_to_string(LOAD).unwrap();
+    let mut code = present.clone();
+    replace(&mut code, "lines in the docstring.", ") -> Loader:", all().map(parameter).collect());
+    replace(&mut code, "`s3://` URL.", "    \"\"\"\n", all().map(description).collect());
+    replace(&mut code, "down to the closing brace.", "    }\n", settings.collect());
+
+    if env::var_os("UPDATE_PYTHON").is_some() {
+        fs::write(LOAD, &code).unwrap();
+    } else {
+        let command = "UPDATE_PYTHON=1 cargo test --workspace --test python";
+        assert!(code == present, "load.py does not match the tables of options; run `{command}`");
+    }
+}

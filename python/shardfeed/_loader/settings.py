@@ -1,0 +1,47 @@
+"""Turns the values of Python keywords into those that a config file would hold.
+
+Each kind of option in options/src/kinds names the function that it needs. None means not set.
+"""
+
+import json
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+
+def unless_default(value: object, default: object) -> object:
+    """A file option that is set is an error for a Python source, so its default counts as unset."""
+    return None if value == default else value
+
+
+def timeout(value: float | str | None) -> float | str:
+    return "none" if value is None else value
+
+
+def text(value: object) -> str | None:
+    return None if value is None else str(value)
+
+
+def names(value: str | Sequence[str] | None) -> str | list[str] | None:
+    return value if isinstance(value, str | None) else list(value)
+
+
+def type_name(dtype: object) -> str | None:
+    """Of a name, or of a NumPy or torch type."""
+    return text(getattr(dtype, "__name__", dtype))
+
+
+def source_name(thing: object) -> str | None:
+    """An object is named like a source, since the fingerprint takes the last part."""
+    if thing is None or isinstance(thing, str):
+        return thing
+    return f"python:object:{getattr(thing, '__name__', type(thing).__name__)}"
+
+
+def keywords(value: Mapping[str, Any] | None) -> Any:
+    return json.loads(json.dumps(dict(value or {}), default=_stand_in), parse_constant=str)
+
+
+def _stand_in(value: Any) -> str:
+    """For the fingerprint, in place of an argument that JSON cannot hold."""
+    return os.fspath(value) if isinstance(value, os.PathLike) else type(value).__name__
