@@ -1,5 +1,8 @@
 """The shuffle of files: how well it mixes, what decides it, and what it reads."""
 
+import ctypes
+import mmap
+import os
 from pathlib import Path
 
 import numpy as np
@@ -95,13 +98,35 @@ def write_shard(path, numbers):
 
 
 def write_activations(path, numbers):
-    prompts = torch.tensor(numbers)[:, None].repeat(1, 128).split(16)
+    prompts = torch.tensor(numbers)[:, None].repeat(1, 512).split(16)
     torch.save([[rows.clone() for _ in range(4)] for rows in prompts], path)
     return sum(rows.nbytes for rows in prompts)
 
 
 def bytes_read(pids):
     return sum(int(Path(f"/proc/{pid}/io").read_text().split()[1]) for pid in pids)
+
+
+def bytes_cached(paths):
+    """What the page cache holds of these files."""
+    mincore = ctypes.CDLL(None).mincore
+    pages = 0
+    for path in paths:
+        mapped = np.memmap(path, mode="r")
+        cached = np.zeros(-(-mapped.size // mmap.PAGESIZE), np.uint8)
+        size = ctypes.c_size_t(mapped.size)
+        assert mincore(mapped.ctypes._as_parameter_, size, cached.ctypes._as_parameter_) == 0
+        pages += np.count_nonzero(cached & 1)
+    return pages * mmap.PAGESIZE
+
+
+def evict(paths):
+    for path in paths:
+        with open(path) as file:
+            os.fsync(file.fileno())
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    if bytes_cached(paths):
+        pytest.skip("the temporary folder's file system keeps its files in memory")
 
 
 @pytest.mark.parametrize(
@@ -125,12 +150,17 @@ def test_four_workers_read_little_more_than_four_ranks_need(
     wait_until(lambda: len(ranks[0].workers) == 4, "a full pool")
     pids = [worker.pid for worker in ranks[0].workers]
 
+    # A read through a mapping is no system call, and shows only in the pages that it brings in.
+    maps_files = extension == "pt"
+    if maps_files:
+        evict(paths)
     before = bytes_read(pids)
     got = [int(n) for step in zip(*ranks, strict=True) for batch in step for n in numbers(batch)]
-    ratio = (bytes_read(pids) - before) / needed
+    read_by_calls = bytes_read(pids) - before
+    ratio = max(read_by_calls, bytes_cached(paths) if maps_files else 0) / needed
     for path in paths:
         path.unlink()
 
     assert sorted(got) == list(range(FILES * ROWS))
-    # The lower bound shows that the count sees the reads. It misses those through a mapping.
-    assert (0.15 if extension == "pt" else 0.8) < ratio <= 1.25
+    # The lower bound shows that the count sees the reads.
+    assert 0.8 < ratio <= 1.25
