@@ -1,9 +1,4 @@
-use std::{
-    cell::Cell,
-    io,
-    panic::{self, AssertUnwindSafe},
-    sync::Once,
-};
+use std::io;
 
 use serde::{Deserialize, Serialize};
 
@@ -11,7 +6,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 #[derive(Clone, Debug, Deserialize, Serialize, thiserror::Error)]
 pub enum Error {
-    /// The file is at fault. Only this kind can be skipped.
+    /// The file is at fault. Only this kind makes a bad file at indexing.
     #[error("{0}")]
     Bad(String),
     /// The disk or the store is, and the file may be fine.
@@ -20,6 +15,9 @@ pub enum Error {
     /// The options do not fit the files, or the files each other.
     #[error("{0}")]
     Usage(String),
+    /// Our own code has panicked, and the file may be fine.
+    #[error("{0}")]
+    Bug(String),
 }
 
 macro_rules! bad {
@@ -31,9 +29,15 @@ macro_rules! usage {
 pub(crate) use {bad, usage};
 
 impl Error {
+    /// Whether a sample that fails with it may be left out.
+    pub fn is_skippable(&self) -> bool {
+        matches!(self, Self::Bad(_) | Self::Usage(_))
+    }
+
     /// Says where it has happened.
     pub fn at(mut self, place: impl std::fmt::Display) -> Self {
-        let (Self::Bad(text) | Self::Unreachable(text) | Self::Usage(text)) = &mut self;
+        let (Self::Bad(text) | Self::Unreachable(text) | Self::Usage(text) | Self::Bug(text)) =
+            &mut self;
         *text = format!("{place}: {text}");
         self
     }
@@ -63,27 +67,4 @@ impl From<Error> for io::Error {
     fn from(error: Error) -> Self {
         Self::other(error)
     }
-}
-
-/// Runs a library's parser. Some of them panic on damaged input, which is then the file's fault.
-pub fn unwinding<T>(parse: impl FnOnce() -> Result<T>) -> Result<T> {
-    thread_local!(static EXPECTED: Cell<bool> = const { Cell::new(false) });
-    static HOOK: Once = Once::new();
-    HOOK.call_once(|| {
-        let loud = panic::take_hook();
-        panic::set_hook(Box::new(move |info| {
-            // One of our own is a bug, and is to be seen.
-            let ours = info.location().is_some_and(|place| place.file().starts_with("files/"));
-            if ours || !EXPECTED.get() {
-                loud(info);
-            }
-        }));
-    });
-    let before = EXPECTED.replace(true);
-    let result = panic::catch_unwind(AssertUnwindSafe(parse));
-    EXPECTED.set(before);
-    result.unwrap_or_else(|panic| {
-        let text = panic.downcast_ref::<String>().map(String::as_str);
-        Err(bad!("it is damaged: {}", text.or(panic.downcast_ref().copied()).unwrap_or_default()))
-    })
 }

@@ -6,7 +6,7 @@ use std::{env, fs};
 use shardfeed_options::{Declaration, FileSettings, GeneralSettings};
 
 const LOAD: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../python/shardfeed/_loader/load.py");
-const LINE_LENGTH: usize = 100;
+const LINE_LENGTH: usize = 98;
 
 /// As Python code.
 fn default(option: &Declaration) -> String {

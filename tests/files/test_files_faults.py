@@ -29,6 +29,12 @@ def written(folder, name, sizes):
     return source, options, sorted(folder.iterdir())
 
 
+def tells_of_a_crash(message):
+    """Whether a reader died or panicked, where it should have said what is wrong with the file."""
+    signs = ["SIG", "allocation", "the parser failed", "a bug in shardfeed"]
+    return any(sign in message for sign in signs)
+
+
 def truncate(path):
     content = path.read_bytes()
     # Only an open quote can show that a CSV file was cut.
@@ -55,7 +61,7 @@ def test_empty_truncated_and_lfs_files_are_listed_and_left_out(tmp_path, name):
     assert list(errors) == [paths[0].name, paths[2].name, paths[3].name]
     assert "empty" in errors[paths[0].name]
     assert "LFS" in errors[paths[3].name]
-    assert not any("SIG" in error or "panic" in error for error in errors.values())
+    assert not any(map(tells_of_a_crash, errors.values())), errors
 
 
 def test_a_bad_file_is_named_by_load_inspect_and_the_log(start_server, tmp_path):
@@ -114,6 +120,23 @@ def test_a_parquet_page_that_fails_its_checksum_is_never_delivered(tmp_path):
     flip(tmp_path / "a.parquet", struct.pack("<2q", 205, 206))
     with pytest.raises((shardfeed.SampleError, shardfeed.DatasetError), match=r"a\.parquet"):
         read(tmp_path)
+
+
+def test_a_library_that_panics_on_a_damaged_file_is_said_to_have_failed(tmp_path, capfd):
+    for number in range(2):
+        table = pa.table({"id": [number]})
+        pq.write_table(table, tmp_path / f"{number}.parquet", compression="none")
+    # The dictionary's page now says that it is a data page, and lacks the header of one.
+    damaged = tmp_path / "0.parquet"
+    assert damaged.read_bytes().startswith(b"PAR1\x15\x04")
+    damaged.write_bytes(b"PAR1\x15\x00" + damaged.read_bytes()[6:])
+
+    with shardfeed.load(tmp_path, on_error="skip", workers=1) as loader:
+        assert [batch["id"].tolist() for batch in loader] == [[1]]
+        (error,) = loader.skipped
+    assert Path(error.file) == damaged
+    assert "the parser failed" in str(error) and tells_of_a_crash(str(error))
+    assert "panicked" not in capfd.readouterr().err
 
 
 def grow(path):
@@ -307,7 +330,7 @@ def refusal_under_a_cap(path):
     path.unlink()
     message = without_folders(done.stdout + done.stderr)
     assert (done.returncode, path.name in message) == (1, True), message
-    assert not any(word in message for word in ["SIG", "panic", "allocation"]), message
+    assert not tells_of_a_crash(message), message
     return message
 
 

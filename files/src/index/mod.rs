@@ -1,26 +1,27 @@
 //! A source's files as one dataset: one schema, and a list of blocks.
 
-use std::{collections::HashSet, path::PathBuf, sync::Arc};
+mod build;
+mod processes;
+#[cfg(test)]
+mod tests;
+
+use std::path::PathBuf;
 
 use sha2::{Digest, Sha256};
 
 use crate::{
-    error::{Error, Result, unwinding, usage},
-    format::{self, Packed},
-    indexers, limits,
-    listing::{self, Listing},
-    options::{self, BadFiles, Format, Options, is_within},
-    outline::{Contents, Cut, Input, Outline},
+    error::{Error, Result},
+    options::{BadFiles, Format, Options},
+    outline::{Contents, Cut},
     schema::{Kind, Summary, Type},
-    store::{Listed, Object, Store},
+    store::{Listed, Revision, Store},
     tensors,
 };
 
-/// Indexing an object mostly waits for the network.
-const REMOTE_INDEXERS: usize = 16;
 /// With fewer blocks to a window, sorted files mix poorly.
 const FEW_BLOCKS: u64 = 8;
-const WARNINGS: usize = 5;
+/// The bytes of a digest that is only compared, and never stored.
+const SHORT_DIGEST: usize = 8;
 
 pub struct Index {
     pub format: Format,
@@ -35,6 +36,8 @@ pub struct Index {
     /// With no contents if it is bad.
     pub(crate) files: Vec<(Listed, Option<Box<dyn Contents>>)>,
     pub(crate) schema: Type,
+    /// Of the good files together.
+    revision: Revision,
 }
 
 #[derive(Clone, Debug)]
@@ -63,47 +66,6 @@ pub struct BadFile {
 }
 
 impl Index {
-    /// Reads what it must of every file, in so many processes, and reports the files done of all.
-    /// Bad files are only listed; [`verdict`](Self::verdict) holds them against the options.
-    pub fn build(
-        source: &str,
-        options: &Options,
-        processes: usize,
-        progress: &mut dyn FnMut(usize, usize),
-    ) -> Result<Self> {
-        options::check_options(options)?;
-        let Listing { store, files, format, ignored } = listing::list(source, options)?;
-        options::check_for(options, format)?;
-        let processes = if store.is_local() { processes } else { processes.max(REMOTE_INDEXERS) };
-        let job = |number: usize| {
-            let (file, number) = (&files[number], number as u32);
-            let outline = store.open(file).and_then(|object| {
-                unwinding(|| {
-                    format::outline(
-                        format,
-                        &Input { object: &object, path: &file.path, number, options },
-                    )
-                })
-            });
-            store.check_unchanged(file).and(outline)
-        };
-        let mut sum = Sum::default();
-        let name = |number: usize| store.name(&files[number].path);
-        let take = &mut |number, outline| sum.add(format, number, outline, &name);
-        progress(0, files.len());
-        indexers::run(files.len(), processes, &job, take, &mut |done| progress(done, files.len()))?;
-        sum.finish(Listing { store, files, format, ignored }, options)
-    }
-
-    /// Of one file that is in memory, in this process.
-    pub(crate) fn of_bytes(format: Format, object: &Object, options: &Options) -> Result<Self> {
-        let input = Input { object, path: "".as_ref(), number: 0, options };
-        let mut sum = Sum::default();
-        sum.add(format, 0, Ok(unwinding(|| format::outline(format, &input))?), &|_| String::new())?;
-        let (store, files) = (Store::Local(PathBuf::new()), vec![Listed::absent(PathBuf::new())]);
-        sum.finish(Listing { store, files, format, ignored: Vec::new() }, options)
-    }
-
     /// Whether it may be served.
     pub fn verdict(&self) -> Result<()> {
         let all_bad = self.bad_files.len() == self.files.len();
@@ -182,7 +144,22 @@ impl Index {
             digest.update([b"\0", file.path.as_os_str().as_encoded_bytes(), b"\0"].concat());
             digest.update(file.size.to_le_bytes());
         }
-        digest.finalize().iter().map(|byte| format!("{byte:02x}")).collect()
+        hex(&digest.finalize())
+    }
+
+    /// A short digest of the good files' contents, as far as indexing has seen them: a few ranges of
+    /// each local file, or an object's ETag. Paths and times leave no trace in it.
+    pub fn revision(&self) -> String {
+        hex(&self.revision[..SHORT_DIGEST])
+    }
+
+    /// A short digest of the good files' sizes, and their modification times or ETags.
+    pub fn stamps(&self) -> String {
+        let mut digest = Sha256::new();
+        for file in self.good_files() {
+            digest.update(file.stamp());
+        }
+        hex(&digest.finalize()[..SHORT_DIGEST])
     }
 
     /// What the user should know, though the dataset can be served.
@@ -205,88 +182,6 @@ impl Index {
     }
 }
 
-/// The outlines so far.
-#[derive(Default)]
-struct Sum {
-    schema: Type,
-    blocks: Vec<Block>,
-    samples: u64,
-    contents: Vec<Option<Box<dyn Contents>>>,
-    bad_files: Vec<BadFile>,
-    unwanted: Vec<String>,
-    warnings: Vec<String>,
-    common: HashSet<Arc<[u8]>>,
-}
-
-impl Sum {
-    fn add(
-        &mut self,
-        format: Format,
-        number: usize,
-        outline: Result<Outline<Packed>>,
-        name: &dyn Fn(usize) -> String,
-    ) -> Result<()> {
-        let Outline { schema, unwanted, warnings, cuts, contents } = match outline {
-            Ok(outline) => outline,
-            Err(Error::Bad(error)) => {
-                self.bad_files.push(BadFile { file: name(number), message: error });
-                self.contents.push(None);
-                return Ok(());
-            }
-            Err(error) => return Err(error.at(name(number))),
-        };
-        if !cuts.is_empty() {
-            let explain = |file| Some(name(file as usize));
-            self.schema.join(schema).map_err(|conflict| conflict.explain(explain))?;
-            limits::check_fields(self.schema.fields().len())
-                .map_err(|error| error.at(name(number)))?;
-        }
-        if self.unwanted.is_empty() {
-            self.unwanted = unwanted;
-        }
-        let room = WARNINGS - self.warnings.len();
-        self.warnings
-            .extend(warnings.iter().take(room).map(|text| format!("{:?}: {text}", name(number))));
-        for cut in cuts {
-            let first = self.samples;
-            self.samples += cut.rows;
-            self.blocks.push(Block { file: number as u32, first, cut });
-        }
-        let mut contents = format::unpack(format, &contents);
-        if let Some(bytes) = contents.common() {
-            self.common.insert(bytes.clone());
-            *bytes = self.common.get(bytes).expect("it was just put there").clone();
-        }
-        self.contents.push(Some(contents));
-        Ok(())
-    }
-
-    fn finish(mut self, listing: Listing, options: &Options) -> Result<Index> {
-        let Listing { store, files, format, ignored } = listing;
-        let columns = &options.columns;
-        let place = |name: &str| columns.iter().position(|column| is_within(name, column));
-        let lacks = |column: &&String| {
-            !self.schema.fields().iter().any(|(name, _)| is_within(name, column))
-        };
-        let telling = !self.blocks.is_empty() || !self.unwanted.is_empty();
-        if let Some(column) = columns.iter().find(lacks).filter(|_| telling) {
-            let names = self.schema.fields().iter().map(|(name, _)| name).chain(&self.unwanted);
-            let names: Vec<_> = names.take(64).collect();
-            return Err(usage!("columns names {column:?}, which no file has; there are {names:?}"));
-        }
-        if let Kind::Struct(fields, _) = &mut self.schema.kind {
-            fields.sort_by_key(|(name, _)| place(name));
-        }
-        self.schema.settle(options.cast, &mut 0);
-        let folders = files.first().and_then(|file| file.path.parent()).into_iter().flatten();
-        for (key, _) in folders.filter_map(|folder| folder.to_str()?.split_once('=')) {
-            if columns.is_empty() && self.schema.fields().iter().all(|(name, _)| name != key) {
-                self.warnings
-                    .push(format!("{key:?} is only in the folders' names, and so is no field"));
-            }
-        }
-        let Self { schema, blocks, bad_files, contents, warnings, .. } = self;
-        let (options, files) = (options.clone(), files.into_iter().zip(contents).collect());
-        Ok(Index { format, blocks, bad_files, ignored, warnings, options, store, files, schema })
-    }
+fn hex(digest: &[u8]) -> String {
+    digest.iter().map(|byte| format!("{byte:02x}")).collect()
 }

@@ -1,6 +1,6 @@
 //! Rows of local tensor files, read straight into a batch.
 
-use std::{collections::HashSet, mem, ops::Range};
+use std::{cell::Cell, collections::HashSet, mem, ops::Range};
 
 use shardfeed_proto::{
     layout::Planner,
@@ -15,6 +15,7 @@ use crate::{
     gather,
     limits::Allowance,
     mappings::Mappings,
+    panics::catching_bugs,
     schema::{Kind, Number},
     store::Object,
     tensors,
@@ -99,9 +100,11 @@ impl Reader {
         let index = self.index.clone();
         if !self.fetched.contains(&block) && !self.mappings.has(block) {
             // A fault is reported when a row is read.
-            let _ = self.with_file(index.blocks[block].file, |object, fetched| {
-                fetch(&index, block, object, fetched);
-                Ok(())
+            let _ = catching_bugs(|| {
+                self.with_file(index.blocks[block].file, |object, fetched| {
+                    fetch(&index, block, object, fetched);
+                    Ok(())
+                })
             });
         }
     }
@@ -114,13 +117,15 @@ impl Reader {
         (payload, spans): (&mut [u8], &[Span]),
         about_to: &dyn Fn(usize),
     ) -> Result<(), Misread> {
-        let mut mappings = mem::take(&mut self.mappings);
-        mappings.check_resident();
-        if self.fill_by(Some(&mut mappings), samples, (payload, spans), about_to).is_ok() {
-            self.mappings = mappings;
-            return Ok(());
-        }
-        self.fill_by(None, samples, (payload, spans), about_to)
+        guarded(about_to, |about_to| {
+            let mut mappings = mem::take(&mut self.mappings);
+            mappings.check_resident();
+            if self.fill_by(Some(&mut mappings), samples, (payload, spans), about_to).is_ok() {
+                self.mappings = mappings;
+                return Ok(());
+            }
+            self.fill_by(None, samples, (payload, spans), about_to)
+        })
     }
 
     /// Without `mappings` it is slower, but an error has its true cause and sample.
@@ -169,16 +174,19 @@ impl Reader {
         samples: &[u64],
         about_to: &dyn Fn(usize),
     ) -> Result<(Vec<u8>, Vec<usize>), Misread> {
-        let (index, room) = (self.index.clone(), Room::new(Allowance(u64::MAX)));
-        let (mut column, mut places) = (Column::new(&index.schema, &room), vec![0; samples.len()]);
-        self.each_block(&index.runs(samples), None, about_to, |contents, object, runs| {
-            runs.iter().try_for_each(|run| {
-                let own = places[run.offset..].iter_mut().take(run.len());
-                own.zip(column.rows() as usize..).for_each(|(place, row)| *place = row);
-                contents.decode_rows(object, run.rows.clone(), &mut column)
-            })
-        })?;
-        Ok((column.finish().pieces().concat(), places))
+        guarded(about_to, |about_to| {
+            let (index, room) = (self.index.clone(), Room::new(Allowance(u64::MAX)));
+            let (mut column, mut places) =
+                (Column::new(&index.schema, &room), vec![0; samples.len()]);
+            self.each_block(&index.runs(samples), None, about_to, |contents, object, runs| {
+                runs.iter().try_for_each(|run| {
+                    let own = places[run.offset..].iter_mut().take(run.len());
+                    own.zip(column.rows() as usize..).for_each(|(place, row)| *place = row);
+                    contents.decode_rows(object, run.rows.clone(), &mut column)
+                })
+            })?;
+            Ok((column.finish().pieces().concat(), places))
+        })
     }
 
     /// Goes through runs one by one or, with `mappings`, block by block.
@@ -218,6 +226,19 @@ impl Reader {
         }
         Ok(())
     }
+}
+
+/// Makes a panic in `read` an error of the sample that it has last announced to `about_to`.
+fn guarded<T>(
+    about_to: &dyn Fn(usize),
+    read: impl FnOnce(&dyn Fn(usize)) -> Result<T, Misread>,
+) -> Result<T, Misread> {
+    let last = Cell::new(0);
+    let announce = |offset| {
+        last.set(offset);
+        about_to(offset);
+    };
+    catching_bugs(|| read(&announce)).map_err(|error| Misread { offset: last.get(), error })?
 }
 
 fn fetch(index: &Index, block: usize, object: &Object, fetched: &mut HashSet<usize>) {

@@ -12,10 +12,11 @@ use shardfeed_proto::layout::Layout;
 use crate::{
     Block, Decoded, Form, Format, Gathered, Index, Options, Row,
     column::{Column, Room},
-    error::{Error, Result, bad, unwinding},
+    error::{Error, Result, bad},
     limits::Allowance,
     mappings::Mappings,
     outline::{Contents, Input},
+    panics::{catching_bugs, parsing},
     store::Object,
 };
 
@@ -60,7 +61,7 @@ impl Index {
         let (path, options) = (&self.files[*file as usize].0.path, &self.options);
         let (input, mut column) =
             (Input { object, path, number: *file, options }, Column::new(&self.schema, &room));
-        unwinding(|| self.contents(*file).decode(&input, cut, &mut column))?;
+        parsing(|| self.contents(*file).decode(&input, cut, &mut column))?;
         if column.rows() != cut.rows {
             return Err(bad!("a block has {} rows in place of {}", column.rows(), cut.rows));
         }
@@ -98,12 +99,15 @@ impl Reader {
 
     pub fn decode(&mut self, block: usize) -> Result<Decoded> {
         let index = self.index.clone();
-        let block = &index.blocks[block];
-        self.with_file(block.file, |object, _| index.decode(block, object))
+        catching_bugs(|| {
+            let block = &index.blocks[block];
+            self.with_file(block.file, |object, _| index.decode(block, object))
+        })?
     }
 }
 
 /// Indexes a file that is in memory, and makes batches of its first blocks. Returns their payloads.
+/// It lets our own panics through, for the fuzzer to find.
 pub fn read_bytes(
     format: Format,
     bytes: &[u8],

@@ -2,6 +2,7 @@
 
 mod cursor;
 mod local;
+mod revision;
 mod s3;
 
 use std::{
@@ -15,7 +16,7 @@ use nix::fcntl::{PosixFadviseAdvice, posix_fadvise};
 use shardfeed_proto::copy;
 use shardfeed_sys::mapped::MappedFile;
 
-pub use self::cursor::Cursor;
+pub use self::{cursor::Cursor, revision::Revision};
 use crate::{
     error::{Error, Result, bad, truncated, usage},
     pattern::Matcher,

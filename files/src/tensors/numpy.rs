@@ -67,6 +67,7 @@ fn array(mut file: impl Read, storage: usize) -> Result<Value> {
     if brackets > 3 {
         return refuse("a structured array, or a header nested beyond the limit");
     }
+    check_size(&header[start..])?;
 
     let parsed = NpyHeader::from_reader(&header[..])?;
     let npyz::DType::Plain(plain) = parsed.dtype() else { return refuse("a structured array") };
@@ -95,6 +96,19 @@ fn array(mut file: impl Read, storage: usize) -> Result<Value> {
     }
     (view.offset, view.big_endian) = (header.len() as u64, plain.endianness() == Endianness::Big);
     Ok(Value::Tensor(view.into()))
+}
+
+/// The library multiplies a shape's sizes without a check. They are the numbers in the header's tuple.
+fn check_size(header: &[u8]) -> Result<()> {
+    let header = String::from_utf8_lossy(header);
+    let shape = header.split(['(', ')']).nth(1).unwrap_or_default();
+    let mut sizes = shape.split(',').filter_map(|size| size.trim().parse::<u64>().ok());
+    match sizes.try_fold(1_u64, |elements, size| elements.checked_mul(size.max(1))) {
+        Some(_) => Ok(()),
+        None => {
+            Err(bad!("its header is wrong: the shape ({shape}) is beyond the limit of any file"))
+        }
+    }
 }
 
 fn outline_array(input: &Input<'_>) -> Result<Outline<Contents>> {

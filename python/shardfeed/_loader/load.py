@@ -73,8 +73,8 @@ def load(
         args: Keywords for a callable source.
         collate: Makes a batch of a list of samples. By default, as torch does it.
         transform: Is applied to each sample.
-        lanes: Processes among which an iterable dataset is split. By default 8 if it splits itself
-            by `get_worker_info`, else 1.
+        lanes: Processes among which an iterable dataset is split. By default 8 if it splits
+            itself by `get_worker_info`, else 1.
         format: The files' format. By default it goes by their extension.
         columns: The fields to read. By default, all.
         select: An index or key to apply to each element of a tensor file's list, such as a layer.
