@@ -98,13 +98,17 @@ def write_shard(path, numbers):
 
 
 def write_activations(path, numbers):
-    prompts = torch.tensor(numbers)[:, None].repeat(1, 512).split(16)
+    prompts = torch.tensor(numbers)[:, None].repeat(1, 128).split(64)
     torch.save([[rows.clone() for _ in range(4)] for rows in prompts], path)
     return sum(rows.nbytes for rows in prompts)
 
 
 def bytes_read(pids):
     return sum(int(Path(f"/proc/{pid}/io").read_text().split()[1]) for pid in pids)
+
+
+def maps(pid, folder):
+    return str(folder) in Path(f"/proc/{pid}/maps").read_text()
 
 
 def bytes_cached(paths):
@@ -155,12 +159,16 @@ def test_four_workers_read_little_more_than_four_ranks_need(
     if maps_files:
         evict(paths)
     before = bytes_read(pids)
-    got = [int(n) for step in zip(*ranks, strict=True) for batch in step for n in numbers(batch)]
+    got, has_mapped = [], False
+    for step in zip(*ranks, strict=True):
+        got += [int(n) for batch in step for n in numbers(batch)]
+        has_mapped = has_mapped or any(maps(pid, folder) for pid in pids)
     read_by_calls = bytes_read(pids) - before
     ratio = max(read_by_calls, bytes_cached(paths) if maps_files else 0) / needed
     for path in paths:
         path.unlink()
 
     assert sorted(got) == list(range(FILES * ROWS))
+    assert has_mapped == maps_files
     # The lower bound shows that the count sees the reads.
     assert 0.8 < ratio <= 1.25
