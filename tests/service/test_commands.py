@@ -116,6 +116,22 @@ def test_flags_beat_variables_which_beat_the_file(start_server, tmp_path):
         server.stop()
 
 
+def test_numbers_in_the_file_may_be_written_as_strings(start_server, tmp_path):
+    (tmp_path / "a.csv").write_text("title\nid\n7\n")
+    (config := tmp_path / "shardfeed.toml").write_text(
+        """
+        config_version = "1"
+
+        [datasets.table]
+        source = "a.csv"
+        workers = "1"
+        header_bytes = "6"
+        """
+    )
+    (batch,) = start_server("--config", config).connect()
+    assert batch["id"].tolist() == [7]
+
+
 def test_a_source_can_be_a_module(start_server):
     server = start_server("python:plain:ten", env={"PYTHONPATH": str(SETS)})
     assert server.connect("ten").samples == 10
@@ -161,6 +177,8 @@ def test_a_bad_command_line_names_the_cause(arguments, text):
         (b"[datasets]\nsource = 'x'", "not a table"),
         (b"[datasets.a]\nworkers = 1", "no source"),
         (b"\n[datasets.a]\nworkers = 'two'", "line 3"),
+        (b"[datasets.a]\nworkers = 1\nrows = 'first'", "line 3"),
+        (b"config_version = '2'", "reads 1"),
         (b"\ngrace = 'soon'", "line 2"),
         (b"config_version = 2", "reads 1"),
         ("buffer = 1".encode("utf-16"), "UTF-8"),

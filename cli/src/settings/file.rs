@@ -54,6 +54,8 @@ fn keys<T: Args>(more: &[&str]) -> Vec<String> {
 fn check_keys(table: &Table) -> anyhow::Result<()> {
     match table.get("config_version") {
         None | Some(Value::Integer(CONFIG_VERSION)) => {}
+        // As any number in the file, it may be written as a string.
+        Some(Value::String(text)) if text.parse() == Ok(CONFIG_VERSION) => {}
         Some(other) => {
             bail!("config_version is {other}, and this shardfeed reads {CONFIG_VERSION}")
         }
