@@ -9,7 +9,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use shardfeed_files::{Error, Form, Gathered, Index, Misread, Options, Reader, Row};
+use shardfeed_files::{Error, Form, Gathered, Index, Misread, Options, Reader, Row, catching_bugs};
 use shardfeed_order::Blocks;
 use shardfeed_proto::{
     channel::{Catalog, Description, Indexing, Setup, Shard},
@@ -118,7 +118,8 @@ impl Files {
             }
         };
         progress.about_to(Activity::Collate);
-        Ok(take(self.index.gather(&rows, form))?)
+        let gathered = catching_bugs(|| take(self.index.gather(&rows, form)));
+        Ok(gathered.map_err(|error| fault(task, &Misread { offset: 0, error }))??)
     }
 }
 
@@ -129,7 +130,7 @@ fn short(text: impl ToString) -> String {
 }
 
 fn report(error: &Error) -> SampleError {
-    let r#type = if matches!(error, Error::Unreachable(_)) { "ReadError" } else { "BadFile" };
+    let r#type = if error.is_skippable() { "BadFile" } else { "ReadError" };
     SampleError { r#type: r#type.into(), message: short(error), ..SampleError::default() }
 }
 
@@ -137,7 +138,7 @@ fn report(error: &Error) -> SampleError {
 fn fault(task: &Task, Misread { offset, error }: &Misread) -> Fault {
     Fault::Sample {
         error: Box::new(SampleError { sample: Some(task.samples[*offset]), ..report(error) }),
-        skippable: !matches!(error, Error::Unreachable(_)),
+        skippable: error.is_skippable(),
     }
 }
 
@@ -178,11 +179,17 @@ impl Source for Files {
             return self.gather(task, form, progress, |mut gathered| {
                 gathered.root = output.envelop(std::mem::take(&mut gathered.root));
                 let layout = gathered.layout();
-                gathered.write(output.add(&layout, count)?);
-                Ok(Loaded::Batch)
-            });
+                let payload = output.add(&layout, count)?;
+                if let Err(error) = catching_bugs(|| gathered.write(payload)) {
+                    output.discard_latest();
+                    return Ok(Err(fault(task, &Misread { offset: 0, error })));
+                }
+                Ok(Ok(Loaded::Batch))
+            })?;
         }
-        let (root, planner, spans) = self.index.plan(count);
+        let plan = catching_bugs(|| self.index.plan(count));
+        let (root, planner, spans) =
+            plan.map_err(|error| fault(task, &Misread { offset: 0, error }))?;
         let payload = output.add(&planner.finish(&output.envelop(root)), count)?;
         let about_to = |offset| progress.about_to(Activity::Sample(offset as u32));
         self.reader.fill(&task.samples, (payload, &spans), &about_to).map_err(|misread| {
