@@ -27,6 +27,7 @@ const MESSAGE_BYTES: usize = 1000;
 
 pub struct Files {
     index: Rc<Index>,
+    description: Description,
     blocks: Arc<Blocks>,
     reader: Reader,
     /// `None` if rows are read straight from the files.
@@ -55,8 +56,14 @@ impl Files {
         let rows: Vec<_> = index.blocks.iter().map(|block| block.rows()).collect();
         let weights = index.blocks.iter().map(|block| block.weight()).collect();
         let blocks = Arc::new(Blocks::new(&rows, weights, index.window()));
+        let description = Description {
+            length: Some(index.samples()),
+            revision: index.revision(),
+            details: index.stamps(),
+            ..Description::default()
+        };
         let index = Rc::new(index);
-        Ok(Self { reader: Reader::new(index.clone()), index, blocks, shared })
+        Ok(Self { reader: Reader::new(index.clone()), index, description, blocks, shared })
     }
 
     pub(crate) fn catalog(&self) -> Catalog {
@@ -144,7 +151,7 @@ fn fault(task: &Task, Misread { offset, error }: &Misread) -> Fault {
 
 impl Source for Files {
     fn describe(&mut self, _: bool) -> Description {
-        Description { length: Some(self.samples()), ..Description::default() }
+        self.description.clone()
     }
 
     fn blocks(&self) -> Option<Arc<Blocks>> {
