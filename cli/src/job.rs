@@ -8,15 +8,16 @@ use std::{
         fd::{AsFd, BorrowedFd},
         unix::process::ExitStatusExt,
     },
-    process::{ExitStatus, Stdio},
+    process::ExitStatus,
     time::{Duration, Instant},
 };
 
 use shardfeed_proto::channel::{KeeperEvent, KeeperRequest, keeper_event, keeper_request};
-use shardfeed_server::keeper::{self, Keeper};
+use shardfeed_server::keeper::{self, Keeper, WAKE_INTERVAL};
 use shardfeed_sys::{
     channel::Channel,
     lines::{Splitter, Stream, prefix},
+    private,
     process::readable,
 };
 
@@ -58,7 +59,10 @@ impl Job {
     ) -> io::Result<Self> {
         let program = command.first().cloned().unwrap_or_default();
         let ((stdout, their_stdout), (stderr, their_stderr)) = (io::pipe()?, io::pipe()?);
-        let stdio = [Stdio::inherit(), their_stdout.into(), their_stderr.into()];
+        for pipe in [&stdout, &stderr] {
+            private::mark(pipe);
+        }
+        let stdio = [None, Some(their_stdout.as_fd()), Some(their_stderr.as_fd())];
         let job = keeper::Job { command, environment, grace, ..keeper::Job::default() };
         let (keeper, lifeline) = Keeper::spawn(&host.keeper(), job, stdio)?;
         let outputs = [(stdout, Stream::Stdout), (stderr, Stream::Stderr)].map(|(pipe, stream)| {
@@ -79,25 +83,30 @@ impl Job {
         self.lifeline.hang_up();
     }
 
-    /// Waits until something happens, to the job or to one of `others`. Returns whether the job is
-    /// still going.
+    /// Waits until something happens, to the job or to one of `others`, or for a moment. Returns
+    /// whether the job is still going.
     pub fn step(
         &mut self,
         others: [Option<BorrowedFd<'_>>; 2],
         timeout: Option<Duration>,
         console: Console<'_>,
     ) -> io::Result<bool> {
+        self.keeper.wake();
+        // The rest of a long command. If the keeper has gone, that shows below.
+        let _ = self.lifeline.flush();
         let [stdout, stderr] =
             self.outputs.each_ref().map(|output| output.pipe.as_ref().map(AsFd::as_fd));
-        let ready =
-            readable([stdout, stderr, Some(self.lifeline.as_fd()), others[0], others[1]], timeout)?;
+        let watched = [stdout, stderr, Some(self.lifeline.as_fd()), others[0], others[1]];
+        let ready = readable(watched, timeout.or(Some(WAKE_INTERVAL)))?;
+        // Asked first, so that its last messages are read below.
+        let alive = !self.keeper.handle.ends_within(Duration::ZERO);
         for (output, _) in self.outputs.iter_mut().zip(ready).filter(|(_, ready)| *ready) {
             output.forward(console);
         }
         loop {
             match self.lifeline.try_receive::<KeeperEvent>() {
                 Ok(Some(event)) => self.hear(event, console),
-                Ok(None) => return Ok(true),
+                Ok(None) => return Ok(alive),
                 Err(_) => return Ok(false),
             }
         }

@@ -12,6 +12,7 @@ mod remote;
 mod run;
 mod serve;
 pub mod settings;
+mod socket_keeper;
 mod status;
 
 use std::{
@@ -23,7 +24,7 @@ use std::{
 
 use anyhow::Context;
 use clap::{Parser, Subcommand};
-use shardfeed_sys::{lines::printable, process::take_descriptor};
+use shardfeed_sys::{lines::log_entry, process::take_descriptor};
 
 pub use crate::status::death_json;
 
@@ -105,7 +106,7 @@ pub fn main(arguments: Vec<OsString>, host: &Host) -> u8 {
         let reader_left =
             error.downcast_ref().is_some_and(|e: &io::Error| e.kind() == io::ErrorKind::BrokenPipe);
         if !reader_left {
-            let _ = writeln!(io::stderr(), "error: {}", printable(format!("{error:#}").trim_end()));
+            let _ = io::stderr().write_all(log_entry(&format!("error: {error:#}")).as_bytes());
         }
         1
     })
@@ -114,7 +115,7 @@ pub fn main(arguments: Vec<OsString>, host: &Host) -> u8 {
 fn execute(command: Command, host: &Host) -> anyhow::Result<u8> {
     match command {
         Command::Demo => demo::run(host)?,
-        Command::Serve(flags) => return serve::run(*flags, host),
+        Command::Serve(flags) => return Ok(serve::run(*flags, host)),
         Command::Status(flags) => status::run(&flags)?,
         Command::Inspect(flags) => inspect::run(*flags)?,
         Command::Read(flags) => read::run(&flags)?,

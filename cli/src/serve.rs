@@ -1,9 +1,6 @@
 //! `shardfeed serve`
 
-use std::{
-    io::{self, Write},
-    time::Duration,
-};
+use std::{io, thread, time::Duration};
 
 use anyhow::{Context, anyhow};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
@@ -11,18 +8,24 @@ use shardfeed_server::{
     Config, Coordinator, admin,
     grpc::{self, Address, Connections, Guard, Listener},
 };
+use shardfeed_sys::{
+    lines::Stream,
+    log::{Log, print},
+};
 use tokio::{
     runtime,
     signal::unix::{SignalKind, signal},
+    sync::oneshot,
     task::JoinHandle,
     time::{Instant, timeout_at},
 };
 
 use crate::{
     Host,
-    log::LogFormat,
+    log::{self, LogFormat},
     progress,
     settings::{Flags, Settings},
+    socket_keeper,
 };
 
 /// How long connections get to take their last status before the server exits without them.
@@ -36,11 +39,11 @@ const DESCRIPTORS_PER_WORKER: u64 = 8;
 const LEAST_CONNECTIONS: u64 = 8;
 
 /// Returns the exit code.
-pub fn run(flags: Flags, host: &Host) -> anyhow::Result<u8> {
+pub fn run(flags: Flags, host: &Host) -> u8 {
     let given = flags.log_format();
     let flags = flags.with_file();
     let log_format = flags.as_ref().map_or(given, Flags::log_format);
-    log_format.install();
+    let log = log_format.install();
     let result = flags.and_then(|flags| {
         let settings = flags.resolve(host)?;
         // Workers need most of the CPUs, and a spare thread only moves a busy connection about.
@@ -50,38 +53,33 @@ pub fn run(flags: Flags, host: &Host) -> anyhow::Result<u8> {
             .thread_name("shardfeed")
             .enable_all()
             .build()?;
-        let result = runtime.block_on(serve(settings, host));
+        let result = runtime.block_on(serve(settings, host, log.clone()));
         runtime.shutdown_background();
         result
     });
-    match result {
-        Err(error) if log_format == LogFormat::Json => {
-            tracing::error!("{error:#}");
-            Ok(1)
-        }
-        result => result.map(|()| 0),
+    match (&result, log_format) {
+        (Ok(()), _) => {}
+        (Err(error), LogFormat::Json) => tracing::error!("{error:#}"),
+        (Err(error), LogFormat::Text) => log.add_own(&format!("error: {error:#}\n")),
     }
+    log::flush(&log);
+    result.is_err().into()
 }
 
-async fn serve(settings: Settings, host: &Host) -> anyhow::Result<()> {
+async fn serve(settings: Settings, host: &Host, log: Log) -> anyhow::Result<()> {
     let (mut terminate, mut interrupt) =
         (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let grace = settings.grace;
-    let Running { coordinator, addresses, admin, serving } = start(settings, host).await?;
-    let announce = async {
-        progress::follow_indexing(&coordinator).await;
-        let listeners = addresses.iter().map(|address| format!("listening on {address}\n"));
-        let lines: String =
-            listeners.chain(admin.map(|address| format!("admin on {address}\n"))).collect();
-        // Nobody may be reading it.
-        let _ = io::stdout().write_all(lines.as_bytes());
-        std::future::pending().await
-    };
+    let Running { coordinator, addresses, admin, serving } =
+        start_with_log(settings, host, log.clone()).await?;
+    let listeners = addresses.iter().map(|address| format!("listening on {address}\n"));
+    let lines = listeners.chain(admin.map(|address| format!("admin on {address}\n"))).collect();
+    let announcing = announce(coordinator.clone(), log, lines)?;
     tokio::select! {
         _ = terminate.recv() => tracing::info!("stopping on SIGTERM"),
         _ = interrupt.recv() => tracing::info!("stopping on SIGINT"),
-        () = announce => {}
     }
+    drop(announcing);
 
     // The keepers see to whatever is left at the deadline, without us.
     let (now, deadline) = (Instant::now(), Instant::now() + grace - EXIT_MARGIN.min(grace / 2));
@@ -92,6 +90,28 @@ async fn serve(settings: Settings, host: &Host) -> anyhow::Result<()> {
     Ok(())
 }
 
+/// Shows the indexing, and then prints `lines`, unless the result is dropped first. It has a thread
+/// of its own, since nobody may be reading stdout or the terminal.
+fn announce(coordinator: Coordinator, log: Log, lines: String) -> io::Result<oneshot::Sender<()>> {
+    let (wanted, unwanted) = oneshot::channel();
+    let runtime = runtime::Builder::new_current_thread().enable_time().build()?;
+    let announce = async move {
+        tokio::select! {
+            biased;
+            _ = unwanted => {}
+            () = progress::follow_indexing(&coordinator) => {
+                // Whoever has read the address finds the start in the log.
+                log::flush(&log);
+                let _ = print(Stream::Stdout, &lines);
+            }
+        }
+    };
+    thread::Builder::new()
+        .name("shardfeed-start".into())
+        .spawn(move || runtime.block_on(announce))?;
+    Ok(wanted)
+}
+
 pub struct Running {
     pub coordinator: Coordinator,
     pub addresses: Vec<Address>,
@@ -99,19 +119,31 @@ pub struct Running {
     serving: JoinHandle<()>,
 }
 
-/// Reads the secrets and binds first, so that a mistake is found before any dataset is built.
+/// Starts a server that logs only what its pools print.
 pub async fn start(settings: Settings, host: &Host) -> anyhow::Result<Running> {
+    let log = settings.log_format.open();
+    start_with_log(settings, host, log).await
+}
+
+/// Reads the secrets and binds first, so that a mistake is found before any dataset is built.
+async fn start_with_log(settings: Settings, host: &Host, log: Log) -> anyhow::Result<Running> {
     let connections = Connections::new(connection_limit(&settings)?);
     let guard = Guard::new(settings.policy).map_err(|error| anyhow!(error))?;
     let bind = async |address: &Address| {
         Listener::bind(address).await.with_context(|| format!("cannot listen on {address}"))
     };
-    let (mut listeners, mut socket_files) = (Vec::new(), Vec::new());
+    let socket_file = |address: &Address| match address {
+        Address::Unix(path) => Some(path.clone()),
+        Address::Tcp(_) => None,
+    };
+    let socket_files: Vec<_> =
+        settings.listen.iter().chain(&settings.admin).filter_map(socket_file).collect();
+    if !socket_files.is_empty() {
+        socket_keeper::start(host.keeper(), socket_files).context("cannot start a keeper")?;
+    }
+    let mut listeners = Vec::new();
     for address in &settings.listen {
         listeners.push(bind(address).await?);
-        if let Address::Unix(path) = address {
-            socket_files.push(path.clone());
-        }
     }
     let admin_listener = match &settings.admin {
         Some(address) => Some(bind(address).await?),
@@ -122,9 +154,8 @@ pub async fn start(settings: Settings, host: &Host) -> anyhow::Result<Running> {
         buffer: settings.buffer,
         grace: settings.grace,
         keeper: host.keeper(),
-        socket_files,
         pickles: false,
-        output: settings.log_format.sink(),
+        output: log,
     })?;
 
     let admin = admin_listener.map(|listener| {

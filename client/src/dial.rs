@@ -4,6 +4,7 @@ use std::{error::Error as _, io, sync::Mutex, time::Duration};
 
 use hyper_util::rt::TokioIo;
 use serde::{Deserialize, Serialize};
+use shardfeed_sys::private;
 use tokio::{
     io::{AsyncBufReadExt, AsyncRead, AsyncWrite, BufReader},
     net::{TcpStream, UnixStream},
@@ -211,9 +212,12 @@ fn server_name(uri: &Uri) -> Result<ServerName<'static>, Error> {
 
 async fn open(address: &str) -> io::Result<Box<dyn Duplex>> {
     if let Some(path) = address.strip_prefix("unix:") {
-        return Ok(Box::new(UnixStream::connect(path).await?));
+        let stream = UnixStream::connect(path).await?;
+        private::mark(&stream);
+        return Ok(Box::new(stream));
     }
     let stream = TcpStream::connect(address).await?;
+    private::mark(&stream);
     stream.set_nodelay(true)?;
     Ok(Box::new(stream))
 }

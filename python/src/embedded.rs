@@ -5,8 +5,7 @@ use std::{
     ffi::OsString,
     fmt, io,
     num::NonZero,
-    os::fd::AsFd,
-    sync::{Arc, Mutex, mpsc},
+    sync::{Mutex, mpsc},
     thread::{self, JoinHandle},
     time::Duration,
 };
@@ -17,11 +16,17 @@ use shardfeed_client::{
     Error,
     local::{ProcessLocal, closed},
 };
-use shardfeed_server::{Config, Coordinator, DatasetConfig, Inheritance, Template};
-use shardfeed_sys::lines::Stream;
+use shardfeed_server::{Config, Coordinator, DatasetConfig, Inheritance, Template, keeper::Keeper};
+use shardfeed_sys::{
+    lines::Stream,
+    log::{Entry, Log, print},
+};
 use tokio::{runtime, sync::oneshot};
 
 use crate::source::PythonFactory;
+
+/// How long the thread that writes the workers' output waits for more.
+const LOG_LINGER: Duration = Duration::from_millis(200);
 
 pub struct Embedded {
     dataset: DatasetConfig,
@@ -56,14 +61,34 @@ impl fmt::Debug for Embedded {
     }
 }
 
-/// Without the standard library's lock, which a forked child would inherit in the locked state.
-fn print(stream: Stream, lines: &str) {
-    let (stdout, stderr) = (io::stdout(), io::stderr());
-    let target = if stream == Stream::Stdout { stdout.as_fd() } else { stderr.as_fd() };
-    let mut rest = lines.as_bytes();
-    while let Ok(count @ 1..) = nix::unistd::write(target, rest) {
-        rest = &rest[count..];
+/// The log of all loaders in this process, so that a stream that nobody reads blocks one thread,
+/// and not one for each loader.
+fn log() -> Log {
+    static LOG: Mutex<Option<ProcessLocal<Log>>> = Mutex::new(None);
+    let new = || {
+        Log::new(LOG_LINGER, |entry| match entry {
+            Entry::Printed(stream, lines) => print(*stream, lines),
+            Entry::Own(lines) => print(Stream::Stderr, lines),
+            Entry::Notice(message) => print(Stream::Stderr, &format!("shardfeed: {message}\n")),
+        })
+    };
+    // A fork may have copied the lock in the locked state.
+    let Ok(mut shared) = LOG.try_lock() else { return new() };
+    let log = shared.as_ref().and_then(ProcessLocal::get).cloned().unwrap_or_else(new);
+    *shared = Some(ProcessLocal::new(log.clone()));
+    log
+}
+
+/// The kernel's ids of Python's threads, but for this one.
+fn other_threads(py: Python<'_>) -> PyResult<Vec<u32>> {
+    let threading = py.import("threading")?;
+    let own: u32 = threading.call_method0("get_native_id")?.extract()?;
+    let mut ids = Vec::new();
+    for thread in threading.call_method0("enumerate")?.try_iter()? {
+        let id: Option<u32> = thread?.getattr("native_id")?.extract()?;
+        ids.extend(id.filter(|&id| id != own));
     }
+    Ok(ids)
 }
 
 /// The trainers on this machine, as torchrun tells them. Each has a service of its own.
@@ -88,8 +113,7 @@ impl Embedded {
             buffer: default_buffer().map_err(io::Error::other)? / ranks_here(),
             grace: DEFAULT_GRACE,
             keeper: self.keeper.clone(),
-            socket_files: Vec::new(),
-            output: Arc::new(print),
+            output: log(),
             pickles: true,
         };
         let runtime = runtime::Builder::new_current_thread().enable_all().build()?;
@@ -120,14 +144,19 @@ impl Embedded {
         if let Ok(Inheritance { lifeline, control, output, reply }) = wanted {
             let recipe =
                 Python::attach(|py| self.recipe.as_ref().map(|recipe| recipe.clone_ref(py)));
+            let threads = Python::attach(other_threads).unwrap_or_default();
             let factory = &mut PythonFactory { recipe };
-            let forked =
-                shardfeed_worker::embedded::start(&self.keeper, lifeline, control, output, factory);
+            let forked = shardfeed_worker::embedded::start(
+                &self.keeper,
+                lifeline,
+                control,
+                output,
+                &threads,
+                factory,
+            );
             // If it was closed meanwhile, the keeper finds its lifeline shut, and is reaped here.
             if let Err(Ok(pid)) = reply.send(forked) {
-                thread::spawn(move || {
-                    nix::sys::wait::waitpid(nix::unistd::Pid::from_raw(pid as i32), None)
-                });
+                Keeper::abandon(pid);
             }
         }
         Ok(coordinator)

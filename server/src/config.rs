@@ -1,21 +1,10 @@
 //! What a coordinator is started with.
 
-use std::{
-    ffi::OsString,
-    io,
-    os::fd::OwnedFd,
-    path::PathBuf,
-    sync::{Arc, mpsc},
-    time::Duration,
-};
+use std::{ffi::OsString, io, os::fd::OwnedFd, sync::mpsc, time::Duration};
 
 pub use shardfeed_options::{DatasetOptions, Start};
-use shardfeed_sys::lines::Stream;
+use shardfeed_sys::log::Log;
 use tokio::sync::oneshot;
-
-/// Takes the labelled lines that a pool's processes print. It is called on a thread of its own, so
-/// it may block: that holds up only the processes that print.
-pub type Sink = Arc<dyn Fn(Stream, &str) + Send + Sync>;
 
 pub struct Config {
     pub datasets: Vec<DatasetConfig>,
@@ -25,9 +14,8 @@ pub struct Config {
     pub grace: Duration,
     /// The command that runs a keeper. It gets a descriptor's number as a further argument.
     pub keeper: Vec<OsString>,
-    /// Socket files for the keepers to remove if the coordinator is killed.
-    pub socket_files: Vec<PathBuf>,
-    pub output: Sink,
+    /// Takes the labelled lines that the pools' processes print.
+    pub output: Log,
     /// Batches may hold pickles. Such a coordinator is never served over gRPC.
     pub pickles: bool,
 }

@@ -4,21 +4,30 @@ use std::{
     ffi::OsString,
     io,
     os::{
-        fd::OwnedFd,
+        fd::{AsFd, BorrowedFd, OwnedFd},
         unix::{ffi::OsStringExt, process::ExitStatusExt},
     },
     path::PathBuf,
-    process::{self, Command, ExitStatus, Stdio},
+    process::{self, ExitStatus},
     thread,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
+use nix::{
+    sys::signal::{Signal, kill},
+    unistd::Pid,
+};
 use shardfeed_proto::channel::{Keep, KeeperRequest, keeper_request::Kind};
 use shardfeed_sys::{
     channel::Channel,
-    process::{PidFd, new_session, pass_descriptor, reap},
+    private,
+    process::{PidFd, reap},
+    spawn, stopped,
     sweep::{KILL_PATIENCE, PASS_INTERVAL, Progress, Sweep, Target},
 };
+
+/// How often an owner that waits for its keeper calls [`Keeper::wake`].
+pub const WAKE_INTERVAL: Duration = Duration::from_millis(250);
 
 /// A command to run under a keeper.
 #[derive(Default)]
@@ -28,7 +37,36 @@ pub struct Job {
     /// The command inherits it, and gets its number as a further argument.
     pub descriptor: Option<OwnedFd>,
     pub grace: Duration,
+    /// The keeper stays until this process has ended, and then removes these.
     pub socket_files: Vec<PathBuf>,
+}
+
+impl Job {
+    /// Makes a lifeline with this job waiting in it, and returns our end and the keeper's. The job
+    /// ends when ours closes. What does not fit in the socket is left for [`Channel::flush`].
+    pub fn into_lifeline(self) -> io::Result<(Channel, OwnedFd)> {
+        // Without these calls, a keeper could be neither watched nor told to clean up.
+        PidFd::check_support()?;
+        let (mut ours, theirs) = Channel::pair()?;
+        private::mark(&ours);
+        private::mark(&theirs);
+        ours.set_nonblocking()?;
+
+        let variable = |(name, value)| spawn::variable(name, value).into_vec();
+        let path = |path: PathBuf| path.into_os_string().into_vec();
+        let keep = Keep {
+            command: self.command.into_iter().map(OsString::into_vec).collect(),
+            environment: self.environment.into_iter().map(variable).collect(),
+            owner_pid: process::id(),
+            grace_ms: self.grace.as_millis() as u64,
+            socket_files: self.socket_files.into_iter().map(path).collect(),
+        };
+        let request = KeeperRequest { kind: Some(Kind::Keep(keep)) };
+        match ours.send(&request, self.descriptor.into_iter().collect()) {
+            Err(error) if error.kind() != io::ErrorKind::WouldBlock => Err(error),
+            _ => Ok((ours, theirs)),
+        }
+    }
 }
 
 pub struct Keeper {
@@ -39,43 +77,42 @@ pub struct Keeper {
 }
 
 impl Keeper {
-    /// Starts a keeper by the command `launcher`. The job ends when the returned lifeline closes.
+    /// Starts a keeper by the command `launcher`, and returns it with its lifeline. Where `stdio`
+    /// has `None`, the job shares ours.
     pub fn spawn(
         launcher: &[OsString],
         job: Job,
-        stdio: [Stdio; 3],
+        stdio: [Option<BorrowedFd<'_>>; 3],
     ) -> io::Result<(Self, Channel)> {
-        let (lifeline, theirs) = Channel::pair()?;
-        let [stdin, stdout, stderr] = stdio;
-        let mut command = Command::new(&launcher[0]);
-        command.args(&launcher[1..]).stdin(stdin).stdout(stdout).stderr(stderr);
-        pass_descriptor(&mut command, theirs);
-        new_session(&mut command);
-        Self::instruct(command.spawn()?.id(), lifeline, job)
+        let grace = job.grace;
+        let (lifeline, theirs) = job.into_lifeline()?;
+        let pid = spawn::detached(launcher, theirs.as_fd(), stdio)?;
+        // It fails only if the keeper is gone already.
+        let _ = stopped::continue_on_input(theirs.as_fd(), pid);
+        Ok((Self::adopt(pid, grace)?, lifeline))
     }
 
-    /// Gives its job to a keeper that is a child of this process.
-    pub fn instruct(pid: u32, mut lifeline: Channel, job: Job) -> io::Result<(Self, Channel)> {
-        let handle = PidFd::open(pid)?;
+    /// For a keeper that is a child of this process. After an error, close its lifeline.
+    pub fn adopt(pid: u32, grace: Duration) -> io::Result<Self> {
+        let handle = PidFd::open(pid).inspect_err(|_| Self::abandon(pid))?;
+        Ok(Self { pid, handle, grace })
+    }
 
-        let variable =
-            |(name, value): (OsString, OsString)| [name.into_vec(), value.into_vec()].join(&b'=');
-        let keep = Keep {
-            command: job.command.into_iter().map(OsString::into_vec).collect(),
-            environment: job.environment.into_iter().map(variable).collect(),
-            owner_pid: process::id(),
-            grace_ms: job.grace.as_millis() as u64,
-            socket_files: job
-                .socket_files
-                .into_iter()
-                .map(|p| p.into_os_string().into_vec())
-                .collect(),
-        };
-        // If it has died already, the caller learns of that as of any later death.
-        let request = KeeperRequest { kind: Some(Kind::Keep(keep)) };
-        let _ = lifeline.send(&request, job.descriptor.into_iter().collect());
-        lifeline.set_nonblocking()?;
-        Ok((Self { pid, handle, grace: job.grace }, lifeline))
+    /// For a keeper that nobody is going to watch. It ends its job and itself when its lifeline
+    /// closes, and is reaped then.
+    pub fn abandon(pid: u32) {
+        let reaper = thread::Builder::new().name("shardfeed-reap".into());
+        let _ = reaper.spawn(move || {
+            while reap(Some(pid)) == Ok(None) {
+                let _ = kill(Pid::from_raw(pid as i32), Signal::SIGCONT);
+                thread::sleep(PASS_INTERVAL);
+            }
+        });
+    }
+
+    /// Continues it if it is stopped. It does that by itself, but only once it has started up.
+    pub fn wake(&self) {
+        self.handle.signal(libc::SIGCONT);
     }
 
     pub fn pid(&self) -> u32 {
@@ -94,9 +131,10 @@ impl Keeper {
     /// `sole_child` says that this process is a subreaper with no other children, so that every
     /// orphan it has is the job's. Otherwise a killed keeper's orphans are known by their session.
     pub fn finish(self, sole_child: bool) -> Option<ExitStatus> {
-        // A stopped keeper would never notice the lifeline.
-        self.handle.signal(libc::SIGCONT);
-        self.handle.ends_within(self.grace + 3 * KILL_PATIENCE);
+        let deadline = Instant::now() + self.grace + 3 * KILL_PATIENCE;
+        while !self.handle.ends_within(WAKE_INTERVAL) && Instant::now() < deadline {
+            self.wake();
+        }
         if !self.status().is_some_and(|status| status.success()) {
             let target = match sole_child {
                 true => Target::ChildrenOf(process::id()),

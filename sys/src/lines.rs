@@ -63,18 +63,33 @@ impl Splitter {
     }
 }
 
-/// `text` with control characters other than tabs and line feeds spelt out, so that it cannot
-/// drive a terminal.
+/// Whether a terminal obeys it, or some reader takes it for the end of a line. Tabs and line feeds
+/// do not count.
+pub fn is_unprintable(character: char) -> bool {
+    match character {
+        '\t' | '\n' => false,
+        '\u{2028}' | '\u{2029}' => true,
+        _ => character.is_control(),
+    }
+}
+
+/// `text` with its [unprintable](is_unprintable) characters spelt out.
 pub fn printable(text: &str) -> String {
     let mut result = String::with_capacity(text.len());
     for character in text.chars() {
-        if character.is_control() && !matches!(character, '\t' | '\n') {
-            let _ = write!(result, "\\x{:02x}", character as u32);
-        } else {
-            result.push(character);
-        }
+        let _ = match character as u32 {
+            _ if !is_unprintable(character) => result.write_char(character),
+            code @ ..0x100 => write!(result, "\\x{code:02x}"),
+            code => write!(result, "\\u{code:04x}"),
+        };
     }
     result
+}
+
+/// `text` as one entry of a log: printable, and with every line but the first indented, so that no
+/// part of it can pass for another entry.
+pub fn log_entry(text: &str) -> String {
+    printable(text.trim_end()).replace('\n', "\n  ") + "\n"
 }
 
 /// The time, the label and the text of a line that starts with a [`prefix`].
@@ -112,6 +127,12 @@ mod tests {
     #[test]
     fn invalid_bytes_and_escapes_become_plain_text() {
         assert_eq!(lines(&[b"a\xff\x1b[2J\tb\n"]), ["a\u{fffd}\\x1b[2J\tb"]);
+    }
+
+    #[test]
+    fn only_the_first_line_of_an_entry_starts_at_the_margin() {
+        let entry = log_entry("a\nb\rc\u{2028}d\u{85}e\x1b[1Gf\n");
+        assert_eq!(entry, "a\n  b\\x0dc\\u2028d\\x85e\\x1b[1Gf\n");
     }
 
     #[test]

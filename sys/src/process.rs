@@ -31,12 +31,30 @@ impl PidFd {
         Ok(Self(unsafe { OwnedFd::from_raw_fd(fd as RawFd) }))
     }
 
+    /// Fails, with the name of the system call, where handles cannot be opened or used.
+    pub fn check_support() -> io::Result<()> {
+        let refused = |call: &str, error: io::Error| match error.raw_os_error() {
+            Some(libc::EMFILE | libc::ENFILE | libc::ENOMEM) => error,
+            _ => io::Error::other(format!(
+                "the system call {call} failed: {error}; shardfeed needs Linux 5.4 or later, and a \
+                 seccomp profile that allows this call"
+            )),
+        };
+        let own = Self::open(std::process::id()).map_err(|error| refused("pidfd_open", error))?;
+        own.try_signal(0).map_err(|error| refused("pidfd_send_signal", error))
+    }
+
     /// Sends a signal. A process that has ended, or is no longer ours to signal, is left at that:
     /// callers go by whether it ends.
     pub fn signal(&self, signal: i32) {
-        let info = std::ptr::null::<libc::siginfo_t>();
+        let _ = self.try_signal(signal);
+    }
+
+    fn try_signal(&self, signal: i32) -> io::Result<()> {
+        let (own, info) = (self.0.as_raw_fd(), std::ptr::null::<libc::siginfo_t>());
         // SAFETY: a null `info` asks for the defaults.
-        unsafe { libc::syscall(libc::SYS_pidfd_send_signal, self.0.as_raw_fd(), signal, info, 0) };
+        Errno::result(unsafe { libc::syscall(libc::SYS_pidfd_send_signal, own, signal, info, 0) })?;
+        Ok(())
     }
 
     /// How a child of this process has ended, if it has. It is left to be reaped.
@@ -112,7 +130,8 @@ pub fn reap(pid: Option<u32>) -> nix::Result<Option<(u32, i32)>> {
     Ok((pid != 0).then_some((pid as u32, status)))
 }
 
-/// Lets `command` inherit a descriptor, and gives its number as the next argument.
+/// Lets `command` inherit a descriptor, and gives its number as the next argument. It is for `exec`:
+/// to spawn the command would take a real fork, which [`crate::spawn`] avoids.
 pub fn pass_descriptor(command: &mut Command, descriptor: OwnedFd) {
     command.arg(descriptor.as_raw_fd().to_string());
     let inherit = move || Ok(fcntl(&descriptor, FcntlArg::F_SETFD(FdFlag::empty())).map(drop)?);
@@ -120,19 +139,12 @@ pub fn pass_descriptor(command: &mut Command, descriptor: OwnedFd) {
     unsafe { command.pre_exec(inherit) };
 }
 
-/// Takes over the descriptor that [`pass_descriptor`] left for this process. Call it once.
+/// Takes over the descriptor that our parent has left for this process. Call it once.
 pub fn take_descriptor(number: RawFd) -> io::Result<OwnedFd> {
     // SAFETY: the call takes no pointers, and fails for a number that is not open.
     Errno::result(unsafe { libc::fcntl(number, libc::F_SETFD, libc::FD_CLOEXEC) })?;
     // SAFETY: it is open, and was passed to this process for the caller alone.
     Ok(unsafe { OwnedFd::from_raw_fd(number) })
-}
-
-/// Makes `command` the leader of a new session, out of reach of the terminal and of signals to our
-/// process group.
-pub fn new_session(command: &mut Command) {
-    // SAFETY: `setsid` may be called between fork and exec.
-    unsafe { command.pre_exec(|| Ok(nix::unistd::setsid().map(drop)?)) };
 }
 
 /// Has `command` start with no signal blocked, whatever this thread blocks.

@@ -21,7 +21,16 @@ pub struct Stat {
 impl Stat {
     /// `None` if there is no such process.
     pub fn of(pid: u32) -> Option<Self> {
-        let bytes = fs::read(format!("/proc/{pid}/stat")).ok()?;
+        Self::read(pid, &format!("/proc/{pid}/stat"))
+    }
+
+    /// The same for a thread of this process.
+    pub fn of_thread(id: u32) -> Option<Self> {
+        Self::read(id, &format!("/proc/self/task/{id}/stat"))
+    }
+
+    fn read(pid: u32, path: &str) -> Option<Self> {
+        let bytes = fs::read(path).ok()?;
         let text = String::from_utf8_lossy(&bytes);
         // The name is the process's own choice, and may hold spaces and parentheses.
         let (head, tail) = text.rsplit_once(") ")?;
@@ -46,6 +55,11 @@ impl Stat {
     /// A process whose first thread has exited shows as a zombie while the others run on.
     pub(crate) fn has_ended(&self) -> bool {
         matches!(self.state, 'Z' | 'X') && self.threads <= 1
+    }
+
+    /// Whether it runs, or waits only for a CPU or a page.
+    pub fn is_busy(&self) -> bool {
+        matches!(self.state, 'R' | 'D')
     }
 
     pub fn is_stopped(&self) -> bool {

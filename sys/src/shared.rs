@@ -6,7 +6,7 @@ use std::{ffi::CStr, fs::File, io, os::fd::OwnedFd};
 
 use memmap2::{Mmap, MmapOptions, MmapRaw, RemapOptions};
 use nix::{
-    fcntl::{FcntlArg, SealFlag, fcntl},
+    fcntl::{FallocateFlags, FcntlArg, SealFlag, fallocate, fcntl},
     sys::memfd::{MFdFlags, memfd_create},
 };
 
@@ -88,6 +88,14 @@ impl Prefix {
     pub fn bytes(&self) -> &[u8] {
         self.map.as_deref().unwrap_or_default()
     }
+}
+
+/// Frees all pages of a memory file now, whoever else still has it open or mapped.
+pub fn empty(file: &File) -> io::Result<()> {
+    let mode = FallocateFlags::FALLOC_FL_PUNCH_HOLE | FallocateFlags::FALLOC_FL_KEEP_SIZE;
+    // A page that the range covers only in part would stay.
+    let size = (file.metadata()?.len() + 1).next_multiple_of(1 << 30);
+    Ok(fallocate(file, mode, 0, size as i64)?)
 }
 
 /// A memory file for a [`Prefix`].

@@ -4,15 +4,17 @@
 //! It is a subreaper, so every orphan below it becomes its child, whatever session it has moved
 //! to. It runs none of the user's code, so it is there to act when the owner is killed.
 
+mod command;
+
 use std::{
     ffi::OsStr,
     io,
     os::{
-        fd::{AsFd, OwnedFd},
-        unix::{ffi::OsStrExt, process::CommandExt},
+        fd::{AsFd, BorrowedFd, OwnedFd},
+        unix::{ffi::OsStrExt, process::parent_id},
     },
     path::Path,
-    process::{self, Command},
+    process,
     time::Duration,
 };
 
@@ -24,44 +26,48 @@ use nix::{
         signalfd::{SfdFlags, SignalFd},
         wait::{Id, WaitPidFlag, waitid},
     },
-    unistd::{Pid, getpgid, getpgrp, getppid},
+    unistd::{Pid, getpgid, getpgrp},
 };
 use shardfeed_proto::channel::{
     Keep, KeeperEvent, KeeperRequest, keeper_event::Kind, keeper_request,
 };
 use shardfeed_sys::{
     channel::Channel,
-    process::{PidFd, pass_descriptor, readable, reap},
+    process::{PidFd, readable, reap},
     socket_file,
+    stopped::AlarmClock,
     sweep::{PASS_INTERVAL, Progress, Sweep, Target},
 };
 
+use self::command::Command;
+
+/// The longest that the keeper sleeps. If it is away for twice as long, it has been stopped.
+const NAP: Duration = Duration::from_secs(1);
+
 /// Keeps the command that the owner names on `lifeline`, and returns when all of it is gone.
 /// With `adopted`, that child of this process is the command, and is running already.
+///
+/// The owner sends its instructions before it starts the keeper, so they are there even if the
+/// owner is not.
 pub fn run(lifeline: OwnedFd, adopted: Option<u32>) -> io::Result<()> {
-    let signals = catch_signals()?;
+    let mut keeper = Keeper {
+        lifeline: Channel::new(lifeline),
+        signals: catch_signals()?,
+        alarm_clock: AlarmClock::new().ok(),
+        command: adopted.map(Command::adopt),
+    };
     prctl::set_child_subreaper(true)?;
     prctl::set_name(c"shardfeed-keep")?;
 
-    let mut lifeline = Channel::new(lifeline);
-    let Ok(KeeperRequest { kind: Some(keeper_request::Kind::Keep(keep)) }) = lifeline.receive()
-    else {
-        return Ok(());
-    };
-    // A child that the owner forked holds the lifeline open too, so watch the owner as well.
-    let owner = PidFd::open(keep.owner_pid).ok();
-    let Some(owner) = owner.filter(|_| getppid().as_raw() as u32 == keep.owner_pid) else {
-        return Ok(());
-    };
-    let mut keeper = Keeper { lifeline, signals, command: adopted };
-
-    match adopted {
-        Some(pid) => keeper.tell(Kind::Started(pid)),
-        None => keeper.start(&keep),
-    }
-    let watched = keeper.watch(&owner);
+    let keep = keeper.instructions().unwrap_or_default();
+    // The lifeline alone would not do: a child of the owner may hold it open.
+    let owner = PidFd::open(keep.owner_pid).ok().filter(|_| parent_id() == keep.owner_pid);
+    let watched = owner.as_ref().map_or(Ok(()), |owner| {
+        keeper.start(&keep);
+        keeper.watch(owner)
+    });
     keeper.sweep(Duration::from_millis(keep.grace_ms));
-    remove_socket_files(&keep, &owner);
+    keeper.remove_socket_files(&keep, owner.as_ref())?;
     watched
 }
 
@@ -82,8 +88,9 @@ fn catch_signals() -> io::Result<SignalFd> {
 struct Keeper {
     lifeline: Channel,
     signals: SignalFd,
-    /// The command's pid, until it is reaped.
-    command: Option<u32>,
+    alarm_clock: Option<AlarmClock>,
+    /// Until it is reaped.
+    command: Option<Command>,
 }
 
 impl Keeper {
@@ -92,45 +99,53 @@ impl Keeper {
         let _ = self.lifeline.send(&KeeperEvent { kind: Some(kind) }, Vec::new());
     }
 
-    #[allow(unsafe_code)]
-    fn start(&mut self, keep: &Keep) {
-        let mut words = keep.command.iter().map(|word| OsStr::from_bytes(word));
-        let mut command = Command::new(words.next().unwrap_or_default());
-        let variables = keep.environment.iter().filter_map(|entry| {
-            let (name, value) = entry.split_at(entry.iter().position(|&byte| byte == b'=')?);
-            Some((OsStr::from_bytes(name), OsStr::from_bytes(&value[1..])))
-        });
-        command.args(words).env_clear().envs(variables).process_group(0);
-        if let Ok(descriptor) = self.lifeline.descriptor() {
-            pass_descriptor(&mut command, descriptor);
+    /// Called before each sleep. Once its owner is dead, nobody else would continue a stopped keeper.
+    fn set_alarm_clock(&mut self) {
+        if let Some(clock) = &mut self.alarm_clock {
+            clock.set(2 * NAP);
         }
-        // SAFETY: setting the signal mask is allowed between fork and exec.
-        unsafe { command.pre_exec(|| Ok(SigSet::empty().thread_set_mask()?)) };
-        match command.spawn() {
-            Ok(child) => {
-                self.command = Some(child.id());
-                self.tell(Kind::Started(child.id()));
+    }
+
+    /// `None` if the owner has gone before it could send all of a long command.
+    fn instructions(&mut self) -> Option<Keep> {
+        self.lifeline.set_nonblocking().ok()?;
+        loop {
+            self.set_alarm_clock();
+            if let Some(request) = self.lifeline.try_receive::<KeeperRequest>().ok()? {
+                let keeper_request::Kind::Keep(keep) = request.kind? else { return None };
+                return Some(keep);
             }
-            Err(error) => self.tell(Kind::NotStarted(error.raw_os_error().unwrap_or(libc::EINVAL))),
+            nap([self.lifeline.as_fd()]).ok()?;
+        }
+    }
+
+    fn start(&mut self, keep: &Keep) {
+        if !keep.command.is_empty() {
+            match Command::start(keep, self.lifeline.descriptor().ok()) {
+                Ok(command) => self.command = Some(command),
+                Err(error) => self.tell(Kind::NotStarted(command::errno(&error))),
+            }
+        }
+        if let Some(command) = &self.command {
+            self.tell(Kind::Started(command.pid));
         }
     }
 
     /// Returns when the command has ended or the owner has let go.
     fn watch(&mut self, owner: &PidFd) -> io::Result<()> {
-        self.lifeline.set_nonblocking()?;
         self.reap_children(false);
-        while let Some(command) = self.command {
+        while let Some(command) = &self.command {
             match self.lifeline.try_receive::<KeeperRequest>() {
                 Ok(Some(KeeperRequest { kind: Some(keeper_request::Kind::Signal(number)) })) => {
                     // The command is not reaped yet, so its group's number is still its own.
-                    let _ = killpg(Pid::from_raw(command as i32), Signal::try_from(number)?);
+                    let _ = killpg(Pid::from_raw(command.pid as i32), Signal::try_from(number)?);
                     continue;
                 }
                 Ok(_) => {}
                 Err(_) => break,
             }
-            let watched = [owner.as_fd(), self.lifeline.as_fd(), self.signals.as_fd()];
-            if readable(watched.map(Some), None)?[0] {
+            self.set_alarm_clock();
+            if nap([owner.as_fd(), self.lifeline.as_fd(), self.signals.as_fd()])?[0] {
                 break;
             }
             self.reap_children(false);
@@ -143,11 +158,11 @@ impl Keeper {
         while let Ok(Some(_)) = self.signals.read_signal() {}
         loop {
             match reap(kill_their_groups.then(kill_group_of_a_dead_child).flatten()) {
-                Ok(Some((pid, wait_status))) if self.command == Some(pid) => {
-                    self.command = None;
-                    self.tell(Kind::Exited(wait_status));
+                Ok(Some((pid, wait_status))) => {
+                    if let Some(command) = self.command.take_if(|command| command.pid == pid) {
+                        self.tell(command.ended(wait_status));
+                    }
                 }
-                Ok(Some(_)) => {}
                 Ok(None) => return true,
                 Err(errno) => return errno != Errno::ECHILD,
             }
@@ -158,6 +173,7 @@ impl Keeper {
         let mut sweep = Sweep::new(Target::ChildrenOf(process::id()), grace);
         // Only having no children proves that the tree is gone: /proc is not read in an instant.
         while self.reap_children(sweep.grace_is_over()) {
+            self.set_alarm_clock();
             if let Progress::Stuck(pids) = sweep.pass() {
                 return pids.into_iter().for_each(|pid| self.tell(Kind::Unkillable(pid)));
             }
@@ -167,6 +183,23 @@ impl Keeper {
             let _ = readable([Some(self.signals.as_fd())], Some(PASS_INTERVAL));
         }
     }
+
+    /// Waits for the owner's end first, since the owner listens on them until then.
+    fn remove_socket_files(&mut self, keep: &Keep, owner: Option<&PidFd>) -> io::Result<()> {
+        if let Some(owner) = owner.filter(|_| !keep.socket_files.is_empty()) {
+            while nap([owner.as_fd()])? == [false] {
+                self.set_alarm_clock();
+            }
+        }
+        for path in &keep.socket_files {
+            socket_file::remove_if_stale(Path::new(OsStr::from_bytes(path)));
+        }
+        Ok(())
+    }
+}
+
+fn nap<const N: usize>(watched: [BorrowedFd<'_>; N]) -> io::Result<[bool; N]> {
+    readable(watched.map(Some), Some(NAP))
 }
 
 /// Kills the process group of one child that has ended, and returns that child's pid.
@@ -181,14 +214,4 @@ fn kill_group_of_a_dead_child() -> Option<u32> {
         let _ = killpg(group, Signal::SIGKILL);
     }
     Some(child.as_raw() as u32)
-}
-
-fn remove_socket_files(keep: &Keep, owner: &PidFd) {
-    if !keep.socket_files.is_empty() {
-        // A dying owner closes the lifeline a moment before its listeners.
-        owner.ends_within(Duration::from_millis(50));
-    }
-    for path in &keep.socket_files {
-        socket_file::remove_if_stale(Path::new(OsStr::from_bytes(path)));
-    }
 }

@@ -18,7 +18,7 @@ use nix::{
         prctl,
         signal::{Signal, killpg},
     },
-    unistd::{ForkResult, Pid, dup2_stderr, dup2_stdout, getppid, setpgid},
+    unistd::{ForkResult, Pid, dup2_stderr, dup2_stdout, getppid, getsid, setpgid},
 };
 use shardfeed_proto::{
     VERSION,
@@ -52,6 +52,9 @@ fn live(mut control: Channel, factory: &mut dyn Factory) -> io::Result<()> {
     // While it builds, the template does not watch its channel, and only this ends it if keeper and
     // owner are killed together.
     prctl::set_pdeathsig(Signal::SIGKILL)?;
+    if keeper_is_gone() {
+        return Ok(());
+    }
     // What a dead worker leaves behind stays below us, where a sweep finds it without the keeper.
     prctl::set_child_subreaper(true)?;
     inherited::separate_offsets()?;
@@ -65,7 +68,8 @@ fn live(mut control: Channel, factory: &mut dyn Factory) -> io::Result<()> {
         Err(refusal) => return tell(&mut control, refusal, Vec::new()),
     };
     signals::take_over();
-    prctl::set_pdeathsig(None)?;
+    // From here on it ends when its channel closes, which it cannot see while it is stopped.
+    prctl::set_pdeathsig(Signal::SIGCONT)?;
 
     let template = Template {
         pid: process::id(),
@@ -76,6 +80,15 @@ fn live(mut control: Channel, factory: &mut dyn Factory) -> io::Result<()> {
         sweeps: Vec::new(),
     };
     template.fork_workers(factory)?.work(dataset, &setup, factory)
+}
+
+/// The keeper leads our session. It need not be our parent, since `python` may be a wrapper.
+fn keeper_is_gone() -> bool {
+    let Ok(keeper) = getsid(None) else { return false };
+    match PidFd::open(keeper.as_raw() as u32) {
+        Ok(keeper) => keeper.ends_within(Duration::ZERO),
+        Err(error) => error.raw_os_error() == Some(libc::ESRCH),
+    }
 }
 
 /// What workers are forked with.

@@ -39,6 +39,8 @@ pub fn render(engine: &Engine, connections: &Connections) -> String {
     });
     page.metric("refusals_total", "Connections and calls that were refused.", refusals);
     page.one("buffer_limit_bytes", "The limit on finished batches.", engine.config.buffer as f64);
+    let dropped = engine.config.output.dropped() as f64;
+    page.one("log_dropped_lines_total", "Lines that the log had no room for.", dropped);
     engine.with(|state, now| datasets(&mut page, engine, state, now));
     page.0
 }

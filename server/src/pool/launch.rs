@@ -1,9 +1,11 @@
 //! Starts a pool's keeper and template, as new programs or as forks of the trainer.
 
 use std::{
-    env, io,
-    os::fd::OwnedFd,
-    process::{self, Stdio},
+    env,
+    fs::File,
+    io,
+    os::fd::{AsFd, OwnedFd},
+    process,
 };
 
 use shardfeed_proto::{
@@ -26,8 +28,7 @@ pub async fn keeper(
     output: [OwnedFd; 2],
 ) -> io::Result<(Keeper, Channel)> {
     let server = &pool.engine.config;
-    let job =
-        Job { grace: server.grace, socket_files: server.socket_files.clone(), ..Job::default() };
+    let job = Job { grace: server.grace, ..Job::default() };
     match &pool.config().template {
         Template::Command(command) => {
             // The order of a set of strings, and so of many datasets, depends on the hash seed.
@@ -36,19 +37,24 @@ pub async fn keeper(
                 env::vars_os().chain(fixed.map(|(k, v)| (k.into(), v.into()))).collect();
             let job =
                 Job { command: command.clone(), environment, descriptor: Some(control), ..job };
-            let [stdout, stderr] = output;
-            Keeper::spawn(&server.keeper, job, [Stdio::null(), stdout.into(), stderr.into()])
+            let nothing = File::open("/dev/null")?;
+            let stdio = [nothing.as_fd(), output[0].as_fd(), output[1].as_fd()];
+            Keeper::spawn(&server.keeper, job, stdio.map(Some))
         }
         Template::Fork(host) => {
-            let (ours, lifeline) = Channel::pair()?;
+            let (ours, lifeline) = job.into_lifeline()?;
             let (reply, mut forked) = oneshot::channel();
             let _ = host.send(Inheritance { lifeline, control, output, reply });
             let pid = tokio::select! {
                 biased;
                 pid = &mut forked => pid.map_err(io::Error::other)??,
-                () = pool.engine.stopped() => return Err(io::ErrorKind::Interrupted.into()),
+                () = pool.engine.stopped() => {
+                    // From here on, the host sees that its answer is not wanted.
+                    forked.close();
+                    forked.try_recv().map_err(io::Error::other)??
+                }
             };
-            Keeper::instruct(pid, ours, job)
+            Ok((Keeper::adopt(pid, server.grace)?, ours))
         }
     }
 }

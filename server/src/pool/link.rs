@@ -7,7 +7,7 @@ use std::{
 };
 
 use prost::Message;
-use shardfeed_sys::{channel::Channel, process::PidFd};
+use shardfeed_sys::{channel::Channel, private, process::PidFd};
 use tokio::io::{Interest, unix::AsyncFd};
 
 /// Sending never waits, so a stopped peer holds up nothing.
@@ -15,6 +15,7 @@ pub struct Link(AsyncFd<Channel>);
 
 impl Link {
     pub fn new(channel: Channel) -> io::Result<Self> {
+        private::mark(&channel);
         channel.set_nonblocking()?;
         // SAFETY: a channel owns one socket for all its life, and nobody replaces it here.
         Ok(Self(unsafe { AsyncFd::register(channel) }?))

@@ -5,22 +5,18 @@ use std::{
     io,
     os::fd::OwnedFd,
     sync::{Arc, Mutex},
-    thread,
     time::Duration,
 };
 
 use shardfeed_proto::text::clip;
-use shardfeed_sys::lines::{Splitter, Stream, prefix};
-use tokio::{
-    net::unix::pipe,
-    sync::{mpsc, oneshot},
-    task::JoinHandle,
+use shardfeed_sys::{
+    lines::{Splitter, Stream, prefix},
+    log::Log,
+    private,
 };
-
-use crate::Sink;
+use tokio::{net::unix::pipe, sync::mpsc, task::JoinHandle, time::sleep};
 
 const READ_SIZE: usize = 4 << 10;
-const QUEUED_READS: usize = 16;
 const TAIL_LINES: usize = 12;
 const TAIL_LINE_BYTES: usize = 300;
 
@@ -28,8 +24,15 @@ const TAIL_LINE_BYTES: usize = 300;
 /// own holds it open.
 const LAST_WORDS: Duration = Duration::from_millis(50);
 
+/// How soon a log that is busy is looked at again.
+const RETRY: Duration = Duration::from_millis(1);
+
 #[derive(Clone)]
-pub struct Forwarder(mpsc::Sender<(Stream, String)>);
+pub struct Forwarder {
+    log: Log,
+    /// Nothing is sent: the channel closes with the last forwarder.
+    _alive: mpsc::Sender<()>,
+}
 
 #[derive(Default)]
 struct Lines {
@@ -44,17 +47,17 @@ pub struct Tail {
 }
 
 impl Forwarder {
-    /// The receiver closes once every forwarder and pipe is gone and all lines are written.
-    pub fn start(sink: Sink) -> io::Result<(Self, oneshot::Receiver<()>)> {
-        let (sender, mut receiver) = mpsc::channel::<(Stream, String)>(QUEUED_READS);
-        let (writing, written) = oneshot::channel();
-        thread::Builder::new().name("shardfeed-print".into()).spawn(move || {
-            while let Some((stream, text)) = receiver.blocking_recv() {
-                sink(stream, &text);
+    /// The future ends once every forwarder and pipe is gone and all lines are written.
+    pub fn start(log: Log) -> io::Result<(Self, impl Future<Output = ()> + use<>)> {
+        let (alive, mut gone) = mpsc::channel(1);
+        let forwarder = Self { log: log.clone(), _alive: alive };
+        let written = async move {
+            gone.recv().await;
+            while log.is_writing() {
+                sleep(RETRY).await;
             }
-            drop(writing);
-        })?;
-        Ok((Self(sender), written))
+        };
+        Ok((forwarder, written))
     }
 
     /// The stdout and stderr for a new process.
@@ -66,6 +69,8 @@ impl Forwarder {
 
     fn pipe(&self, label: &str, stream: Stream) -> io::Result<(OwnedFd, Tail)> {
         let (writing, reading) = pipe::pipe()?;
+        private::mark(&writing);
+        private::mark(&reading);
         let lines = Arc::<Mutex<Lines>>::default();
         let reader =
             tokio::spawn(self.clone().forward(reading, label.into(), stream, lines.clone()));
@@ -86,12 +91,21 @@ impl Forwarder {
                 Ok(0) | Err(_) => break,
                 Ok(count) => lines.lock().unwrap().feed(&bytes[..count], &prefix(&label, stream)),
             };
-            let _ = self.0.send((stream, text)).await;
+            self.pass_on(stream, &text).await;
         }
         let unfinished = lines.lock().unwrap().splitter.unfinished();
         if let Some(line) = unfinished {
-            let _ = self.0.send((stream, format!("{}{line}\n", prefix(&label, stream)))).await;
+            self.pass_on(stream, &format!("{}{line}\n", prefix(&label, stream))).await;
         }
+    }
+
+    /// A process that prints faster than the log is written waits, unless the log is far behind.
+    async fn pass_on(&self, stream: Stream, lines: &str) {
+        while !lines.is_empty() && !self.log.offer_printed(stream, lines) {
+            sleep(RETRY).await;
+        }
+        // Reading a pipe that is never empty would not let other tasks run.
+        tokio::task::coop::consume_budget().await;
     }
 }
 

@@ -7,7 +7,7 @@ use std::{
 };
 
 use shardfeed_proto::text::clip;
-use shardfeed_sys::{lines::printable, shared::memory_file};
+use shardfeed_sys::{lines::printable, private, shared::memory_file};
 
 const MAX_DUMP: u64 = 1 << 20;
 const MAX_STACK: usize = 8 << 10;
@@ -29,6 +29,7 @@ pub struct StackFile {
 impl StackFile {
     pub fn create() -> io::Result<(Self, OwnedFd)> {
         let file = memory_file(c"shardfeed-stack")?;
+        private::mark(&file);
         let theirs = file.try_clone()?.into();
         Ok((Self { file, read: 0 }, theirs))
     }

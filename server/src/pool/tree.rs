@@ -15,11 +15,18 @@ use shardfeed_proto::{
     v1::WorkerDied,
 };
 use shardfeed_sys::{
-    channel::Channel, lines::printable, process::PidFd, procfs::Stat, shared::growing_file,
+    channel::Channel,
+    lines::printable,
+    private,
+    process::PidFd,
+    procfs::Stat,
+    shared::{self, growing_file},
+    stopped,
 };
 use tokio::{
     sync::{mpsc, oneshot},
-    task::JoinSet,
+    task::{JoinSet, spawn_blocking},
+    time::{self, MissedTickBehavior},
 };
 
 use super::{
@@ -34,6 +41,9 @@ use crate::{Start, dataset::Files, keeper::Keeper};
 
 /// A tree that has served for this long has worked, even if nobody asked it for a batch.
 const PROVEN: Duration = Duration::from_secs(10);
+
+/// How often a tree is searched for stopped processes that nothing else would notice.
+const STOP_CHECK: Duration = Duration::from_secs(1);
 
 pub enum End {
     /// The coordinator is stopping.
@@ -91,8 +101,10 @@ struct Tree {
     control: Option<Link>,
     /// Its pid, and a handle unless it was gone at once.
     template: (u32, Option<PidFd>),
-    /// Where its workers share decoded blocks, until the files are indexed.
+    /// Where its workers share decoded blocks.
     memory: Option<File>,
+    /// The same file, until the files are indexed.
+    memory_for_index: Option<File>,
     stack: StackFile,
     stderr: Tail,
     ready: Option<Instant>,
@@ -103,27 +115,30 @@ struct Tree {
 impl Tree {
     async fn launch(pool: &Pool, start: Start) -> io::Result<Self> {
         let (control, theirs) = Channel::pair()?;
+        private::mark(&theirs);
         let (output, tail) = pool.output.capture(&pool.label("template"))?;
         let (stack, stack_file) = StackFile::create()?;
         let mut control = Link::new(control)?;
-        let memory = pool
-            .config()
-            .options
-            .files
-            .as_ref()
-            .map(|_| growing_file(c"shardfeed-blocks"))
-            .transpose()?;
-        let shared = memory.as_ref().map(File::try_clone).transpose()?.map(OwnedFd::from);
+        let has_files = pool.config().options.files.is_some();
+        let memory = has_files.then(|| growing_file(c"shardfeed-blocks")).transpose()?;
+        let copy = || memory.as_ref().map(File::try_clone).transpose();
+        let memory_for_index = copy()?;
+        for file in memory.iter().chain(&memory_for_index) {
+            private::mark(file);
+        }
+        let shared = copy()?.map(OwnedFd::from);
         control.send(&launch::setup(pool, start), [stack_file].into_iter().chain(shared).collect());
         let (keeper, lifeline) = launch::keeper(pool, theirs, output).await?;
+        let abandon = |_: &io::Error| Keeper::abandon(keeper.pid());
         Ok(Self {
             pool: pool.clone(),
-            keeper_process: Process::new(&keeper.handle)?,
+            keeper_process: Process::new(&keeper.handle).inspect_err(abandon)?,
+            lifeline: Link::new(lifeline).inspect_err(abandon)?,
             keeper,
-            lifeline: Link::new(lifeline)?,
             control: Some(control),
             template: (0, None),
             memory,
+            memory_for_index,
             stack,
             stderr: tail,
             ready: None,
@@ -139,6 +154,9 @@ impl Tree {
         seats: &mut JoinSet<Option<String>>,
         asked: &mut mpsc::UnboundedReceiver<Request>,
     ) -> (End, Option<Death>) {
+        let mut connected = true;
+        let mut checks = time::interval_at(time::Instant::now() + STOP_CHECK, STOP_CHECK);
+        checks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
             let control = self.control.as_mut();
             // In this order, so that a process's last message is read before its end is noticed.
@@ -156,7 +174,7 @@ impl Tree {
                         Ok(None) | Err(_) => self.control = None,
                     }
                 }
-                event = self.lifeline.receive::<KeeperEvent>() => match event.map(|event| event.kind) {
+                event = self.lifeline.receive::<KeeperEvent>(), if connected => match event.map(|event| event.kind) {
                     Ok(Some(keeper_event::Kind::Started(pid))) => self.started(pid),
                     Ok(Some(keeper_event::Kind::NotStarted(errno))) => {
                         return (End::NotBuilt(launch::not_started(&self.pool, errno)), None);
@@ -166,17 +184,27 @@ impl Tree {
                         return self.died(Role::Template, self.template.0, status).await;
                     }
                     Ok(_) => {}
-                    Err(_) => {
-                        self.keeper_process.ended().await;
-                        let status = self.keeper.status().unwrap_or_default();
-                        return self.died(Role::Keeper, self.keeper.pid(), status).await;
-                    }
+                    Err(_) => connected = false,
                 },
+                () = self.keeper_process.ended() => {
+                    let status = self.keeper.status().unwrap_or_default();
+                    return self.died(Role::Keeper, self.keeper.pid(), status).await;
+                }
+                _ = checks.tick() => self.continue_stopped(),
                 Some(request) = asked.recv() => self.asked(request),
                 Some(vacated) = seats.join_next() => if let Ok(Some(reason)) = vacated {
                     return (End::NoWorkers(reason), None);
                 },
             }
+        }
+    }
+
+    /// A build has no time limit, so a stopped template or indexer would hold it up for ever.
+    fn continue_stopped(&self) {
+        self.keeper.wake();
+        if self.ready.is_none() {
+            let session = self.keeper.pid();
+            spawn_blocking(move || stopped::continue_all(|process| process.session == session));
         }
     }
 
@@ -204,7 +232,6 @@ impl Tree {
             (Request::Fork { .. }, None) => {}
             (Request::Unresponsive, _) => {
                 tracing::warn!("the template of {:?} does not answer", self.pool.config().name);
-                self.keeper.handle.signal(libc::SIGCONT);
                 if let Some(template) = &self.template.1 {
                     template.signal(libc::SIGKILL);
                 }
@@ -258,7 +285,7 @@ impl Tree {
             .for_each(|remark| tracing::warn!("{:?}: {}", config.name, printable(remark)));
         Some(Files::new(
             catalog,
-            self.memory.take()?,
+            self.memory_for_index.take()?,
             self.pool.engine.config.buffer,
             config.options.workers.get(),
         ))
@@ -289,8 +316,13 @@ impl Tree {
         self.lifeline.channel().hang_up();
         // The template's channel stays open meanwhile. If the keeper is dead, the template has to
         // be alive when the sweep first looks, or the orphans that it holds are lost from sight.
-        let keeper = self.keeper;
-        let _ = tokio::task::spawn_blocking(|| keeper.finish(false)).await;
+        let (keeper, memory) = (self.keeper, self.memory);
+        let finish = move || {
+            keeper.finish(false);
+            // Old reads may hold the file for long, and so may a child that was forked meanwhile.
+            memory.as_ref().map(shared::empty)
+        };
+        let _ = spawn_blocking(finish).await;
         while let Ok(Some(event)) = self.lifeline.channel().try_receive::<KeeperEvent>() {
             if let Some(keeper_event::Kind::Unkillable(pid)) = event.kind {
                 tracing::warn!("SIGKILL has not ended pid {pid}; leaving it to the system");

@@ -34,6 +34,11 @@ impl Watchdog {
         self.last = None;
     }
 
+    /// Whether the worker has not moved since the last tick, and no timeout is going to end that.
+    pub fn waits_without_limit(&self) -> bool {
+        self.timeout.is_none() && !self.still.is_zero()
+    }
+
     pub fn tick(&mut self, position: Option<Position>) -> Option<Alarm> {
         let before = self.still;
         let moved = self.last.replace(position) != Some(position);

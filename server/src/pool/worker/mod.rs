@@ -131,8 +131,7 @@ impl<'a> Worker<'a> {
         let mut ticks = time::interval(self.watchdog.interval());
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let exit = loop {
-            // Building a dataset may take any time, but a mere fork may not.
-            let watched = self.assignment.is_some() || (!self.ready && self.seat.seating.forked);
+            let watched = self.assignment.is_some() || !self.ready;
             let step = tokio::select! {
                 biased;
                 Some(order) = orders.recv() => self.obey(order),

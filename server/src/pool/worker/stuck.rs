@@ -15,6 +15,14 @@ const UNREAD_WARNINGS: usize = 8;
 
 impl Worker<'_> {
     pub(super) async fn check_progress(&mut self) -> Result<(), Exit> {
+        // Nothing else ends the wait for a build, or for a sample that has no time limit.
+        let building = !self.ready && !self.seat.seating.forked;
+        if (building || self.watchdog.waits_without_limit()) && self.is_stopped() {
+            self.child.process.signal(libc::SIGCONT);
+        }
+        if building {
+            return Ok(());
+        }
         match self.watchdog.tick(self.slot.position()) {
             None => {}
             Some(Alarm::Slow(time)) => self.warn(time).await,
@@ -30,6 +38,10 @@ impl Worker<'_> {
             }
         }
         Ok(())
+    }
+
+    fn is_stopped(&self) -> bool {
+        Stat::of(self.child.pid).is_some_and(|stat| stat.is_stopped())
     }
 
     async fn warn(&mut self, time: Duration) {
@@ -57,7 +69,7 @@ impl Worker<'_> {
     /// The stack is written by a signal handler, so this works while the interpreter lock is held.
     async fn ask_for_stack(&self) {
         let (before, deadline) = (self.slot.stacks_written(), Instant::now() + STACK_PATIENCE);
-        let stopped = Stat::of(self.child.pid).is_some_and(|stat| stat.is_stopped());
+        let stopped = self.is_stopped();
         self.child.process.signal(stack_signal());
         if stopped {
             self.slot.stop_after_stack();
