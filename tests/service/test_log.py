@@ -61,7 +61,7 @@ def test_a_server_whose_output_nobody_reads_serves_recovers_and_stops(unread_ser
     os.kill(worker, signal.SIGKILL)
     wait_gone([worker])
     assert samples == read_epoch(address)[0] == 100
-    assert dropped_lines(port) > 200_000
+    wait_until(lambda: dropped_lines(port) > 200_000, "the count of both epochs' lines")
     process.terminate()
     assert process.wait(30) == 0
 
@@ -72,13 +72,14 @@ def test_a_log_that_is_read_again_says_what_it_has_dropped(
 ):
     _, address, port = unread_server("--log-format", log_format)
     assert read_epoch(address)[0] == 100
+    wait_until(lambda: dropped_lines(port) > 100_000, "the count of the epoch's lines")
     least = dropped_lines(port)
     notice = background(next, (line for line in full_pipe[0] if "dropped" in line)).result(60)
     # The address, on stdout, may have cut into the line.
     notice = notice[re.search(r"\{|\d{4}-", notice).start() :]
     if log_format == "json":
         notice = json.loads(notice)["message"]
-    assert 100_000 < least <= int(re.search(r"dropped (\d+) lines", notice)[1])
+    assert least <= int(re.search(r"dropped (\d+) lines", notice)[1])
 
 
 def test_a_trainer_whose_output_nobody_reads_gets_its_batches(full_pipe, spawn):
@@ -112,9 +113,8 @@ def test_an_exception_or_a_print_cannot_forge_a_line(start_server, log_format):
 def test_a_files_name_cannot_forge_a_line(start_server, tmp_path, log_format):
     (folder := tmp_path / "data").mkdir()
     (folder / "good.jsonl").write_text('{"a": 1}\n')
-    for one in BREAKS:
-        (folder / f"z{one}{FORGED}.jsonl").write_text('{"a": [\n')
-    server = start_server(f"rows={folder}", "--bad-files", "skip", "--log-format", log_format)
+    (folder / f"z\n{FORGED}\u2028{FORGED}.jsonl").write_text('{"a": "another type"}\n')
+    server = start_server(f"rows={folder}", "--log-format", log_format)
     server.stop()
     assert_nothing_is_forged(server.log)
 

@@ -1,8 +1,10 @@
 """A process that SIGSTOP has stopped holds up nothing for good."""
 
+import json
 import os
 import signal
 
+import psutil
 import pytest
 from harness import (
     COMMAND,
@@ -37,18 +39,19 @@ def test_a_keeper_that_is_stopped_in_its_sweep_finishes_it(serve, background, tm
     wait_gone([pids["stubborn"], keeper])
 
 
-def test_a_stopped_keeper_does_not_hold_up_a_rebuild(serve):
-    server = serve("plain:Numbers")
-    template = server.template
-    os.kill(server.keeper, signal.SIGSTOP)
-    os.kill(template, signal.SIGKILL)
-    wait_until(lambda: server.template != template, "another template", timeout=30)
-    assert flat(indices(server.connect())) == list(range(100))
+def test_a_stopped_keeper_does_not_hold_up_a_rebuild(start_server, background, tmp_path):
+    args = json.dumps({"folder": str(tmp_path)})
+    server = start_server(source("building:gated"), "--workers", 1, "--args", args, wait=False)
+    template = psutil.Process(held_worker(tmp_path))
+    template.parent().suspend()
+    template.kill()
+    (tmp_path / "open").touch()
+    assert background(server.process.stdout.readline).result(30).startswith("listening on ")
 
 
 @pytest.mark.parametrize("start", ["fork", "spawn"])
 def test_a_stopped_build_goes_on(start_server, background, tmp_path, start):
-    flags = "--workers", 1, "--start", start, "--args", f'{{"folder": "{tmp_path}"}}'
+    flags = "--workers", 1, "--start", start, "--args", json.dumps({"folder": str(tmp_path)})
     server = start_server(source("building:gated"), *flags, wait=False)
     os.kill(held_worker(tmp_path), signal.SIGSTOP)
     (tmp_path / "open").touch()

@@ -56,6 +56,7 @@ pub fn run(lifeline: OwnedFd, adopted: Option<u32>) -> io::Result<()> {
         alarm_clock: AlarmClock::new().ok(),
         command: adopted.map(Command::adopt),
     };
+    keeper.set_alarm_clock();
     prctl::set_child_subreaper(true)?;
     prctl::set_name(c"shardfeed-keep")?;
 
