@@ -156,7 +156,7 @@ async fn start_with_log(settings: Settings, host: &Host, log: Log) -> anyhow::Re
         keeper: host.keeper(),
         pickles: false,
         output: log,
-    })?;
+    });
 
     let admin = admin_listener.map(|listener| {
         let address = listener.address().clone();

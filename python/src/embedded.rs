@@ -119,7 +119,7 @@ impl Embedded {
         let runtime = runtime::Builder::new_current_thread().enable_all().build()?;
         let coordinator = {
             let _entered = runtime.enter();
-            Coordinator::start(config)?
+            Coordinator::start(config)
         };
         let ((stop, stopped), own) = (oneshot::channel(), coordinator.clone());
         let thread = thread::Builder::new().name("shardfeed".into()).spawn(move || {

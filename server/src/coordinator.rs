@@ -1,7 +1,6 @@
 //! The coordinator as its transports see it.
 
 use std::{
-    io,
     sync::{Arc, Mutex},
     time::{Duration, Instant},
 };
@@ -38,13 +37,13 @@ pub struct Coordinator {
 
 impl Coordinator {
     /// Starts each dataset's pool on the current runtime, and returns without waiting for them.
-    pub fn start(config: Config) -> io::Result<Self> {
+    pub fn start(config: Config) -> Self {
         let engine = Arc::new(Engine::new(config));
         let mut tasks = JoinSet::new();
-        pool::start_all(&engine, &mut tasks)?;
+        pool::start_all(&engine, &mut tasks);
         let registry = Arc::<Registry>::default();
         tasks.spawn(keep_time(engine.clone(), registry.clone()));
-        Ok(Self { engine, registry, tasks: Arc::new(Mutex::new(tasks)) })
+        Self { engine, registry, tasks: Arc::new(Mutex::new(tasks)) }
     }
 
     /// Ends all reads with [`Refusal::Stopping`], and returns once the pools' processes are gone.

@@ -67,13 +67,13 @@ pub struct Worker {
     pub dataset: DatasetId,
     pub index: u32,
     pub pid: u32,
-    pub orders: mpsc::UnboundedSender<Order>,
+    pub commands: mpsc::UnboundedSender<WorkerCommand>,
     pub busy: Share,
     pub since: Instant,
 }
 
 /// What a worker's supervisor is told to do.
-pub enum Order {
+pub enum WorkerCommand {
     Run(Shard, Arc<Plan>),
     /// Kill it, before the kernel kills the whole container.
     FreeMemory,
@@ -149,7 +149,7 @@ impl State {
                     let worker = self.workers.get_mut(&worker).expect("it was offered");
                     worker.busy.set(true, now);
                     // If its supervisor is gone, the loss is about to be reported.
-                    let _ = worker.orders.send(Order::Run(shard, plan));
+                    let _ = worker.commands.send(WorkerCommand::Run(shard, plan));
                 }
             }
         }

@@ -192,7 +192,7 @@ def test_an_interrupt_that_comes_with_a_batch_loses_nothing(trainer):
         def interrupt(_, frame):
             # Only while it waits: nothing can shield a sampler, or the user's own loop.
             line = linecache.getline(frame.f_code.co_filename, frame.f_lineno)
-            if frame.f_code.co_name == "__next__" and (".next(" in line or ".offer(" in line):
+            if "current.poll(" in line or ".offer(" in line:
                 interrupts.append(1)
                 raise KeyboardInterrupt
 

@@ -37,7 +37,7 @@ impl Seat {
         }));
         let (pool, end) = (self.pool.clone(), self.seating.end.subscribe());
         let publish = move || {
-            if end.borrow().is_none() && pool.engine.set_condition(pool.id, ready) {
+            if end.borrow().is_none() && pool.engine.set_condition(pool.dataset, ready) {
                 tracing::info!("{:?} is ready, with {count} {what}", pool.config().name);
             }
         };

@@ -33,7 +33,7 @@ async fn fill(pool: Pool, LaneRequest { stream, pool: joins, index, mut until }:
         let seat =
             Seat { pool: pool.clone(), seating, index, joins, serves: Serves::Lane(until.clone()) };
         if let Some(reason) = seat.fill().await {
-            let failure = pool.engine.dataset_failure(pool.id, &reason);
+            let failure = pool.engine.dataset_failure(pool.dataset, &reason);
             let notice = read_response::Kind::Failure(Box::new(failure));
             pool.engine.with(|state, _| {
                 state.readers.get_mut(&stream).map(|reader| reader.notify(notice))

@@ -8,7 +8,7 @@ use std::{
 
 use shardfeed_sys::{cgroup::MemoryCgroup, procfs};
 
-use crate::engine::{Engine, Order};
+use crate::engine::{Engine, WorkerCommand};
 
 /// How long a kill that the cgroup counted may take to reach us as a death.
 const EVIDENCE_LIFETIME: Duration = Duration::from_secs(5);
@@ -76,15 +76,15 @@ fn relieve(cgroup: &MemoryCgroup, engine: &Engine) -> bool {
     let near = |(used, limit): &(u64, u64)| *used > limit / 100 * GUARD_PERCENT;
     let Some((_, limit)) = cgroup.pressure().filter(near) else { return false };
     let workers: Vec<_> = engine.with(|state, _| {
-        state.workers.values().map(|worker| (worker.pid, worker.orders.clone())).collect()
+        state.workers.values().map(|worker| (worker.pid, worker.commands.clone())).collect()
     });
     let sized = workers
         .into_iter()
-        .filter_map(|(pid, orders)| Some((procfs::private_memory_bound(pid).ok()?, orders)));
+        .filter_map(|(pid, commands)| Some((procfs::private_memory_bound(pid).ok()?, commands)));
     sized
         .max_by_key(|(bytes, _)| *bytes)
         .filter(|(bytes, _)| *bytes > limit / 100 * WORTHWHILE_PERCENT)
-        .is_some_and(|(_, orders)| orders.send(Order::FreeMemory).is_ok())
+        .is_some_and(|(_, commands)| commands.send(WorkerCommand::FreeMemory).is_ok())
 }
 
 /// The private memory of a process, if it is more than `limit`.

@@ -17,7 +17,7 @@ mod tree;
 mod watchdog;
 mod worker;
 
-use std::{io, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use shardfeed_proto::v1::WorkerDied;
 use shardfeed_sys::lines::printable;
@@ -49,7 +49,7 @@ const KILLED_STARTS: u32 = 8;
 
 #[derive(Clone)]
 struct Pool {
-    id: DatasetId,
+    dataset: DatasetId,
     engine: Arc<Engine>,
     memory: Arc<Memory>,
     output: Forwarder,
@@ -57,15 +57,15 @@ struct Pool {
     seating: watch::Sender<Option<Seating>>,
 }
 
-pub fn start_all(engine: &Arc<Engine>, tasks: &mut JoinSet<()>) -> io::Result<()> {
+pub fn start_all(engine: &Arc<Engine>, tasks: &mut JoinSet<()>) {
     let memory = Arc::new(Memory::new());
-    let (output, written) = Forwarder::start(engine.config.output.clone())?;
+    let (output, written) = Forwarder::start(engine.config.output.clone());
     let mut pools = JoinSet::new();
     for id in (0..engine.config.datasets.len()).map(DatasetId) {
         let (engine, memory, output) = (engine.clone(), memory.clone(), output.clone());
         let (lanes, wanted) = mpsc::unbounded_channel();
         engine.with(|state, _| state.datasets[id.0].lane_requests = Some(lanes));
-        let pool = Pool { id, engine, memory, output, seating: watch::Sender::new(None) };
+        let pool = Pool { dataset: id, engine, memory, output, seating: watch::Sender::new(None) };
         pools.spawn(lanes::fill_all(pool.clone(), wanted));
         pools.spawn(pool.supervise());
     }
@@ -75,7 +75,6 @@ pub fn start_all(engine: &Arc<Engine>, tasks: &mut JoinSet<()>) -> io::Result<()
         // A process that could not be killed may keep its pipe open.
         let _ = tokio::time::timeout(Duration::from_millis(500), written).await;
     });
-    Ok(())
 }
 
 /// The wait after this many failures in a row. The first costs nothing.
@@ -90,7 +89,7 @@ fn back_off(failures: u32) -> Duration {
 
 impl Pool {
     fn config(&self) -> &DatasetConfig {
-        &self.engine.config.datasets[self.id.0]
+        &self.engine.config.datasets[self.dataset.0]
     }
 
     fn is_ready(&self) -> bool {
@@ -98,7 +97,7 @@ impl Pool {
     }
 
     fn build(&self) -> Option<Arc<Build>> {
-        self.engine.with(|state, _| state.datasets[self.id.0].build().cloned())
+        self.engine.with(|state, _| state.datasets[self.dataset.0].build().cloned())
     }
 
     /// What stands in brackets before a process's lines. It names the dataset if there are several.
@@ -135,8 +134,9 @@ impl Pool {
             let mut delay = back_off(failures);
             if let Some(reason) = verdict {
                 delay = back_off(failures + 4);
-                let error = printable(&self.engine.dataset_error(self.id, &reason).to_string());
-                if self.engine.set_condition(self.id, Condition::Failed(reason)) {
+                let error =
+                    printable(&self.engine.dataset_error(self.dataset, &reason).to_string());
+                if self.engine.set_condition(self.dataset, Condition::Failed(reason)) {
                     tracing::error!("{error}");
                 }
                 tracing::info!("trying {name:?} again in {}", humantime::format_duration(delay));
@@ -152,9 +152,9 @@ impl Pool {
     /// Publishes a death that concerns no shard.
     fn record(&self, death: &Death) -> WorkerDied {
         let report = self.engine.with(|state, _| {
-            let report = death.report(self, state.datasets[self.id.0].deaths.next_id(), None);
-            state.datasets[self.id.0].rebuilding |= !matches!(death.role, Role::Worker(_));
-            state.record_death(self.id, report.clone());
+            let report = death.report(self, state.datasets[self.dataset.0].deaths.next_id(), None);
+            state.datasets[self.dataset.0].rebuilding |= !matches!(death.role, Role::Worker(_));
+            state.record_death(self.dataset, report.clone());
             report
         });
         log(&report);

@@ -48,7 +48,7 @@ pub struct Tail {
 
 impl Forwarder {
     /// The future ends once every forwarder and pipe is gone and all lines are written.
-    pub fn start(log: Log) -> io::Result<(Self, impl Future<Output = ()> + use<>)> {
+    pub fn start(log: Log) -> (Self, impl Future<Output = ()> + use<>) {
         let (alive, mut gone) = mpsc::channel(1);
         let forwarder = Self { log: log.clone(), _alive: alive };
         let written = async move {
@@ -57,7 +57,7 @@ impl Forwarder {
                 sleep(RETRY).await;
             }
         };
-        Ok((forwarder, written))
+        (forwarder, written)
     }
 
     /// The stdout and stderr for a new process.

@@ -20,7 +20,7 @@ use super::{
     worker::{Fate, Worker},
 };
 use crate::{
-    dataset::{Build, Files, Pools},
+    dataset::{Files, Pools},
     ids::PoolId,
 };
 
@@ -77,10 +77,11 @@ pub enum Serves {
 impl Seat {
     /// One of the dataset's standing seats.
     pub fn new(pool: Pool, seating: Seating, index: u32) -> Self {
-        let (joins, serves) = pool.engine.with(|state, _| match &state.datasets[pool.id.0].pools {
-            Pools::Shared(shared) => (*shared, Serves::Any),
-            Pools::Pinned(each) => (each[index as usize], Serves::PinnedLane),
-        });
+        let (joins, serves) =
+            pool.engine.with(|state, _| match &state.datasets[pool.dataset.0].pools {
+                Pools::Shared(shared) => (*shared, Serves::Any),
+                Pools::Pinned(each) => (each[index as usize], Serves::PinnedLane),
+            });
         Self { pool, seating, index, joins, serves }
     }
 
@@ -125,7 +126,11 @@ impl Seat {
             };
             let failure = match fate {
                 Fate::Orphaned | Fate::Spent => return None,
-                Fate::Revised => return Some(Build::CHANGED.into()),
+                Fate::Revised => {
+                    let _ = self.seating.template.send(Request::Revised);
+                    self.ended().await;
+                    return None;
+                }
                 Fate::Dismissed => None,
                 Fate::NotStarted(reason) => {
                     tracing::warn!("worker {} did not start: {}", self.index, printable(&reason));
@@ -174,7 +179,10 @@ impl Seat {
         let pool = &self.pool;
         let settled = |since: Instant| since.elapsed() > INFANCY;
         pool.engine.with(|state, _| {
-            state.workers.values().any(|worker| worker.dataset == pool.id && settled(worker.since))
+            state
+                .workers
+                .values()
+                .any(|worker| worker.dataset == pool.dataset && settled(worker.since))
         })
     }
 

@@ -37,7 +37,11 @@ use super::{
     seat::{Seat, Seating},
     stack::StackFile,
 };
-use crate::{Start, dataset::Files, keeper::Keeper};
+use crate::{
+    Start,
+    dataset::{Build, Files},
+    keeper::Keeper,
+};
 
 /// A tree that has served for this long has worked, even if nobody asked it for a batch.
 const PROVEN: Duration = Duration::from_secs(10);
@@ -63,6 +67,8 @@ pub enum Request {
     },
     /// The template does not answer. Kill it.
     Unresponsive,
+    /// A worker has built the dataset from other code or data than the rest. End the tree.
+    Revised,
 }
 
 pub struct Child {
@@ -191,7 +197,9 @@ impl Tree {
                     return self.died(Role::Keeper, self.keeper.pid(), status).await;
                 }
                 _ = checks.tick() => self.continue_stopped(),
-                Some(request) = asked.recv() => self.asked(request),
+                Some(request) = asked.recv() => if let Some(end) = self.asked(request) {
+                    return (end, None);
+                },
                 Some(vacated) = seats.join_next() => if let Ok(Some(reason)) = vacated {
                     return (End::NoWorkers(reason), None);
                 },
@@ -223,13 +231,14 @@ impl Tree {
         self.pool.seating.send_replace(Some(seating.clone()));
     }
 
-    fn asked(&mut self, request: Request) {
+    fn asked(&mut self, request: Request) -> Option<End> {
         match (request, &mut self.control) {
             (Request::Fork { fork, descriptors, reply }, Some(control)) => {
                 control.send(&fork, descriptors);
                 self.forking.push_back(reply);
             }
             (Request::Fork { .. }, None) => {}
+            (Request::Revised, _) => return Some(End::NoWorkers(Build::CHANGED.into())),
             (Request::Unresponsive, _) => {
                 tracing::warn!("the template of {:?} does not answer", self.pool.config().name);
                 if let Some(template) = &self.template.1 {
@@ -237,6 +246,7 @@ impl Tree {
                 }
             }
         }
+        None
     }
 
     fn template_said(&mut self, event: template_event::Kind, seating: &Seating) -> Option<End> {
@@ -246,7 +256,7 @@ impl Tree {
             Kind::Indexing(progress) => {
                 self.pool
                     .engine
-                    .with(|state, _| state.datasets[self.pool.id.0].indexing = progress);
+                    .with(|state, _| state.datasets[self.pool.dataset.0].indexing = progress);
             }
             Kind::Catalog(catalog) => drop(seating.files.set(self.indexed(catalog)?.into())),
             Kind::BuildFailed(reason) => return Some(End::NotBuilt(reason)),

@@ -37,7 +37,7 @@ impl Worker<'_> {
     /// Answers, or starts to wait. The time that others take is not held against this worker.
     pub(super) fn grant(&mut self) {
         let Some((files, lease)) = self.seat.files().zip(self.lease.as_mut()) else { return };
-        let reads = || self.pool.engine.with(|state, _| state.read_positions(self.pool.id));
+        let reads = || self.pool.engine.with(|state, _| state.read_positions(self.pool.dataset));
         self.watchdog.reset();
         // Before the look at the cache, so that no change is missed.
         let changes = files.cache.changed.subscribe();

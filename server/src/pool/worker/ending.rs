@@ -19,7 +19,7 @@ impl Worker<'_> {
     pub(super) async fn end(&mut self, exit: Exit) -> Fate {
         self.pool.engine.with(|state, now| {
             let busy = state.workers.remove(&self.id).map_or(0.0, |worker| worker.busy.total(now));
-            state.datasets[self.pool.id.0].busy_seconds += busy;
+            state.datasets[self.pool.dataset.0].busy_seconds += busy;
             state.scheduler.withdraw(self.id);
         });
         let cause = match exit {
@@ -106,14 +106,14 @@ impl Worker<'_> {
         });
         let mut published = None;
         pool.engine.with(|state, now| {
-            let id = state.datasets[pool.id.0].deaths.next_id();
+            let id = state.datasets[pool.dataset.0].deaths.next_id();
             let report = |attempt| {
                 let report = death.expect("only a death is blamed").report(pool, id, Some(attempt));
                 failure::Kind::WorkerDied(published.insert(report).clone()).into()
             };
             state.scheduler.lost(self.id, blame, report, now);
             if let Some(report) = &published {
-                state.record_death(pool.id, report.clone());
+                state.record_death(pool.dataset, report.clone());
             }
         });
         published.inspect(log)

@@ -31,7 +31,7 @@ use super::{
 use crate::{
     blocks::Lease,
     buffers::Buffers,
-    engine::{self, Order},
+    engine::{self, WorkerCommand},
     ids::{StreamId, WorkerId},
     meter::Share,
 };
@@ -127,14 +127,14 @@ impl<'a> Worker<'a> {
 
     /// Returns how it ended, and how many shards it finished.
     pub async fn live(mut self) -> (Fate, u64) {
-        let (sender, mut orders) = mpsc::unbounded_channel();
+        let (sender, mut commands) = mpsc::unbounded_channel();
         let mut ticks = time::interval(self.watchdog.interval());
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let exit = loop {
             let watched = self.assignment.is_some() || !self.ready;
             let step = tokio::select! {
                 biased;
-                Some(order) = orders.recv() => self.obey(order),
+                Some(command) = commands.recv() => self.obey(command),
                 event = self.link.receive() => self.hear(event, &sender).await,
                 () = self.child.process.ended() => Err(Exit::Gone),
                 death = self.seat.ended() => Err(Exit::Orphaned(death)),
@@ -151,8 +151,8 @@ impl<'a> Worker<'a> {
         (self.end(exit).await, self.shards)
     }
 
-    fn obey(&mut self, order: Order) -> Result<(), Exit> {
-        let Order::Run(shard, plan) = order else {
+    fn obey(&mut self, command: WorkerCommand) -> Result<(), Exit> {
+        let WorkerCommand::Run(shard, plan) = command else {
             return Err(Exit::Kill(Cause::OutOfMemory { limit: self.pool.memory.limit() }));
         };
         let assignment = Assignment { shard, plan };
@@ -169,13 +169,13 @@ impl<'a> Worker<'a> {
     async fn hear(
         &mut self,
         event: io::Result<WorkerEvent>,
-        orders: &mpsc::UnboundedSender<Order>,
+        commands: &mpsc::UnboundedSender<WorkerCommand>,
     ) -> Result<(), Exit> {
         let garbled = |error: io::Error| Exit::Kill(Cause::Garbled(error.to_string()));
         match event.map(|event| event.kind) {
             Ok(Some(Kind::Ready(dataset))) if !self.ready => {
                 self.measure().await?;
-                self.enlist(dataset, orders.clone())?;
+                self.enlist(dataset, commands.clone())?;
             }
             Ok(Some(Kind::BuildFailed(reason))) => {
                 return Err(Exit::Retire(Fate::NotStarted(reason)));
@@ -198,7 +198,7 @@ impl<'a> Worker<'a> {
     fn enlist(
         &mut self,
         dataset: Description,
-        orders: mpsc::UnboundedSender<Order>,
+        commands: mpsc::UnboundedSender<WorkerCommand>,
     ) -> Result<(), Exit> {
         let (pool, seat) = (self.pool, self.seat);
         if dataset.iterable && !seat.has_lane() {
@@ -208,9 +208,10 @@ impl<'a> Worker<'a> {
         let (index, pid) = (seat.index, self.child.pid);
         let workers = pool.engine.with(|state, now| {
             let busy = Share::new(now);
-            let worker = engine::Worker { dataset: pool.id, index, pid, orders, busy, since: now };
+            let worker =
+                engine::Worker { dataset: pool.dataset, index, pid, commands, busy, since: now };
             state.workers.insert(self.id, worker);
-            state.workers.values().filter(|worker| worker.dataset == pool.id).count()
+            state.workers.values().filter(|worker| worker.dataset == pool.dataset).count()
         });
         self.ready = true;
         seat.announce(dataset, workers == pool.config().options.workers.get()).map_err(Exit::Retire)
