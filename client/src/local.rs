@@ -45,6 +45,9 @@ pub trait Responses: Send {
 
     /// How many it should be supplied with now. A wait ends when there are some.
     fn appetite(&self) -> u64;
+
+    /// Has a read of an iterable dataset end after so many more batches of each lane.
+    fn wind_down(&mut self, batches: u64);
 }
 
 /// Describes the dataset once it is ready.

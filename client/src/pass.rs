@@ -296,6 +296,13 @@ impl Pass {
         self.responses().map_or(0, |responses| responses.appetite())
     }
 
+    /// Has a pass over an iterable dataset end after so many more batches of each lane.
+    pub fn wind_down(&mut self, batches: u64) {
+        if let Some(responses) = self.responses() {
+            responses.wind_down(batches);
+        }
+    }
+
     /// The steps that have been handed over, or left out whole.
     pub fn taken(&self) -> u64 {
         self.taken

@@ -62,8 +62,16 @@ impl State {
     }
 
     pub(crate) fn with_bookmark(self, bookmark: Option<&Bookmark>) -> Self {
-        let useful = bookmark.filter(|mark| mark.lanes.iter().any(|lane| !lane.state.is_empty()));
-        Self { bookmark: useful.map(|mark| BASE64_STANDARD.encode(mark.encode_to_vec())), ..self }
+        let mut bookmark = bookmark.cloned().unwrap_or_default();
+        // A replay from a saved state is not checked: `load` and `connect` lay a batch out differently.
+        for lane in bookmark.lanes.iter_mut().filter(|lane| lane.state.is_empty()) {
+            lane.digest = None;
+        }
+        let is_useful = bookmark.lanes.iter().any(|lane| !lane.state.is_empty());
+        Self {
+            bookmark: is_useful.then(|| BASE64_STANDARD.encode(bookmark.encode_to_vec())),
+            ..self
+        }
     }
 
     /// `None` also if the position has been moved back before it.

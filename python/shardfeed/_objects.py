@@ -18,6 +18,8 @@ _MAX_ITEMS = 1_000
 
 _LEAVES = (type(None), bool, int, float, str, bytes, np.ndarray, np.generic)
 CODE = (type, types.FunctionType, types.ModuleType)
+# What their objects hold changes all the time, and is no part of a dataset.
+_RESTLESS = {"logging", "threading", "multiprocessing", "queue", "concurrent", "tqdm", "shardfeed"}
 _LIBRARIES = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"))
 
 
@@ -61,6 +63,10 @@ def module_of(value: Any) -> str:
     if type(value) is types.ModuleType:
         return value.__name__
     return str((value if issubclass(type(value), CODE) else type(value)).__module__)
+
+
+def is_restless(value: Any) -> bool:
+    return module_of(value).partition(".")[0] in _RESTLESS
 
 
 def is_own(code: Any, packages: set[str]) -> bool:

@@ -18,7 +18,7 @@ class Recipe:
 
     def parts(self) -> list[Any]:
         """What the batches follow from."""
-        return [self.source, self.args, self.collate, self.transform]
+        return [self.source, *self.args.values(), self.collate, self.transform]
 
 
 @dataclass

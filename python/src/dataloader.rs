@@ -85,7 +85,14 @@ impl Bookmark {
         let position = |((batches, ended, checkpoint), lane): (Lane<'_>, u32)| {
             let (state_batches, state) = checkpoint
                 .map_or((0, Vec::new()), |(batches, state)| (batches, state.as_bytes().to_vec()));
-            LanePosition { lane, batches, ended, digest: None, state: state.into(), state_batches }
+            LanePosition {
+                lane,
+                batches,
+                ended,
+                state: state.into(),
+                state_batches,
+                ..Default::default()
+            }
         };
         Self(Arc::new(v1::Bookmark {
             turn,
@@ -210,6 +217,10 @@ impl DataLoaderPass {
             Keys { step, samples, pickled: pickled.into() }
         });
         unlocked(&mut self.pass).supply(keys.collect());
+    }
+
+    fn wind_down(&mut self, batches: u64) {
+        unlocked(&mut self.pass).wind_down(batches);
     }
 
     fn appetite(&mut self) -> u64 {

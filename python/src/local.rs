@@ -110,6 +110,10 @@ impl Responses for Reader {
         self.read.supply(keys);
     }
 
+    fn wind_down(&mut self, batches: u64) {
+        self.read.wind_down(batches);
+    }
+
     fn appetite(&self) -> u64 {
         self.read.appetite()
     }

@@ -222,7 +222,10 @@ impl Buffers {
         } else {
             (Storage::InBuffer(used), resident)
         };
-        let states = index.iter().flat_map(|made| &made.checkpoint).map(|point| point.state.len());
+        let states = index
+            .iter()
+            .flat_map(|made| made.checkpoint.iter().chain(&made.portable))
+            .map(|point| point.state.len());
         let overhead = PARCEL_OVERHEAD + (size_of_val(&index[..]) + states.sum::<usize>()) as u64;
         Ok(Parcel {
             batches: index.len() as u64,

@@ -111,3 +111,45 @@ def test_what_cannot_be_carried_is_warned_of():
         RuntimeWarning, match="lacks what earlier epochs did to the dataset's source"
     ):
         epochs(make(dataset), kill_at=-1)
+
+
+def test_generators_that_are_equal_in_all_lanes_stay_so_when_only_some_lanes_have_ended():
+    class Shards(Drawing):
+        def __iter__(self):
+            info = torch.utils.data.get_worker_info()
+            for shard in self.own.sample(range(3), 3)[info.id :: info.num_workers]:
+                yield from range(20 * shard, 20 * shard + 20)
+
+    loader = make(Shards())
+    assert len(list(itertools.islice(loader, 22))) == 22
+    for _ in range(5):
+        assert sorted(torch.cat(list(loader)).tolist()) == list(range(60))
+
+
+@pytest.mark.filterwarnings("ignore:Endless does not ask")
+def test_a_stream_that_goes_on_across_epochs_loses_only_what_torch_prefetches():
+    class Endless(Drawing):
+        def __iter__(self):
+            while True:
+                self.epochs += 1
+                yield self.epochs
+
+    def run(kind):
+        loader = kind(Endless(), num_workers=2, persistent_workers=True, prefetch_factor=2)
+        return [[int(item) for item in itertools.islice(loader, 3)] for _ in range(4)]
+
+    assert run(shardfeed.DataLoader) == run(torch.utils.data.DataLoader)
+
+
+def test_a_stage_of_a_webdataset_pipeline_keeps_its_count_of_epochs():
+    import webdataset
+
+    def pipeline():
+        shards = webdataset.SimpleShardList([f"{number}.tar" for number in range(24)])
+        return webdataset.DataPipeline(
+            shards, webdataset.detshuffle(24, 24), webdataset.split_by_worker
+        )
+
+    assert epochs(make(pipeline()), kill_at=-1) == epochs(
+        make(pipeline(), torch.utils.data.DataLoader)
+    )

@@ -61,8 +61,19 @@ def test_a_resume_starts_from_the_datasets_state_if_that_is_plain(opener, log, f
     made(log)
     assert digests(resume(opener(form=form)(batch_size=4), state)) == digests(whole[100:])
     is_usable = form in ("number", "mixed") or (form == "object" and not opener.is_served)
-    assert made(log) == list(range(400 if is_usable else 0, 600))
+    # Its generators make the state large enough to be taken every fourth batch.
+    assert made(log) == list(range(400 - 4 * 4 if is_usable else 0, 600))
     assert state["version"] == 1
+
+
+@pytest.mark.parametrize("name", ["Forgetful", "Unloadable"])
+def test_a_state_that_does_not_lead_to_the_same_batches_is_not_used(serve, log, name):
+    def open_():
+        return serve(f"records:{name}", "--lanes", 1, log=log).connect(batch_size=4)
+
+    whole, state = run(open_(), 100)
+    assert "bookmark" in state
+    assert digests(resume(open_(), state)) == digests(whole[100:])
 
 
 def test_ranks_save_equal_states_that_fit_another_world(opener, log):
@@ -95,7 +106,7 @@ def test_a_restarted_server_goes_on_from_the_datasets_state(serve, log):
     made(log)
     server.start()
     assert flat(indices([*got, *batches])) == list(range(600))
-    assert min(made(log)) >= 80
+    assert min(made(log)) >= 80 - 4 * 4
 
 
 def test_a_restarted_server_warns_of_a_dataset_that_does_not_repeat_itself(serve):

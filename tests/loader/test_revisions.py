@@ -1,5 +1,6 @@
 """A dataset that is built again, or on another replica, is the same or is found out."""
 
+import mmap
 import os
 import signal
 import warnings
@@ -90,6 +91,41 @@ def test_an_object_that_the_trainer_has_only_used_is_built_again(kind):
     assert table[3] and table.generator.random() < 1
     kill_template(loader)
     assert values(images for images, _ in [*got, *batches]) == list(range(400))
+
+
+class Cached(Table):
+    def __init__(self, config):
+        super().__init__()
+        self.config, self.cache, self.notes = config, {}, 0
+
+    def __getitem__(self, index):
+        self.cache.setdefault(index, self.config["shift"] + index)
+        return np.full(1 << 15, self.cache[index])
+
+
+def test_a_change_that_the_code_is_not_seen_to_read_is_only_warned_of():
+    dataset = Cached({"shift": 0, "step": 0})
+    loader = open_table("DataLoader", dataset)
+    batches = iter(loader)
+    got = [next(batches)]
+    dataset.notes = dataset.config["step"] = dataset[7][0]
+    kill_template(loader)
+    with pytest.warns(RuntimeWarning, match="had to be built again, and the new one differs"):
+        assert values([*got, *batches]) == list(range(400))
+    dataset.config["shift"] = 1
+    kill_template(loader)
+    with pytest.raises(shardfeed.DatasetError):
+        list(loader)
+
+
+def test_memory_that_a_fork_lacks_is_not_read():
+    import torch
+
+    memory = mmap.mmap(-1, 1 << 20)
+    memory.madvise(mmap.MADV_DONTFORK)
+    table = Table()
+    table.pinned = torch.frombuffer(memory, dtype=torch.uint8)
+    assert len(list(open_table("load", table))) == 100
 
 
 @pytest.fixture

@@ -55,6 +55,20 @@ class Records:
         self.taken = FORMS[self.form][1](state["taken"])
 
 
+class Forgetful(Records):
+    """Its state leaves out the order that it has drawn."""
+
+    def __iter__(self):
+        order = np.random.permutation(self.length)
+        return ({"index": order[item["index"]]} for item in super().__iter__())
+
+
+class Unloadable(Records):
+    def load_state_dict(self, state):
+        self.taken = None
+        raise IndexError
+
+
 class SlowToRebuild:
     """It cannot be built while the file that BLOCKED names exists."""
 

@@ -15,8 +15,17 @@ const NOT_REPEATED: &str = "it gave other items when it was iterated again up to
 pub(crate) struct LaneCursor {
     lane: u64,
     batches: u64,
-    /// Of all batches so far, while the source has given no snapshot to go on from.
+    /// Of all batches so far, if they are of an iterable dataset's items.
     digest: u64,
+    is_hashed: bool,
+}
+
+pub(crate) enum Reached {
+    There(LaneCursor),
+    /// The batches on the way are not those that were made before.
+    Diverged,
+    /// A client's checkpoint does not lead to them.
+    Rejected,
 }
 
 impl LaneCursor {
@@ -25,41 +34,56 @@ impl LaneCursor {
         (self.lane, self.batches) == (lane.id, lane.first)
     }
 
-    /// Brings the source to the shard's first batch. `None` if the batches on the way are not those
-    /// that were made before.
+    /// Brings the source to the shard's first batch.
     pub(crate) fn reach(
         lane: &Lane,
         collate: bool,
         source: &mut dyn Source,
         progress: Progress<'_>,
         warnings: &mut Vec<String>,
-    ) -> Result<Option<Self>, Fault> {
+    ) -> Result<Reached, Fault> {
+        let is_portable = lane.checkpoint.as_ref().is_some_and(|point| point.portable);
+        let is_same = |cursor: &Self| {
+            cursor.is_at(lane) && lane.digest.is_none_or(|all| all == cursor.digest)
+        };
+        Ok(match Self::replay(lane, collate, source, progress, warnings) {
+            Ok(cursor) if is_same(&cursor) => Reached::There(cursor),
+            Ok(_) | Err(Fault::Sample { .. }) if is_portable => Reached::Rejected,
+            Ok(cursor) if lane.claimed => {
+                warnings.push(NOT_REPEATED.into());
+                Reached::There(Self { batches: lane.first, ..cursor })
+            }
+            Ok(_) => Reached::Diverged,
+            Err(fault) => return Err(fault),
+        })
+    }
+
+    /// Stops short if the lane ends too soon.
+    fn replay(
+        lane: &Lane,
+        collate: bool,
+        source: &mut dyn Source,
+        progress: Progress<'_>,
+        warnings: &mut Vec<String>,
+    ) -> Result<Self, Fault> {
         let entered = source.enter_lane(lane, lane.checkpoint.as_ref())?;
         warnings.extend(entered.warning);
         let from = lane.checkpoint.as_ref().filter(|_| entered.resumed);
         let (batches, digest) = from.map_or((0, 0), |point| (point.batches, point.digest));
-        let mut cursor = Self { lane: lane.id, batches, digest };
+        let mut cursor = Self { lane: lane.id, batches, digest, is_hashed: lane.batch_size > 0 };
 
         let mut buffers = Buffers::new(progress.pickles);
         while cursor.batches < lane.first {
             let task = Task::of_items(lane, cursor.batches);
-            let replaying = Some((cursor.batches * lane.batch_size) as u32);
+            let progress =
+                Progress { replaying: Some((cursor.batches * lane.batch_size) as u32), ..progress };
             let mut output = buffers.scratch();
-            let loaded =
-                source.load(&task, collate, Progress { replaying, ..progress }, &mut output)?;
-            if loaded == Loaded::Nothing {
+            if source.load(&task, collate, progress, &mut output)? == Loaded::Nothing {
                 break;
             }
-            cursor.count(&mut output, true);
+            cursor.count(&mut output);
         }
-        if cursor.is_at(lane) && lane.digest.is_none_or(|digest| digest == cursor.digest) {
-            return Ok(Some(cursor));
-        }
-        if !lane.claimed {
-            return Ok(None);
-        }
-        warnings.push(NOT_REPEATED.into());
-        Ok(Some(Self { batches: lane.first, ..cursor }))
+        Ok(cursor)
     }
 
     /// Counts the batch that was just written, and attaches what it takes to go on from there.
@@ -70,7 +94,7 @@ impl LaneCursor {
     ) -> Result<(), Fault> {
         let snapshot =
             source.snapshot(self.batches + 1).inspect_err(|_| output.discard_latest())?;
-        self.count(output, !matches!(snapshot, Some(Snapshot::Now { .. })));
+        self.count(output);
         let Some((made, _)) = output.latest() else { return Ok(()) };
         made.digest = self.digest;
         match snapshot {
@@ -96,9 +120,9 @@ impl LaneCursor {
         }
     }
 
-    fn count(&mut self, output: &mut Output<'_>, hash: bool) {
+    fn count(&mut self, output: &mut Output<'_>) {
         self.batches += 1;
-        if let Some((_, payload)) = output.latest().filter(|_| hash) {
+        if let Some((_, payload)) = output.latest().filter(|_| self.is_hashed) {
             self.digest = mix(self.digest, xxh3_64(payload));
         }
     }

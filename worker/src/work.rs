@@ -19,7 +19,7 @@ use shardfeed_sys::{
 use crate::{
     Fault, Loaded, Output, Progress, Source, Task,
     buffers::Buffers,
-    lane::LaneCursor,
+    lane::{LaneCursor, Reached},
     signals,
     task::{self, Orders},
 };
@@ -107,13 +107,22 @@ impl Worker<'_> {
             (None, _) => None,
             (Some(lane), Some(cursor)) if cursor.is_at(lane) => Some(cursor),
             (Some(lane), _) => {
-                LaneCursor::reach(lane, collate, &mut *self.source, progress, &mut done.warnings)?
+                match LaneCursor::reach(
+                    lane,
+                    collate,
+                    &mut *self.source,
+                    progress,
+                    &mut done.warnings,
+                )? {
+                    Reached::There(cursor) => Some(cursor),
+                    missed => {
+                        done.diverged = matches!(missed, Reached::Diverged);
+                        done.rejected = matches!(missed, Reached::Rejected);
+                        return Ok(());
+                    }
+                }
             }
         };
-        if shard.lane.is_some() && cursor.is_none() {
-            done.diverged = true;
-            return Ok(());
-        }
 
         let deadline = Instant::now() + Duration::from_micros(shard.time_limit_us);
         for task in tasks {

@@ -40,17 +40,19 @@ def for_keys(bookmark: Bookmark, step: int) -> Bookmark:
 
 def for_next_epoch(bookmark: Bookmark) -> Bookmark:
     """For an iterable dataset in persistent workers, which go on from the last epoch."""
-    snapshots = (pickle.loads(point[1]) if point else {} for _, _, point in bookmark.lanes())
-    return Bookmark(0, [(0, False, (0, pickle.dumps(_carried(last)))) for last in snapshots])
-
-
-def _carried(last: dict[str, Any]) -> dict[str, Any]:
-    return {
-        # A lane that was left unfinished has run ahead by an amount that depends on timing.
-        "carried": "exactly" if last.get("final") else "reseeded",
-        "generators": last.get("generators"),
-        "attributes": last.get("next_attributes", last.get("attributes")),
-    }
+    lasts: list[Any] = [pickle.loads(point[1]) if point else {} for _, _, point in bookmark.lanes()]
+    # A lane that was left unfinished has run ahead by an amount that depends on timing. Then all
+    # are seeded anew, since generators that were equal in all lanes must stay so.
+    is_exact = all(last.get("final") for last in lasts)
+    starts = (
+        {
+            "carried": True,
+            "generators": last["generators"] if is_exact else None,
+            "attributes": last.get("next_attributes", last.get("attributes")),
+        }
+        for last in lasts
+    )
+    return Bookmark(0, [(0, False, (0, pickle.dumps(start))) for start in starts])
 
 
 def gives_the_same_items(bookmark: Bookmark) -> bool:

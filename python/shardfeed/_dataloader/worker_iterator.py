@@ -44,8 +44,8 @@ class WithWorkers(Base):
         self._reset(loader, first_iter=True)
 
     def _reset(self, loader: Any, first_iter: bool = False) -> None:
-        if self._iterable and loader._loaded is None:
-            self._run_out_prefetch(loader)
+        if self._iterable and self._pass is not None and loader._loaded is None:
+            self._run_out_prefetch(self._pass, loader.prefetch_factor or 2)
         self._pass = None
         if not first_iter:
             self._progress = self._following(loader)
@@ -66,16 +66,14 @@ class WithWorkers(Base):
         self._open(loader, self._service)
         self._watch_for_end(loader)
 
-    def _run_out_prefetch(self, loader: Any) -> None:
+    def _run_out_prefetch(self, last: DataLoaderPass, batches: int) -> None:
         """torch's workers make what was prefetched, so a lane that ends there counts as ended."""
-        for _ in range((loader.prefetch_factor or 2) * self._num_workers + 1):
-            # The trainer has left this epoch, and is not to hear of its errors.
-            with suppress(Exception):
-                if self._pass is None or not self._wait(self._pass):
-                    break
-                self._pass.take()
-        if self._pass is not None:
-            self._note_position(self._pass)
+        last.wind_down(batches)
+        # The trainer has left this epoch, and is not to hear of its errors.
+        with suppress(Exception):
+            while self._wait(last):
+                last.take()
+        self._note_position(last)
 
     def _following(self, loader: Any) -> Progress:
         progress, last = Progress(loader, loader._loaded), self._progress.lanes

@@ -1,7 +1,6 @@
 """A digest of the data that objects hold, from a bounded sample and without running their code."""
 
 import collections
-import ctypes
 import dis
 import hashlib
 import itertools
@@ -9,7 +8,6 @@ import marshal
 import pathlib
 import sys
 import types
-import zlib
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
@@ -17,34 +15,35 @@ from typing import Any
 import numpy as np
 
 from shardfeed._generators import as_generator
-from shardfeed._objects import attributes_of, codes_of, is_own, module_of, packages_of, parts_of
+from shardfeed._objects import attributes_of, codes_of, is_own, is_restless, module_of, parts_of
+from shardfeed._worker.memory import MemorySampler
 
-_MAX_OBJECTS = 4_000
+_MAX_OBJECTS = 3_000
 _MAX_ITEMS = 512
 _MAX_NUMBERS = 20_000
-_BYTES_EACH = 512 << 10
-_BYTES_IN_ALL = 8 << 20
-_PIECE = 4 << 10
+_MAX_CHARACTERS = 4 << 10
 
-# What these hold changes all the time, and is no part of a dataset.
-_RESTLESS = {"logging", "threading", "multiprocessing", "queue", "concurrent", "tqdm", "shardfeed"}
 # Their datasets and transforms hold only what the user has given them.
-_PLAIN_LIBRARIES = {"builtins", "collections", "functools", "torch", "torchvision", "types"}
+_PLAIN_LIBRARIES = {"builtins", "functools", "torch", "torchvision", "types", "argparse"}
+# The names through which a worker reaches the user's code.
+_ENTRIES = ("__getitem__", "__getitems__", "__len__", "__iter__", "__next__", "__call__", "class")
+
+# An object's own data, the objects that batches are seen to depend on, and the rest that it holds.
+_Read = tuple[bytes, Iterable[Any], Iterable[Any]]
 
 
 def contents(roots: list[Any]) -> tuple[bytes, bytes]:
-    """One of the user's own data, and one of what is inside libraries' objects and models.
+    """One of the user's data that the dataset's code names, and one of the rest.
 
-    Those keep caches and counters, which may change without any effect on a batch.
+    The rest holds caches and counters, which may change without any effect on a batch.
     """
-    packages = packages_of(roots)
-    own, in_libraries = _digest(roots, _Reader(packages), only_own=True)
-    return own, _digest(in_libraries, _Reader(packages), only_own=False)[0]
+    named, rest = _digest(roots, with_rest=False)
+    return named, _digest(rest, with_rest=True)[0]
 
 
-def _digest(roots: list[Any], reader: "_Reader", only_own: bool) -> tuple[bytes, list[Any]]:
-    """With the objects that it has left out for not being the user's own."""
-    digest, seen, left_out = hashlib.sha256(), {}, list[Any]()
+def _digest(roots: list[Any], with_rest: bool) -> tuple[bytes, list[Any]]:
+    """With the objects that it has left out."""
+    digest, reader, seen, left_out = hashlib.sha256(), _Reader(), {}, list[Any]()
     queue = collections.deque(roots)
     for _ in range(_MAX_OBJECTS):
         if not queue:
@@ -53,119 +52,113 @@ def _digest(roots: list[Any], reader: "_Reader", only_own: bool) -> tuple[bytes,
             continue
         # A sample is better than none, so an object that cannot be read is passed over.
         with suppress(Exception):
-            data, parts = reader.read(value)
+            data, named, rest = reader.read(value)
             digest.update(b"%b %b " % (type(value).__name__.encode(), data))
-            if parts is not None:
+            if named or rest:
                 seen[id(value)] = value
-                (left_out if only_own and not reader.is_users(value) else queue).extend(parts)
+            queue.extend(named)
+            (queue if with_rest else left_out).extend(rest)
     return digest.digest(), left_out
 
 
 class _Reader:
-    def __init__(self, packages: set[str]) -> None:
-        self._packages = packages
-        self._bytes_left = _BYTES_IN_ALL
+    def __init__(self) -> None:
+        self._memory = MemorySampler()
+        # Those that occur in the code met so far, of attributes and of keys.
+        self._names: set[Any] = {*_ENTRIES}
+        self._classes: set[type] = set()
 
-    def is_users(self, value: Any) -> bool:
-        if hasattr(type(value), "named_parameters"):
-            return False
-        is_plain = module_of(value).partition(".")[0] in _PLAIN_LIBRARIES
-        return is_plain or is_own(value, self._packages)
-
-    def read(self, value: Any) -> tuple[bytes, Iterable[Any] | None]:
-        """Its own data, and the objects that it refers to."""
+    def read(self, value: Any) -> _Read:
         kind, torch = type(value), sys.modules.get("torch")
         if value is None or issubclass(kind, int | float | np.generic | pathlib.PurePath | range):
-            return ascii(value).encode(), None
-        if kind is str:
-            return ascii((len(value), value[:_PIECE])).encode(), None
-        if kind in (bytes, bytearray):
-            return self._sample(value), None
+            return ascii(value).encode(), (), ()
+        if kind in (str, bytes, bytearray):
+            return ascii((len(value), value[:_MAX_CHARACTERS])).encode(), (), ()
+        if issubclass(kind, np.ndarray) and value.dtype.hasobject:
+            return b"", list(value.flat[:: value.size // _MAX_ITEMS + 1]), ()
         if issubclass(kind, np.ndarray):
-            return self._array(value)
+            return self._memory.of_array(value), (), ()
         if torch is not None and issubclass(kind, torch.Tensor):
-            return self._tensor(value), None
+            return self._memory.of_tensor(value), (), ()
         if kind in (list, tuple):
             numbers = _spread(value, _MAX_NUMBERS)
             if {*map(type, numbers)} <= {int, float, bool}:
-                return marshal.dumps((len(value), numbers), 2), None
-            return b"%d" % len(value), _spread(value, _MAX_ITEMS)
+                return marshal.dumps((len(value), numbers), 2), (), ()
+            return b"%d" % len(value), _spread(value, _MAX_ITEMS), ()
+        # Any of these may be a cache, which the trainer's own look at a sample has filled.
         if issubclass(kind, dict):
-            pairs = itertools.islice(dict.items(value), _MAX_ITEMS)
-            return b"%d" % dict.__len__(value), list(itertools.chain.from_iterable(pairs))
+            pairs = list(itertools.islice(dict.items(value), _MAX_ITEMS))
+            named = [part for key, part in pairs if type(key) is str and key in self._names]
+            return b"", named, [dict.__len__(value), *itertools.chain(*pairs)]
         if kind in (set, frozenset, collections.deque):
-            return b"%d" % len(value), list(itertools.islice(value, _MAX_ITEMS))
-        return self._object(value)
+            return b"", (), [len(value), *itertools.islice(value, _MAX_ITEMS)]
+        if is_restless(value) or as_generator(value) or kind is types.ModuleType:
+            return b"", (), ()
+        return self._function(value) if kind is types.FunctionType else self._object(value)
 
-    def _object(self, value: Any) -> tuple[bytes, Iterable[Any] | None]:
+    def _object(self, value: Any) -> _Read:
         kind = type(value)
-        is_restless = module_of(value).partition(".")[0] in _RESTLESS
-        if is_restless or as_generator(value) or kind is types.ModuleType:
-            return b"", None
-        if kind is types.FunctionType and is_own(value, self._packages):
-            return _function(value, self._packages)
-        if kind is types.FunctionType:
-            return value.__qualname__.encode(), None
-        parts = parts_of(value, self._packages)
-        # Pickling an object leaves such names in its class.
-        return b"", [
-            part for name, part in parts if name not in ("__slotnames__", "__annotations__")
-        ]
+        if kind is types.MethodType:
+            self._learn(type(value.__self__), value.__func__)
+        # Pickling an object leaves `__slotnames__` in its class.
+        parts = [(name, part) for name, part in parts_of(value, set()) if name != "__slotnames__"]
+        is_plain = module_of(value).partition(".")[0] in _PLAIN_LIBRARIES
+        if hasattr(kind, "named_parameters") or not (is_plain or is_own(value, set())):
+            return b"", (), [part for _, part in parts]
+        if kind not in self._classes:
+            self._classes.add(kind)
+            self._learn(kind, *(_member(kind, name) for name in tuple(self._names)))
+        if issubclass(kind, type):
+            return (
+                value.__qualname__.encode(),
+                [part for name, part in parts if self._is_named(name)],
+                (),
+            )
+        named = [part for name, part in parts if self._is_named(name) or kind is types.MethodType]
+        return b"", named, [part for name, part in parts if not self._is_named(name)]
 
-    def _array(self, array: Any) -> tuple[bytes, Iterable[Any] | None]:
-        shape, owner = ascii((array.shape, array.dtype)).encode(), array
-        while isinstance(owner, np.ndarray):
-            owner = owner.base
-        # Memory that is shared or mapped is the same for all workers, whenever they were forked.
-        if not (owner is None or type(owner) is bytes or _is_private_tensor(owner)):
-            return shape, None
-        if array.dtype.hasobject:
-            return shape, list(array.flat[:: array.size // _MAX_ITEMS + 1])
-        if not array.flags.c_contiguous:
-            array = array.flat[:: array.size // _MAX_NUMBERS + 1]
-        return shape + self._sample(np.asarray(array).reshape(-1).view(np.uint8)), None
+    def _is_named(self, name: object) -> bool:
+        return type(name) is int or name in self._names
 
-    def _tensor(self, tensor: Any) -> bytes:
-        shape = ascii((tensor.shape, tensor.dtype, tensor.storage_offset())).encode()
-        if not _is_private_tensor(tensor):
-            return shape
-        # An operation of torch's could start threads, which no fork would survive.
-        storage = tensor.untyped_storage()
-        memory = (ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr())
-        return shape + self._sample(memory)
+    def _learn(self, kind: type, *functions: Any) -> None:
+        """Notes the names in these functions, and in the methods of `kind` that they name."""
+        for function in functions:
+            if type(function) is types.FunctionType:
+                words = {word for code in codes_of(function) for word in _words(code)}
+                new = words - self._names
+                self._names |= new
+                self._learn(kind, *(_member(kind, name) for name in new))
 
-    def _sample(self, buffer: Any) -> bytes:
-        view, checksum = memoryview(buffer).cast("B"), 0
-        pieces = max(min(_BYTES_EACH, self._bytes_left) // _PIECE, 1)
-        for start in range(0, len(view), max(len(view) // pieces, _PIECE)):
-            checksum = zlib.crc32(view[start : start + _PIECE], checksum)
-        self._bytes_left -= min(len(view), pieces * _PIECE)
-        return b"%d %d" % (len(view), checksum)
+    def _function(self, function: types.FunctionType) -> _Read:
+        if not is_own(function, set()):
+            return function.__qualname__.encode(), (), ()
+        self._learn(object, function)
+        parts: list[Any] = [function.__defaults__, *(function.__kwdefaults__ or {}).values()]
+        for cell in function.__closure__ or ():
+            with suppress(ValueError):
+                parts.append(cell.cell_contents)
+        codes = codes_of(function)
+        for code in codes:
+            parts.append(code.co_consts)
+            for value in _globals_read(code, function.__globals__):
+                parts.append(value)
+                if type(value) is types.ModuleType and is_own(value, set()):
+                    parts += [attributes_of(value).get(name) for name in code.co_names]
+        return b"".join(code.co_code for code in codes), parts, ()
 
 
-def _is_private_tensor(value: Any) -> bool:
-    torch = sys.modules.get("torch")
-    is_plain = torch is not None and type(value) in (torch.Tensor, torch.nn.Parameter)
-    return is_plain and value.is_cpu and not value.is_shared()
+def _member(kind: type, name: str) -> Any:
+    """The function behind a method or a property."""
+    found = next((vars(base)[name] for base in kind.__mro__ if name in vars(base)), None)
+    return found.fget if type(found) is property else found
+
+
+def _words(code: types.CodeType) -> list[str]:
+    return [*code.co_names, *(value for value in code.co_consts if type(value) is str)]
 
 
 def _spread(items: Any, most: int) -> Any:
     return items[:: len(items) // most + 1]
-
-
-def _function(function: types.FunctionType, packages: set[str]) -> tuple[bytes, list[Any]]:
-    parts: list[Any] = [function.__defaults__, function.__kwdefaults__]
-    for cell in function.__closure__ or ():
-        with suppress(ValueError):
-            parts.append(cell.cell_contents)
-    codes = codes_of(function)
-    for code in codes:
-        parts.append(code.co_consts)
-        for value in _globals_read(code, function.__globals__):
-            parts.append(value)
-            if type(value) is types.ModuleType and is_own(value, packages):
-                parts += [attributes_of(value).get(name) for name in code.co_names]
-    return b"".join(code.co_code for code in codes), parts
 
 
 def _globals_read(code: types.CodeType, namespace: dict[str, Any]) -> list[Any]:

@@ -69,8 +69,9 @@ def build(
         _built = Built(
             dataset, _callable(recipe.collate), _callable(recipe.transform), seeder, in_process
         )
-    given = [_resolve(part) if _is_name(part) else part for part in recipe.parts()]
-    _built.revision = revision.of(given, [_built.dataset], inherited)
+    factory = [_resolve(recipe.source)] if rows is None and _is_named(recipe) else []
+    built = [_built.dataset, _built.collate, _built.transform]
+    _built.revision = revision.of([*recipe.parts(), *factory, *built], inherited)
     return _built
 
 
@@ -111,8 +112,8 @@ def _make(recipe: Recipe) -> Any:
     return dataset
 
 
-def _is_name(part: Any) -> bool:
-    return isinstance(part, str) and part.startswith("python:")
+def _is_named(recipe: Recipe | TorchRecipe) -> bool:
+    return isinstance(recipe, Recipe) and isinstance(recipe.source, str)
 
 
 def _callable(given: Any) -> Callable[..., Any] | None:

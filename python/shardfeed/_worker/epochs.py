@@ -15,7 +15,7 @@ class EpochAttributes:
     def __init__(self, dataset: Any) -> None:
         self._attributes = getattr(dataset, "__dict__", {})
         values = named_by(dataset, "set_epoch")
-        self._kept = [(name, value, copy_of_order(value)) for name, value in values.items()]
+        self._kept = [(name, value, _contents(value)) for name, value in values.items()]
 
     def restore(self) -> None:
         for name, value, contents in self._kept:
@@ -34,7 +34,7 @@ def named_by(dataset: Any, method: str) -> dict[str, Any]:
     }
 
 
-def copy_of_order(value: Any) -> Any:
+def _contents(value: Any) -> Any:
     """A copy of what could be an order: a list, or an array or tensor of one dimension."""
     if isinstance(value, list) or (type(value) is np.ndarray and value.ndim == 1):
         return value.copy() if isinstance(value, list) or value.flags.writeable else None

@@ -26,13 +26,13 @@ class Inherited:
     def __init__(self, parts: list[Any]) -> None:
         self.contents = contents(parts)
         self.modules = {*sys.modules}
-        self.parts = {*map(id, parts)}
+        self.parts = {*map(id, [*parts, None])}
 
 
-def of(given: list[Any], built: list[Any], inherited: Inherited | None) -> Revision:
-    """`given` is what the user has named or passed, and `built` what was made of that."""
+def of(parts: list[Any], inherited: Inherited | None) -> Revision:
+    """`parts` are what the user has named or passed, and what was made of that."""
     certain, details = ([part] for part in inherited.contents) if inherited else ([], [])
-    made = [part for part in (*given, *built) if not inherited or id(part) not in inherited.parts]
+    made = [part for part in parts if not inherited or id(part) not in inherited.parts]
     if made:
         details += contents(made)
         # The trainer's own modules are not read again.

@@ -64,7 +64,7 @@ class TorchBuilt(Built):
         # The lane starts, as an earlier epoch has left it.
         if "carried" in snapshot:
             self._seeder.restore(snapshot["generators"] or self._first_states)
-            if snapshot["carried"] == "reseeded":
+            if snapshot["generators"] is None:
                 self._seeder.reseed(self._epoch)
             snapshot = {}
         return Entered(self._lane.enter(snapshot), bool(snapshot), warning)

@@ -21,8 +21,15 @@ pub struct Build {
 
 #[derive(Clone, Debug)]
 pub enum Kind {
-    Indexed { length: u64 },
-    Iterable { lanes: u32, claimed_length: Option<u64> },
+    Indexed {
+        length: u64,
+    },
+    Iterable {
+        lanes: u32,
+        claimed_length: Option<u64>,
+        /// It was given one lane, as a source is that must not be tried.
+        read_once: bool,
+    },
     Files(Arc<Files>),
 }
 

@@ -19,9 +19,13 @@ pub struct LanePosition {
     pub batches: u64,
     pub ended: bool,
     pub digest: Digest,
-    /// The latest of either form. Neither is beyond this point.
+    /// The latest, which is not beyond this point.
     pub pickled: Option<Checkpoint>,
+    /// The latest that has a batch after it, by which it can be checked. A dataset's `state_dict` may
+    /// leave something out.
     pub portable: Option<Checkpoint>,
+    /// The one at this very point.
+    pub next_portable: Option<Checkpoint>,
 }
 
 /// What a lane's batches must come to, if they are made again.
@@ -48,7 +52,13 @@ impl LanePosition {
         self.batches += 1;
         self.digest = Digest::Seen(made.digest);
         self.pickled = made.checkpoint.clone().or(self.pickled.take());
-        self.portable = made.portable.clone().or(self.portable.take());
+        let passed = std::mem::replace(&mut self.next_portable, made.portable.clone());
+        self.portable = passed.or(self.portable.take());
+    }
+
+    /// Whether a new worker can go on from here without making any batch again.
+    pub fn is_restorable(&self) -> bool {
+        self.ended || self.pickled.as_ref().map_or(0, |point| point.batches) == self.batches
     }
 }
 
@@ -105,6 +115,13 @@ impl Lane {
 
     pub fn note_batch(&self, made: &Made) {
         self.progress.lock().unwrap().position.pass(made);
+    }
+
+    /// The lane is to be replayed, as if it had come with no bookmark.
+    pub fn reject_portable(&self) {
+        let position = &mut self.progress.lock().unwrap().position;
+        position.portable = None;
+        position.digest = Digest::Unknown;
     }
 
     pub fn note_end(&self, last: Option<Checkpoint>) {

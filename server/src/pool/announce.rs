@@ -97,6 +97,7 @@ impl Seat {
             (_, None) if dataset.splits => DEFAULT_LANES,
             (_, None) => 1,
         };
-        Ok(Some(Kind::Iterable { lanes, claimed_length: dataset.length }))
+        let read_once = options.lanes.is_some_and(|lanes| lanes.get() == 1);
+        Ok(Some(Kind::Iterable { lanes, claimed_length: dataset.length, read_once }))
     }
 }

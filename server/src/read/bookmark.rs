@@ -68,7 +68,7 @@ impl Positions {
     /// About the bytes that it holds beyond those of the position one batch before.
     pub fn cost(&self) -> u64 {
         let moved = &self.lanes[(self.turn as usize + self.lanes.len() - 1) % self.lanes.len()];
-        let states = [&moved.pickled, &moved.portable].into_iter().flatten();
+        let states = [&moved.pickled, &moved.next_portable].into_iter().flatten();
         (size_of_val(&self.lanes[..]) + states.map(|point| point.state.len()).sum::<usize>()) as u64
     }
 }
@@ -76,13 +76,11 @@ impl Positions {
 fn import(lane: &v1::LanePosition, form: Form) -> LanePosition {
     let checkpoint = Checkpoint {
         batches: lane.state_batches,
-        digest: 0,
+        digest: lane.state_digest,
         state: lane.state.clone(),
         portable: form == Form::Portable,
     };
     let checkpoint = Some(checkpoint).filter(|point| !point.state.is_empty());
-    // A digest is of batches from the lane's start.
-    let digest = lane.digest.filter(|_| checkpoint.is_none());
     let (pickled, portable) = match form {
         Form::Pickled => (checkpoint, None),
         Form::Portable => (None, checkpoint),
@@ -90,20 +88,27 @@ fn import(lane: &v1::LanePosition, form: Form) -> LanePosition {
     LanePosition {
         batches: lane.batches,
         ended: lane.ended,
-        digest: digest.map_or(Digest::Unknown, Digest::Claimed),
+        digest: lane.digest.map_or(Digest::Unknown, Digest::Claimed),
         pickled,
         portable,
+        next_portable: None,
     }
 }
 
 fn export(lane: u32, position: &LanePosition, form: Form) -> v1::LanePosition {
-    let LanePosition { batches, ended, digest, pickled, portable } = position;
-    // The batches of a dataset that has a state of its own are not hashed.
-    let is_hashed = [pickled, portable].into_iter().flatten().all(|point| point.batches == 0);
+    let LanePosition { batches, ended, digest, pickled, portable, .. } = position;
     let checkpoint = if form == Form::Pickled { pickled } else { portable };
-    let Checkpoint { batches: state_batches, state, .. } = checkpoint.clone().unwrap_or_default();
-    let digest = digest.get().filter(|_| is_hashed);
-    v1::LanePosition { lane, batches: *batches, ended: *ended, digest, state, state_batches }
+    let Checkpoint { batches: state_batches, digest: state_digest, state, .. } =
+        checkpoint.clone().unwrap_or_default();
+    v1::LanePosition {
+        lane,
+        batches: *batches,
+        ended: *ended,
+        digest: digest.get(),
+        state,
+        state_batches,
+        state_digest,
+    }
 }
 
 /// What one reader has been told.

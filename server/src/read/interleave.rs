@@ -25,6 +25,8 @@ pub struct Interleave {
     /// After the batches that it has given.
     positions: Positions,
     first_turn: u32,
+    /// Once it is wound down: how many more batches each lane may give.
+    left: Option<Vec<u64>>,
     /// One for each lane that has not ended. Empty until it is polled, and while it is suspended.
     streams: Vec<Option<Stream>>,
 }
@@ -37,6 +39,7 @@ impl Interleave {
             spec,
             first_turn: positions.turn,
             positions,
+            left: None,
             streams: Vec::new(),
         }
     }
@@ -65,6 +68,9 @@ impl Interleave {
     /// `None` if the lane has nothing now, or nothing more.
     fn poll_lane(&mut self, lane: usize, cx: &mut Context<'_>) -> Result<Option<Event>, Refusal> {
         let count = self.streams.len();
+        if self.left.as_ref().is_some_and(|left| left[lane] == 0) {
+            self.streams[lane] = None;
+        }
         let Some(stream) = &mut self.streams[lane] else { return Ok(None) };
         let mut batch = match stream.poll(cx)? {
             Poll::Ready(Event::Batch(batch)) => batch,
@@ -76,8 +82,12 @@ impl Interleave {
             Poll::Ready(event) => return Ok(Some(event)),
             Poll::Pending => return Ok(None),
         };
-        if let Origin::InProcess(Pacing::Ahead(_)) = self.spec.origin {
-            stream.allow_another();
+        // A short batch is its lane's last, and the lane's end is there to be seen.
+        let is_short = matches!(&self.spec.batches, Batches::Lanes(lanes) if batch.header.samples < lanes.batch_size);
+        match (&mut self.left, self.spec.origin) {
+            (Some(left), _) => left[lane] -= u64::from(!is_short),
+            (None, Origin::InProcess(Pacing::Ahead(_))) => stream.allow_another(),
+            (None, _) => {}
         }
         // Keys were dealt to the lanes in turn. Items are numbered by whoever deals them to ranks.
         if let Batches::Supplied(_) = self.spec.batches {
@@ -113,6 +123,14 @@ impl Source for Interleave {
 
     fn suspend(&mut self) {
         self.streams.clear();
+    }
+
+    fn is_restorable(&self) -> bool {
+        self.positions.lanes.iter().all(|lane| lane.is_restorable())
+    }
+
+    fn wind_down(&mut self, batches: u64) {
+        self.left = Some(vec![batches; self.positions.lanes.len()]);
     }
 
     fn supply(&mut self, keys: Vec<Keys>) {

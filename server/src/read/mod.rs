@@ -77,7 +77,7 @@ pub struct Read {
 
 enum Body {
     /// It holds no batch between polls, so a reader that stops polling pins no memory.
-    Stream(Stream),
+    Stream(Box<Stream>),
     /// Its batches come whole. It has sent so many.
     Whole { source: Box<dyn Source>, bookmarks: Option<Bookmarks>, sent: u64 },
 }
@@ -98,7 +98,7 @@ impl Read {
             (Some(queue), _) => whole(Box::new(registry.claim(engine, spec, queue, caller)?), None),
             (None, Batches::Runs(_) | Batches::Supplied(None)) => {
                 let label = Label { text: caller.label, trainer: request.trainer };
-                Body::Stream(Stream::open(engine, &spec, label)?)
+                Body::Stream(Box::new(Stream::open(engine, &spec, label)?))
             }
             (None, _) => {
                 let sharing = (spec.origin == Origin::Remote).then_some(registry);
@@ -164,6 +164,13 @@ impl Read {
         match &self.body {
             Body::Stream(stream) => stream.appetite(),
             Body::Whole { source, .. } => source.appetite(),
+        }
+    }
+
+    /// Has a read of an iterable dataset end after so many more batches of each lane.
+    pub fn wind_down(&mut self, batches: u64) {
+        if let Body::Whole { source, .. } = &mut self.body {
+            source.wind_down(batches);
         }
     }
 

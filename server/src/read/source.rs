@@ -19,8 +19,15 @@ pub trait Source: Send {
     /// Gives up its worker processes and finished batches, until it is polled again.
     fn suspend(&mut self) {}
 
-    /// As for a [`Read`](super::Read).
+    /// Whether it can be suspended without making any batch again that it has given.
+    fn is_restorable(&self) -> bool {
+        true
+    }
+
+    /// These three are as for a [`Read`](super::Read).
     fn supply(&mut self, _keys: Vec<Keys>) {}
+
+    fn wind_down(&mut self, _batches: u64) {}
 
     fn appetite(&self) -> u64 {
         0

@@ -45,7 +45,7 @@ const MEASURING_SHARE: u32 = 20;
 pub enum Fate {
     /// The tree has ended.
     Orphaned,
-    /// One of its supervisors sent it SIGTERM.
+    /// One of its supervisors sent it SIGTERM, or its lane needs a fresh copy of the dataset.
     Dismissed,
     /// It has described an iterable dataset, whose lanes get workers of their own.
     Spent,
@@ -179,6 +179,12 @@ impl<'a> Worker<'a> {
             }
             Ok(Some(Kind::BuildFailed(reason))) => {
                 return Err(Exit::Retire(Fate::NotStarted(reason)));
+            }
+            Ok(Some(Kind::Done(done))) if done.rejected => {
+                if let Some(lane) = self.assignment.as_ref().and_then(|given| given.plan.lane()) {
+                    lane.reject_portable();
+                }
+                return Err(Exit::Retire(Fate::Dismissed));
             }
             Ok(Some(Kind::Done(done))) => {
                 self.finish(done).map_err(garbled)?;

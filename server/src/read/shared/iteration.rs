@@ -142,6 +142,18 @@ impl Source for Dealt {
             iteration.suspend();
         }
     }
+
+    fn is_restorable(&self) -> bool {
+        self.iteration.as_ref().is_none_or(|iteration| iteration.state().is_restorable())
+    }
+
+    fn wind_down(&mut self, batches: u64) {
+        if let Some(iteration) = &self.iteration
+            && let Ok(source) = &mut iteration.state().source
+        {
+            source.wind_down(batches);
+        }
+    }
 }
 
 impl SharedRead {

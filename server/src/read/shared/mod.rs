@@ -100,6 +100,10 @@ impl SharedRead {
 }
 
 impl State {
+    fn is_restorable(&self) -> bool {
+        self.source.as_ref().ok().is_none_or(|source| source.is_restorable())
+    }
+
     fn pull(&mut self, cx: &mut Context<'_>) -> Poll<Result<Event, Refusal>> {
         let polled = match &mut self.source {
             Ok(source) => source.poll(cx),

@@ -3,13 +3,15 @@
 use std::{
     collections::{BTreeMap, BTreeSet, VecDeque},
     sync::{Arc, Mutex},
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 use shardfeed_proto::v1::Queue;
 
 use super::{Caller, SharedRead, queue::Claim, source, usage::LINGER, window::Window};
-use crate::{engine::Engine, ids::DatasetId, read::spec::ReadSpec, refusal::Refusal};
+use crate::{
+    dataset::Kind, engine::Engine, ids::DatasetId, read::spec::ReadSpec, refusal::Refusal,
+};
 
 const MAX_NAME: usize = 256;
 const MAX_UNFINISHED: usize = 1024;
@@ -19,6 +21,10 @@ const MAX_FINISHED: usize = 1 << 16;
 
 /// How many iterations are kept that have no reader.
 const MAX_LINGERING: usize = 2;
+
+/// For a consumer that is still connected. A replay takes long, and fails if the dataset does not
+/// repeat itself.
+const PATIENCE_BEFORE_REPLAY: Duration = Duration::from_secs(600);
 
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Key {
@@ -166,12 +172,15 @@ impl Registry {
 }
 
 fn is_abandoned(queue: &SharedRead, now: Instant) -> bool {
-    let usage = &queue.state().usage;
-    let patience = match usage.patience() {
-        None => LINGER,
-        // One process is little to hold, and its dataset may be a stream that cannot be read again.
-        Some(_) if queue.spec.build.kind.lanes() == Some(1) => return false,
-        Some(patience) => patience,
+    let state = queue.state();
+    let patience = match (state.usage.patience(), state.is_restorable()) {
+        (patience, true) => patience.unwrap_or(LINGER),
+        // It may be a message queue, whose messages a replay would use up.
+        _ if matches!(queue.spec.build.kind, Kind::Iterable { read_once: true, .. }) => {
+            return false;
+        }
+        (Some(patience), false) => patience.max(PATIENCE_BEFORE_REPLAY),
+        (None, false) => LINGER,
     };
-    !usage.suspended && usage.idle(now) >= patience
+    !state.usage.suspended && state.usage.idle(now) >= patience
 }
