@@ -42,8 +42,15 @@ pub struct Options {
 
 impl Default for Options {
     fn default() -> Self {
-        let (shuffle, seed, tail, max_skipped, queue) = Default::default();
-        Self { batch_size: Some(1), shuffle, seed, tail, in_order: true, max_skipped, queue }
+        Self {
+            batch_size: Some(1),
+            shuffle: false,
+            seed: 0,
+            tail: Tail::default(),
+            in_order: true,
+            max_skipped: 0,
+            queue: None,
+        }
     }
 }
 

@@ -7,7 +7,9 @@ pub struct Missing(BTreeMap<u64, u64>);
 impl FromIterator<Range<u64>> for Missing {
     fn from_iter<I: IntoIterator<Item = Range<u64>>>(ranges: I) -> Self {
         let mut steps = Self::default();
-        ranges.into_iter().for_each(|range| steps.insert(range));
+        for range in ranges {
+            steps.insert(range);
+        }
         steps
     }
 }

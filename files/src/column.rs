@@ -52,8 +52,7 @@ impl<'a> Column<'a> {
             Kind::List(item, _) => vec![Self::new(item, room)],
             _ => of.fields().iter().map(|(_, field)| Self::new(field, room)).collect(),
         };
-        let (valid, ends, values) = Default::default();
-        Self { of, parts, rows: 0, valid, ends, values, room }
+        Self { of, parts, rows: 0, valid: Vec::new(), ends: Vec::new(), values: Vec::new(), room }
     }
 
     pub fn rows(&self) -> u64 {
@@ -164,7 +163,9 @@ impl<'a> Column<'a> {
     pub fn finish(self) -> Decoded {
         fn collect(column: Column<'_>, buffers: &mut Vec<Vec<u8>>) {
             buffers.extend([column.valid, column.ends, column.values]);
-            column.parts.into_iter().for_each(|part| collect(part, buffers));
+            for part in column.parts {
+                collect(part, buffers);
+            }
         }
         let mut buffers = Vec::new();
         collect(self, &mut buffers);

@@ -43,8 +43,13 @@ fn list(items: impl Iterator<Item = Node>) -> Node {
 
 impl<'a> Gathered<'a> {
     pub(crate) fn new(schema: &'a Type, rows: &'a [Row<'a>], form: Form) -> Self {
-        let (root, planner, copies, cells) = Default::default();
-        let mut this = Self { root, planner, rows, copies, cells };
+        let mut this = Self {
+            root: Node::default(),
+            planner: Planner::default(),
+            rows,
+            copies: Vec::new(),
+            cells: Vec::new(),
+        };
         this.root = match form {
             Form::Collated => this.column(schema),
             Form::Single => this.value(schema, rows[0], true),

@@ -103,7 +103,9 @@ fn outline(input: &Input<'_>) -> Result<Outline<Tar>> {
     let (mut keys, mut sample_end) = (HashSet::new(), None);
     let each = |Member { name, key, field, first, end, .. }: Member<'_>| {
         if first {
-            sample_end.into_iter().for_each(|end| cutter.row(end));
+            if let Some(end) = sample_end {
+                cutter.row(end);
+            }
             if !keys.insert(key.to_owned()) {
                 return Err(bad!(
                     "the member {name:?} stands apart from the others of its key {key:?}; make the \
@@ -129,7 +131,9 @@ fn outline(input: &Input<'_>) -> Result<Outline<Tar>> {
     if end.saturating_add(RECORD) > size {
         return Err(truncated());
     }
-    sample_end.into_iter().for_each(|end| cutter.row(end));
+    if let Some(end) = sample_end {
+        cutter.row(end);
+    }
 
     let (wanted, unwanted): (Vec<_>, Vec<_>) =
         fields.into_iter().partition(|(name, _)| input.options.wants(name));

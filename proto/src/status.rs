@@ -20,7 +20,9 @@ fn pack(name: &str, message: &impl Message) -> Any {
 }
 
 fn shorten<'a>(texts: impl IntoIterator<Item = &'a mut String>) {
-    texts.into_iter().for_each(|text| clip(text, TEXT_LIMIT));
+    for text in texts {
+        clip(text, TEXT_LIMIT);
+    }
 }
 
 impl From<Failure> for Status {

@@ -176,7 +176,10 @@ impl Keeper {
         while self.reap_children(sweep.grace_is_over()) {
             self.set_alarm_clock();
             if let Progress::Stuck(pids) = sweep.pass() {
-                return pids.into_iter().for_each(|pid| self.tell(Kind::Unkillable(pid)));
+                for pid in pids {
+                    self.tell(Kind::Unkillable(pid));
+                }
+                return;
             }
             if sweep.patience_is_over() {
                 return;

@@ -184,7 +184,9 @@ impl Fleet {
                 state
                     .members
                     .retain(|member| member.name != name || targets.contains(&member.target));
-                targets.into_iter().for_each(|target| state.join(name, address, target, now));
+                for target in targets {
+                    state.join(name, address, target, now);
+                }
                 state.members.sort_by_key(|member| member.name);
                 let State { paces, members, .. } = &mut *state;
                 paces.retain(|&id, _| members.iter().any(|member| member.id == id));
@@ -258,7 +260,7 @@ impl Fleet {
     }
 
     /// Where to reach a replica: its address as given, and what that was found to be.
-    pub fn place(&self, id: ReplicaId) -> Option<(String, String)> {
+    pub fn route(&self, id: ReplicaId) -> Option<(String, String)> {
         let state = self.state();
         let member = state.members.iter().find(|member| member.id == id)?;
         Some((self.connection.addresses[member.name].clone(), member.target.clone()))

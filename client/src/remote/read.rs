@@ -95,7 +95,9 @@ impl Fetcher {
                 preferred(usable, &self.wanted.request.revision, &buffer.fleet, &buffer.reporter);
             replicas.sort_by_key(Replica::instance);
             let deaths = std::mem::take(&mut buffer.fleet.state().deaths);
-            deaths.into_iter().for_each(|death| buffer.reporter.warn(Warning::Death(death.into())));
+            for death in deaths {
+                buffer.reporter.warn(Warning::Death(death.into()));
+            }
             if replicas.len() > 1 && !std::mem::replace(&mut self.knows_windows, true) {
                 let windows =
                     windows::first_steps(&buffer.fleet.connection, &self.wanted, &replicas).await;

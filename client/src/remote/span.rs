@@ -112,7 +112,7 @@ impl Span {
 
     async fn judge(&self, status: Status) -> Failed {
         let fleet = &self.buffer.fleet;
-        let Some((address, target)) = fleet.place(self.replica.id) else {
+        let Some((address, target)) = fleet.route(self.replica.id) else {
             return Failed::ForNow(status.message().into());
         };
         fleet.connection.judge(&address, &target, status).await

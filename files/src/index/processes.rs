@@ -92,14 +92,14 @@ pub fn run<T: Serialize + DeserializeOwned>(
     take: &mut dyn FnMut(usize, Result<T>) -> Result<()>,
     progress: &mut dyn FnMut(usize),
 ) -> Result<()> {
-    let mut crew = Crew { job, busy: Vec::new(), idle: Vec::new() };
+    let mut indexers = Indexers { job, busy: Vec::new(), idle: Vec::new() };
     let (mut given, mut taken, mut waiting) = (0, 0, BTreeMap::new());
     while taken < files {
-        while crew.busy.len() < processes && given < files.min(taken + AHEAD) {
-            crew.give((given, 1))?;
+        while indexers.busy.len() < processes && given < files.min(taken + AHEAD) {
+            indexers.give((given, 1))?;
             given += 1;
         }
-        waiting.extend(crew.answer()?);
+        waiting.extend(indexers.answer()?);
         progress(taken + waiting.len());
         while let Some(outline) = waiting.remove(&taken) {
             take(taken, outline)?;
@@ -109,13 +109,13 @@ pub fn run<T: Serialize + DeserializeOwned>(
     Ok(())
 }
 
-struct Crew<'a, T> {
+struct Indexers<'a, T> {
     job: Job<'a, T>,
     busy: Vec<Indexer>,
     idle: Vec<Indexer>,
 }
 
-impl<T: Serialize + DeserializeOwned> Crew<'_, T> {
+impl<T: Serialize + DeserializeOwned> Indexers<'_, T> {
     fn give(&mut self, task: (usize, u32)) -> Result<()> {
         let indexer = match self.idle.pop() {
             Some(mut indexer) => {
@@ -157,7 +157,7 @@ impl<T: Serialize + DeserializeOwned> Crew<'_, T> {
     }
 }
 
-impl<T> Drop for Crew<'_, T> {
+impl<T> Drop for Indexers<'_, T> {
     fn drop(&mut self) {
         self.busy.drain(..).chain(self.idle.drain(..)).for_each(|indexer| drop(indexer.end()));
     }

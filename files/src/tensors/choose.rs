@@ -64,8 +64,16 @@ pub fn outline(
 
 impl<'a> Chooser<'a> {
     pub fn new(input: &'a Input<'a>, locate: &'a mut dyn FnMut(usize) -> Result<Storage>) -> Self {
-        let (fields, unwanted, layouts) = Default::default();
-        Self { input, locate, fields, unwanted, layouts, last_field: 0, tensors: 0, bytes: 0 }
+        Self {
+            input,
+            locate,
+            fields: Vec::new(),
+            unwanted: Vec::new(),
+            layouts: HashMap::new(),
+            last_field: 0,
+            tensors: 0,
+            bytes: 0,
+        }
     }
 
     /// Adds the rows of a value, with `select` applied to each of its elements.

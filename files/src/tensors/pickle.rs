@@ -91,9 +91,16 @@ struct Machine<'a, R, H: Host> {
 
 /// Reads one pickle, of protocol 2 to 5, and stops at its end.
 pub fn load<H: Host>(input: impl BufRead, host: &mut H) -> Result<(Arena<H::Foreign>, Item)> {
-    let (stack, marks, memo) = Default::default();
     let (input, arena) = (input.take(PIECE), Arena(Vec::new()));
-    let mut machine = Machine { input, host, arena, stack, marks, memo, cost: 0 };
+    let mut machine = Machine {
+        input,
+        host,
+        arena,
+        stack: Vec::new(),
+        marks: Vec::new(),
+        memo: HashMap::new(),
+        cost: 0,
+    };
     loop {
         match machine.step() {
             Ok(None) if machine.cost > MAX_COST => {

@@ -75,8 +75,15 @@ impl Connections {
         (state.open, state.admitted) = (state.open + 1, state.admitted + 1);
         let (connections, id) = (self.clone(), state.admitted);
         state.strangers.insert(id, evicted.clone());
-        let (called, trusted, lacks_certificate) = Default::default();
-        Arc::new(Peer { label, connections, id, evicted, called, trusted, lacks_certificate })
+        Arc::new(Peer {
+            label,
+            connections,
+            id,
+            evicted,
+            called: false.into(),
+            trusted: false.into(),
+            lacks_certificate: false.into(),
+        })
     }
 
     /// Has the oldest stranger's connection closed, if there is one.

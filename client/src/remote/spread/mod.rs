@@ -176,8 +176,12 @@ impl Spread {
                     .extend((span.failed_at.is_some() || span.left.is_empty()).then_some(other));
             }
         }
-        disproved.into_iter().for_each(|span| self.cancel(span));
-        overtaken.into_iter().for_each(|replica| self.rest(replica, now));
+        for span in disproved {
+            self.cancel(span);
+        }
+        for replica in overtaken {
+            self.rest(replica, now);
+        }
         self.missing.remove(step)
     }
 
@@ -220,7 +224,10 @@ impl Spread {
 
     fn cancel_all(&mut self, doomed: impl Fn(&Span) -> bool) {
         let live = self.spans.iter().filter(|(_, span)| span.failed_at.is_none() && doomed(span));
-        live.map(|(&id, _)| id).collect::<Vec<_>>().into_iter().for_each(|id| self.cancel(id));
+        let ids: Vec<_> = live.map(|(&id, _)| id).collect();
+        for id in ids {
+            self.cancel(id);
+        }
     }
 }
 
