@@ -221,6 +221,14 @@ impl Engine {
         self.spares.trim(self.config.buffer.saturating_sub(stored), now);
     }
 
+    /// Before a worker makes a new buffer, spares also give way to the shards that are running.
+    /// Otherwise they do not, since most shards are written into a spare.
+    pub fn make_room_for_buffer(&self) {
+        let (used, now) =
+            self.with(|state, now| (state.scheduler.stored() + state.scheduler.reserved(), now));
+        self.spares.trim(self.config.buffer.saturating_sub(used), now);
+    }
+
     pub fn expire_blocks(&self) {
         for id in (0..self.config.datasets.len()).map(DatasetId) {
             let found = self.with(|state, _| {

@@ -29,6 +29,11 @@ impl<P> Scheduler<P> {
         self.ledger.total().stored
     }
 
+    /// The bytes that running shards are expected to take.
+    pub fn reserved(&self) -> u64 {
+        self.ledger.reserved()
+    }
+
     pub(super) fn share(&self) -> u64 {
         self.budget / self.sharing.max(1)
     }

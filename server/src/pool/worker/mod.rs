@@ -158,6 +158,9 @@ impl<'a> Worker<'a> {
         let assignment = Assignment { shard, plan };
         let mut message = assignment.message();
         message.spare_buffer = self.buffers.offer(assignment.shard.bytes);
+        if message.spare_buffer.is_none() {
+            self.pool.engine.make_room_for_buffer();
+        }
         message.dropped_buffers = self.buffers.take_dropped();
         message.upcoming = self.start_lease(&assignment);
         self.link.send(&message, Vec::new());
