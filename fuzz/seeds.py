@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import struct
 import sys
 import tarfile
 from collections.abc import Callable, Iterator
@@ -14,6 +15,16 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import safetensors.torch
 import torch
+
+CARD = """---
+configs:
+- config_name: default
+  data_files:
+  - {split: train, path: &all ["data/*.csv"]}
+  - {split: test, path: *all}
+- {config_name: other, data_dir: data}
+---
+"""
 
 
 def written(write: Callable[[io.BytesIO], object]) -> bytes:
@@ -34,17 +45,41 @@ def write_tar(kind: int, file: io.BytesIO) -> None:
             shard.addfile(member, io.BytesIO(b"abc"))
 
 
+def write_sparse_tar(file: io.BytesIO) -> None:
+    data = b"2\n0\n2\n900\n1\n".ljust(512, b"\0") + b"abc"
+    member = tarfile.TarInfo("GNUSparseFile.0/x.a")
+    member.size = len(data)
+    facts = {"major": "1", "minor": "0", "name": "x.a", "realsize": "1000"}
+    member.pax_headers = {f"GNU.sparse.{key}": value for key, value in facts.items()}
+    with tarfile.open(fileobj=file, mode="w", format=tarfile.PAX_FORMAT) as shard:
+        shard.addfile(member, io.BytesIO(data))
+
+
 def seeds() -> Iterator[tuple[str, bytes]]:
     x = torch.arange(24.0).reshape(2, 3, 4)
     named = {"a": x[0].clone(), "b": torch.arange(3)}
     nested = [{"a": x.transpose(0, 2)}, {"a": x[:, 0].expand(3, 2, 4).permute(2, 0, 1)[..., :2]}]
-    for value in (x, [x.bfloat16(), x[:, 1:].bfloat16()], named, nested, [(x[0, 0], x[0, :, 0])]):
-        for zipped, protocol in ((True, 2), (False, 2), (False, 4)):
+    values = [
+        x,
+        [x.bfloat16(), x[:, 1:].bfloat16()],
+        named,
+        nested,
+        [(x[0, 0], x[0, :, 0])],
+        (x, ["one", "two"], [[1, 2.5], [3]]),
+        {"a": x.numpy(), "b": np.float32(1), "c": np.array(["ab", "c"]), "d": np.str_("e")},
+        [{"a": 1, "b": x}, {"a": np.int16(2), "b": x}],
+        torch.utils.data.TensorDataset(x, torch.arange(2)),
+    ]
+    for value in values:
+        for zipped, protocol in ((True, 2), (False, 2), (False, 5)):
             options: Any = {"_use_new_zipfile_serialization": zipped, "pickle_protocol": protocol}
             yield "pt", written(partial(torch.save, value, **options))
     yield "tokens", np.arange(10).tobytes()
+    yield "tokens", written(partial(np.save, arr=np.arange(10)))
+    yield "tokens", struct.pack("<3i1012x4H", 20240520, 1, 4, *range(4))
+    yield "idx", b"MMIDIDX\0\0" + struct.pack("<QBQQiqqq", 1, 4, 1, 2, 8, 0, 0, 1)
     yield "safetensors", safetensors.torch.save(named)
-    for array in (x.numpy(), np.asfortranarray(x.numpy().astype(">i2"))):
+    for array in (x.numpy(), np.asfortranarray(x.numpy().astype(">i2")), np.array(["ab", "c"])):
         yield "npy", written(partial(np.save, arr=array))
         yield "npz", written(partial(np.savez, a=array, b=np.arange(2)))
         yield "npz", written(partial(np.savez_compressed, a=array))
@@ -55,6 +90,7 @@ def seeds() -> Iterator[tuple[str, bytes]]:
         "c": [{"d": 1.5, "e": [b"f"]}, None, {"d": None, "e": []}],
         "h": [[1] * 20, [2, 3], [4]],
         "g": pa.array([1, 2, None], pa.timestamp("ms")),
+        "t": pa.FixedShapeTensorArray.from_numpy_ndarray(np.zeros((3, 2, 2), "f4")),
     }
     for compression in (None, "zstd"):
         table = pa.table(columns)
@@ -63,6 +99,7 @@ def seeds() -> Iterator[tuple[str, bytes]]:
             "parquet",
             written(partial(pq.write_table, table.select(["h"]), data_page_version="2.0")),
         )
+        yield "parquet", written(partial(pq.write_table, table.select(["g"]), flavor="spark"))
         for new in (pa.ipc.new_file, pa.ipc.new_stream):
             yield "arrow", written(partial(write_arrow, new, table, compression))
 
@@ -71,10 +108,14 @@ def seeds() -> Iterator[tuple[str, bytes]]:
             'a,b,c\n1,"x\ny",\n2.5,z,true\n',
             "Title;;\r\na;b;c\r\n1,5;NA;007\r\n",
             "sep=|\na|b\n1|2",
+            'a\ta\n0\t"x \\"y"\t1,5\n1\t"p\n2\tq"\t2\n',
         ],
         "jsonl": [
-            '{"a": [[1, 2.5]], "b": {"c": null}}\n{"a": [[NaN, 4]], "d": ["x", "\\u00e9"]}\n'
+            '{"a": [[1, 2.5]], "b": {"c": null}}\n{"a": [[NaN, 4]], "d": ["x", "\\u00e9"]}\n',
+            '[{"a": [{"b": "\\ud83d"}], "c": 12345678901234567890123},\n {"a": 1e3, "a": true}]',
+            '{\n "v": {"w": "]"},\n "a": [{"b": -Infinity}, {"b": "\\"\\ud83d\\ude00"}]\n}\n',
         ],
+        "text": ["one\ntwo \u00e9\n"],
     }
     for target, samples in texts.items():
         for text in samples:
@@ -83,6 +124,8 @@ def seeds() -> Iterator[tuple[str, bytes]]:
     for kind in (tarfile.GNU_FORMAT, tarfile.PAX_FORMAT):
         shard = written(partial(write_tar, kind))
         yield from (("tar", shard[:7168]), ("tar", gzip.compress(shard)))
+    yield "tar", written(write_sparse_tar)[:3584]
+    yield "card", CARD.encode()
     yield "braces", b"a-{008..011}/{b,c}.tar"
 
 
@@ -90,6 +133,7 @@ if __name__ == "__main__":
     for number, (target, data) in enumerate(seeds()):
         folder = Path(sys.argv[1], target)
         folder.mkdir(parents=True, exist_ok=True)
-        # The first byte picks the options.
-        for choices in (0, 3, 7, 0x58):
-            (folder / f"seed-{number}-{choices}").write_bytes(bytes([choices]) + data)
+        # For a format, the first two bytes pick the options.
+        for choices in (0, 3, 7, 0x58, 0xA0, 0x120, 0x1200, 0x1800):
+            prefix = b"" if target in ("braces", "card", "idx") else struct.pack("<H", choices)
+            (folder / f"seed-{number}-{choices}").write_bytes(prefix + data)

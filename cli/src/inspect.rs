@@ -33,9 +33,10 @@ pub fn run(Flags { source, json, files }: Flags) -> anyhow::Result<()> {
         Source::Python(_) => bail!("inspect reads files; serve a Python dataset to see its status"),
     };
     let (bar, processes) = (progress::indexing_bar(), thread::available_parallelism()?.get());
-    let index = Index::build(&source, &files.with_defaults(), processes, &mut |done, files| {
+    let index = Index::build(&[source], &files.with_defaults(), processes, &mut |done, files| {
         bar.set_length(files as u64);
         bar.set_position(done as u64);
+        Ok(())
     });
     bar.finish_and_clear();
     let index = index?;
@@ -56,6 +57,7 @@ fn as_json(index: &Index) -> String {
         "ignored_files": index.ignored.len(),
         "fields": index.fields(),
         "bad_files": index.bad_files,
+        "warnings": index.all_warnings(),
     })
     .to_string()
 }

@@ -165,8 +165,10 @@ impl Loader {
         for text in files.warnings {
             tell(watch, Some(&Warning::Other(text)))?;
         }
-        if loader.options().shuffle && !files.shuffle_warning.is_empty() {
-            tell(watch, Some(&Warning::Other(files.shuffle_warning)))?;
+        let of_order =
+            if loader.options().shuffle { files.shuffle_warning } else { files.order_warning };
+        if !of_order.is_empty() {
+            tell(watch, Some(&Warning::Other(of_order)))?;
         }
         Ok(loader)
     }

@@ -35,6 +35,8 @@ def _value(node: Node, payload: memoryview) -> Any:
             return None
         case "boolean" | "integer" | "real" | "text":
             return getattr(node, kind)
+        case "big_integer":
+            return int(node.big_integer)
         case "surrogate_text":
             return node.surrogate_text.decode(errors="surrogatepass")
         case "blob":

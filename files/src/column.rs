@@ -76,7 +76,7 @@ impl<'a> Column<'a> {
                 (0..rows).try_for_each(|_| self.real(f64::NAN))
             }
             Kind::Number(_) => self.numbers(rows).map(drop),
-            Kind::Text | Kind::Bytes => (0..rows).try_for_each(|_| self.bytes(&[])),
+            Kind::Text | Kind::Bytes | Kind::Json(_) => (0..rows).try_for_each(|_| self.bytes(&[])),
             Kind::List(..) => (0..rows).try_for_each(|_| self.end_list(self.parts[0].rows)),
             Kind::Null | Kind::Cells(_) | Kind::Struct(..) => {
                 self.count(rows);
@@ -128,9 +128,9 @@ impl<'a> Column<'a> {
         self.elements(DType::BOOL, &[value.into()])
     }
 
-    /// Adds a row of text, which must be UTF-8, or of bytes.
+    /// Adds a row of bytes, of text in UTF-8, or of JSON that has been parsed.
     pub fn bytes(&mut self, value: &[u8]) -> Result<()> {
-        if !matches!(self.of.kind, Kind::Text | Kind::Bytes) {
+        if !matches!(self.of.kind, Kind::Text | Kind::Bytes | Kind::Json(_)) {
             return Err(unexpected());
         }
         self.room.take(value.len() as u64)?;

@@ -34,6 +34,11 @@ impl Error {
         matches!(self, Self::Bad(_) | Self::Usage(_))
     }
 
+    /// As a `SampleError` gives it.
+    pub fn type_name(&self) -> &'static str {
+        if self.is_skippable() { "BadFile" } else { "ReadError" }
+    }
+
     /// Says where it has happened.
     pub fn at(mut self, place: impl std::fmt::Display) -> Self {
         let (Self::Bad(text) | Self::Unreachable(text) | Self::Usage(text) | Self::Bug(text)) =

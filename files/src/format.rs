@@ -5,8 +5,8 @@ use std::path::Path;
 use crate::{
     error::{Result, bad},
     options::Format,
-    outline::{Access, Certainty, Contents, FormatReader, Input, Outline, extension},
-    stream::Compression,
+    outline::{Access, Certainty, Contents, Empty, FormatReader, Input, Outline, extension},
+    stream::{self, Compression},
 };
 
 /// A file's [`Contents`] as bytes, in which they can pass from one process to another.
@@ -16,6 +16,8 @@ pub type Packed = Vec<u8>;
 struct Entry {
     extensions: &'static [&'static str],
     access: Access,
+    when_empty: Empty,
+    is_detected: bool,
     certainty: fn(&Path) -> Certainty,
     outline: fn(&Input<'_>) -> Result<Outline<Packed>>,
     unpack: fn(&[u8]) -> Box<dyn Contents>,
@@ -26,6 +28,8 @@ impl Entry {
         Self {
             extensions: R::EXTENSIONS,
             access: R::ACCESS,
+            when_empty: R::WHEN_EMPTY,
+            is_detected: R::IS_DETECTED,
             certainty: R::certainty,
             outline: |input| {
                 let pack = |contents| postcard::to_stdvec(&contents).expect("it is plain data");
@@ -49,18 +53,26 @@ macro_rules! entries {
 }
 shardfeed_options::with_formats!(entries);
 
+/// How surely a file is of this format, by its name.
+pub fn of(path: &Path, format: Format) -> Option<Certainty> {
+    let entry = entry(format);
+    entry.extensions.contains(&extension(path).as_str()).then(|| (entry.certainty)(path))
+}
+
 /// The format that a file's name suggests.
-pub fn of(path: &Path) -> Option<(Format, Certainty)> {
-    let extension = extension(path);
-    let has_it = |format: &&Format| entry(**format).extensions.contains(&extension.as_str());
-    let &format = Format::ALL.iter().find(has_it)?;
-    Some((format, (entry(format).certainty)(path)))
+pub fn detect(path: &Path) -> Option<(Format, Certainty)> {
+    let mut formats = Format::ALL.iter().copied().filter(|&format| entry(format).is_detected);
+    formats.find_map(|format| Some((format, of(path, format)?)))
+}
+
+pub fn when_empty(format: Format) -> Empty {
+    entry(format).when_empty
 }
 
 pub fn outline(format: Format, input: &Input<'_>) -> Result<Outline<Packed>> {
     let entry = entry(format);
     let head = input.object.head(64)?;
-    if head.is_empty() {
+    if head.is_empty() && entry.when_empty != Empty::Read {
         return Err(bad!("it is empty"));
     }
     if head.starts_with(b"version https://git-lfs") {
@@ -69,6 +81,11 @@ pub fn outline(format: Format, input: &Input<'_>) -> Result<Outline<Packed>> {
     let named = input.path.extension().is_some_and(|end| end == "gz" || end == "zst");
     if entry.access == Access::InPlace && named && Compression::of(&head).is_some() {
         return Err(bad!("it is compressed, and {format} files are read in place; unpack it"));
+    }
+    if let (Access::Stream, Some(name)) = (entry.access, stream::foreign_compression(&head)) {
+        return Err(bad!(
+            "it is packed with {name}, and only gzip and zstd can be read; unpack it"
+        ));
     }
     (entry.outline)(input)
 }

@@ -9,7 +9,8 @@ use shardfeed_proto::{
 use crate::{
     block::Row,
     number::{self, Class},
-    schema::{Kind, Meaning, Number, Style, Type},
+    schema::{Kind, Meaning, Number, Raw, Style, Type},
+    text::json,
 };
 
 /// What to make of a batch's rows.
@@ -37,7 +38,7 @@ pub fn dict(fields: impl Iterator<Item = (String, Node)>) -> Node {
     Value::Mapping(Mapping { keys, values }).into()
 }
 
-fn list(items: impl Iterator<Item = Node>) -> Node {
+pub fn list(items: impl Iterator<Item = Node>) -> Node {
     Value::List(Sequence { items: items.collect() }).into()
 }
 
@@ -58,9 +59,11 @@ impl<'a> Gathered<'a> {
         this
     }
 
-    /// Of its buffers, without the tree.
-    pub fn size(&self) -> usize {
-        self.planner.size()
+    /// Its tree, and the bytes that the spans refer to.
+    pub fn into_parts(self) -> (Node, Vec<u8>) {
+        let mut payload = vec![0; self.planner.size()];
+        self.write(&mut payload);
+        (self.root, payload)
     }
 
     /// Call it once, when the root is final.
@@ -87,6 +90,9 @@ impl<'a> Gathered<'a> {
         let count = self.rows.len() as u64;
         let no_null = || !of.nullable && !self.rows.iter().any(|row| row.is_null(of));
         match &of.kind {
+            Kind::Struct(fields, Style::Places) => {
+                list(fields.iter().map(|(_, it)| self.column(it)))
+            }
             Kind::Struct(fields, _) => {
                 dict(fields.iter().map(|(name, field)| (name.clone(), self.column(field))))
             }
@@ -153,6 +159,7 @@ impl<'a> Gathered<'a> {
             Kind::Text => {
                 Value::Text(String::from_utf8_lossy(&row.values(of)[row.extent(of)]).into()).into()
             }
+            Kind::Json(_) => json::node(&row.values(of)[row.extent(of)]),
             Kind::Bytes => {
                 let bytes = &row.values(of)[row.extent(of)];
                 let span = self.planner.span(bytes.len());
@@ -166,13 +173,16 @@ impl<'a> Gathered<'a> {
                     None => list(row.extent(of).map(|at| self.value(item, row.at(at), false))),
                 }
             }
-            Kind::Struct(fields, Style::Tuple) => {
-                let items = fields.iter().map(|(_, field)| self.value(field, row, false)).collect();
+            Kind::Struct(fields, style @ (Style::Tuple | Style::Places)) => {
+                let outermost = *style == Style::Places;
+                let items = fields.iter().map(|(_, it)| self.value(it, row, outermost)).collect();
                 Value::Tuple(Sequence { items }).into()
             }
             Kind::Struct(fields, style) => {
-                let there =
-                    fields.iter().filter(|(_, f)| *style != Style::Members || !row.is_null(f));
+                let may_lack = |field: &Type| {
+                    *style == Style::Members || matches!(field.kind, Kind::Json(Raw::Field))
+                };
+                let there = fields.iter().filter(|(_, f)| !(may_lack(f) && row.is_null(f)));
                 dict(there.map(|(name, field)| (name.clone(), self.value(field, row, outermost))))
             }
         }

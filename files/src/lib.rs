@@ -34,13 +34,16 @@ pub use block::{Decoded, Row};
 pub use error::Error;
 pub use gather::{Form, Gathered};
 pub use index::{BadFile, Block, Index};
-pub use options::{BadFiles, Format, Options, Rows, check_options};
+pub use options::{BadFiles, Decimal, Dimensions, Format, Options, Quote, Rows, check_options};
 pub use panics::catching_bugs;
-pub use reader::{Misread, Reader};
+pub use reader::{Misread, Picked, Picker, Reader};
 pub use schema::Summary;
 
 /// Entry points for the fuzz targets.
 #[doc(hidden)]
 pub mod fuzz {
-    pub use crate::{pattern::expand_braces, reader::read_bytes};
+    pub use crate::{
+        listing::read_card, pattern::expand_braces, reader::read_bytes,
+        tensors::token_headers::read_token_index,
+    };
 }

@@ -13,6 +13,8 @@ pub const ELEMENTS: usize = 1 << 22;
 
 const EXPANSION: u64 = 200;
 const BLOCK: u64 = 2 << 30;
+/// However well it compresses, a block may take this many shuffle windows.
+const WINDOWS: u64 = 8;
 
 pub fn too_long(what: &str) -> Error {
     bad!("{what} is longer than the limit of {}", ByteSize(PIECE))
@@ -22,11 +24,12 @@ pub fn check_piece(what: &str, bytes: u64) -> Result<()> {
     if bytes > PIECE { Err(too_long(what)) } else { Ok(()) }
 }
 
+pub fn too_deep() -> Error {
+    bad!("it is nested deeper than the limit of {DEPTH} levels")
+}
+
 pub fn check_depth(depth: usize) -> Result<()> {
-    match depth > DEPTH {
-        true => Err(bad!("it is nested deeper than the limit of {DEPTH} levels")),
-        false => Ok(()),
-    }
+    if depth > DEPTH { Err(too_deep()) } else { Ok(()) }
 }
 
 pub fn check_fields(count: usize) -> Result<()> {
@@ -45,8 +48,13 @@ pub fn check_elements(count: usize) -> Result<()> {
 pub struct Allowance(pub u64);
 
 impl Allowance {
+    /// What all but very repetitive data keeps within.
+    pub fn usual(stored: u64, window: u64) -> u64 {
+        stored.saturating_mul(EXPANSION).max(PIECE).max(window)
+    }
+
     pub fn of_file(stored: u64, window: u64) -> Self {
-        Self(stored.saturating_mul(EXPANSION).max(PIECE).max(window))
+        Self(Self::usual(stored, window).max(window.saturating_mul(WINDOWS).min(BLOCK)))
     }
 
     pub fn of_block(stored: u64, window: u64) -> Self {

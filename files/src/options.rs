@@ -1,6 +1,8 @@
 //! Checks of the file options. The `options` crate declares them.
 
-pub use shardfeed_options::{BadFiles, FileOptions as Options, Format, Rows, is_within};
+pub use shardfeed_options::{
+    BadFiles, Decimal, FileOptions as Options, Format, Quote, Rows, is_within, kinds::Dimensions,
+};
 
 use crate::{
     error::{Error, Result, usage},

@@ -4,16 +4,24 @@ use std::{any::Any, ops::Range, path::Path, sync::Arc};
 
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
-use crate::{column::Column, error::Result, options::Options, schema::Type, store::Object};
+use crate::{
+    column::Column,
+    error::Result,
+    options::Options,
+    schema::Type,
+    store::{Found, Object, Store},
+};
 
 /// `with_formats!` in the `options` crate lists the types that have this.
 pub trait FormatReader {
     /// In lower case.
     const EXTENSIONS: &[&str];
     const ACCESS: Access;
+    const WHEN_EMPTY: Empty = Empty::Bad;
+    /// Otherwise only `format` chooses it.
+    const IS_DETECTED: bool = true;
     type Contents: Contents + Serialize + DeserializeOwned;
 
-    /// The file is not empty.
     fn outline(input: &Input<'_>) -> Result<Outline<Self::Contents>>;
 
     /// Of a file that has one of the extensions.
@@ -23,7 +31,7 @@ pub trait FormatReader {
 }
 
 /// What decoding needs to know of a file.
-pub trait Contents: Any {
+pub trait Contents: Any + Send + Sync {
     fn decode(&self, input: &Input<'_>, cut: &Cut, into: &mut Column<'_>) -> Result<()>;
 
     /// Bytes that many files have in common, which the index then keeps once.
@@ -40,6 +48,15 @@ pub enum Access {
     Stream,
 }
 
+/// What comes of a file with no bytes.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Empty {
+    Bad,
+    /// As when a filter has left nothing of a shard.
+    NoRows,
+    Read,
+}
+
 /// How well a file's name tells its format.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Certainty {
@@ -54,7 +71,23 @@ pub struct Input<'a> {
     pub path: &'a Path,
     /// Its place in the list.
     pub number: u32,
+    /// The source has no other file.
+    pub is_alone: bool,
     pub options: &'a Options,
+    /// `None` for bytes in memory.
+    pub store: Option<&'a Store>,
+}
+
+impl Input<'_> {
+    /// The file of the same name with this extension, if there is one.
+    pub fn beside(&self, extension: &str) -> Result<Option<Object>> {
+        let name = self.path.with_extension(extension).to_string_lossy().into_owned();
+        let Some(store) = self.store else { return Ok(None) };
+        match store.look_up(&[name])?.pop() {
+            Some(Found::File(file)) => store.open(&file).map(Some),
+            _ => Ok(None),
+        }
+    }
 }
 
 /// What indexing finds in a file.

@@ -70,38 +70,49 @@ pub struct Matcher {
     hidden_too: bool,
 }
 
-fn is_hidden(path: &Path) -> bool {
-    path.iter().any(|name| matches!(name.as_encoded_bytes(), [b'.' | b'_', ..] if name != ".."))
+fn has_name_from(path: &Path, first: u8) -> bool {
+    path.iter().any(|name| name.as_encoded_bytes().first() == Some(&first) && name != "..")
+}
+
+/// In these, `*` does not match a slash.
+pub fn glob_set(globs: impl IntoIterator<Item = String>) -> Result<GlobSet> {
+    let (mut set, invalid) = (GlobSetBuilder::new(), |error: globset::Error| usage!("{error}"));
+    for glob in globs {
+        set.add(GlobBuilder::new(&glob).literal_separator(true).build().map_err(invalid)?);
+    }
+    set.build().map_err(invalid)
 }
 
 impl Matcher {
     pub fn new(globs: &[String]) -> Result<Self> {
-        let invalid = |error: globset::Error| usage!("{error}");
-        let set = |globs: &mut dyn Iterator<Item = String>| {
-            let mut set = GlobSetBuilder::new();
-            for glob in globs {
-                set.add(GlobBuilder::new(&glob).literal_separator(true).build().map_err(invalid)?);
-            }
-            set.build().map_err(invalid)
-        };
         let folders = |glob: &String| -> Vec<_> {
             glob.match_indices('/').map(|(end, _)| glob[..end].to_owned()).collect()
         };
         let with_contents = |glob: &String| [glob.clone(), format!("{glob}/**")];
+        let is_hidden =
+            |glob: &String| b"._".iter().any(|&first| has_name_from(glob.as_ref(), first));
         Ok(Self {
-            taken: set(&mut globs.iter().flat_map(with_contents))?,
-            on_the_way: set(&mut globs.iter().flat_map(folders))?,
-            hidden_too: globs.iter().any(|glob| is_hidden(Path::new(glob))),
+            taken: glob_set(globs.iter().flat_map(with_contents))?,
+            on_the_way: glob_set(globs.iter().flat_map(folders))?,
+            hidden_too: globs.iter().any(is_hidden),
         })
     }
 
+    fn sees(&self, path: &Path) -> bool {
+        self.hidden_too || !has_name_from(path, b'.')
+    }
+
     pub fn takes(&self, path: &Path) -> bool {
-        (self.hidden_too || !is_hidden(path)) && self.taken.is_match(path)
+        self.sees(path) && self.taken.is_match(path)
     }
 
     pub fn enters(&self, folder: &Path) -> bool {
-        self.takes(folder)
-            || ((self.hidden_too || !is_hidden(folder)) && self.on_the_way.is_match(folder))
+        self.takes(folder) || (self.sees(folder) && self.on_the_way.is_match(folder))
+    }
+
+    /// Such a file is found, so that the user can be told of it, but is read only as part of a split.
+    pub fn passes_over(&self, path: &Path) -> bool {
+        !self.hidden_too && has_name_from(path, b'_')
     }
 }
 

@@ -6,6 +6,8 @@ use std::{
     ops::Range,
 };
 
+use flate2::bufread::GzDecoder;
+
 use crate::{
     error::{Error, Result},
     limits::Allowance,
@@ -29,13 +31,51 @@ impl Compression {
     }
 }
 
+/// The name of one that cannot be read.
+pub fn foreign_compression(head: &[u8]) -> Option<&'static str> {
+    match head {
+        [0xfd, b'7', b'z', b'X', b'Z', 0, ..] => Some("xz"),
+        [b'B', b'Z', b'h', _, b'1', b'A', b'Y', b'&', b'S', b'Y', ..] => Some("bzip2"),
+        [0x04, 0x22, 0x4d, 0x18, ..] => Some("LZ4"),
+        [b'P', b'K', 3, 4, ..] => Some("zip"),
+        _ => None,
+    }
+}
+
+/// Members one after the other, with the zeros that tapes and block devices add after one.
+struct Gzip<R>(Option<GzDecoder<R>>);
+
+impl<R: BufRead> Read for Gzip<R> {
+    fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
+        while let Some(member) = &mut self.0 {
+            let count = member.read(into)?;
+            if count > 0 || into.is_empty() {
+                return Ok(count);
+            }
+            let mut rest = self.0.take().expect("it was just read").into_inner();
+            while let zeros @ 1.. = rest.fill_buf()?.iter().take_while(|&&byte| byte == 0).count() {
+                rest.consume(zeros);
+            }
+            if !rest.fill_buf()?.is_empty() {
+                self.0 = Some(GzDecoder::new(rest));
+            }
+        }
+        Ok(0)
+    }
+}
+
 /// All of a file's contents, and whether they were compressed.
 pub fn unpack<'a>(input: &Input<'a>) -> Result<(Box<dyn Read + 'a>, bool)> {
     let mut stored = input.object.cursor(0..input.object.size).greedy();
     let unpacked: Box<dyn Read> = match Compression::of(stored.fill_buf()?) {
         None => return Ok((Box::new(stored), false)),
-        Some(Compression::Gzip) => Box::new(flate2::bufread::MultiGzDecoder::new(stored)),
-        Some(Compression::Zstd) => Box::new(zstd::Decoder::with_buffer(stored)?),
+        Some(Compression::Gzip) => Box::new(Gzip(Some(GzDecoder::new(stored)))),
+        Some(Compression::Zstd) => {
+            let mut decoder = zstd::Decoder::with_buffer(stored)?;
+            // As for `--long=31`. A window takes memory only as it is filled.
+            decoder.window_log_max(31)?;
+            Box::new(decoder)
+        }
     };
     Ok((as_one_block(input, unpacked), true))
 }

@@ -12,7 +12,7 @@ use crate::{
     Format::{Csv, Jsonl, Npy, Npz, Pt, Safetensors, Tar, Tokens},
     Formats,
     declaration::Chosen,
-    kinds::{Count, Delimiter, Names, Selector, Text, Whole, Word},
+    kinds::{Count, Delimiter, Dimensions, Names, Selector, Switch, Text, Whole, Word},
     table::table,
     units::Size,
 };
@@ -29,6 +29,25 @@ pub enum Rows {
 pub enum BadFiles {
     Raise,
     Skip,
+}
+
+/// How a CSV file writes a quote within a cell.
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Eq, Serialize, ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum Quote {
+    Double,
+    Backslash,
+    None,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Eq, Serialize, ValueEnum)]
+pub enum Decimal {
+    #[serde(rename = ".")]
+    #[value(name = ".")]
+    Point,
+    #[serde(rename = ",")]
+    #[value(name = ",")]
+    Comma,
 }
 
 const TENSOR_FORMATS: Formats = Formats::Only(&[Pt, Safetensors, Npy, Npz]);
@@ -50,24 +69,41 @@ table! {
     /// The fields to read, separated by commas
     columns: Names => Vec::new(),
         if_unset: "all",
-        formats: Formats::Except(&[Npy, Tokens]),
+        formats: Formats::Except(&[Npy, Tokens, Format::Text]),
         python_help: "The fields to read. By default, all.";
 
-    /// An index or key to apply to each element of a tensor file's list, such as a layer
+    /// The split of a folder to read, such as train
+    split: Text,
+        if_unset: "all files",
+        value_name: "NAME",
+        python_help: "The split of a folder to read, such as \"train\". By default, all files.";
+
+    /// Fields of JSON records that arrive as they are written, separated by commas
+    raw: Names => Vec::new(),
+        formats: Formats::Only(&[Jsonl]),
+        python_help: "Fields of JSON records that arrive as `json.loads` gives them.";
+
+    /// The key of a JSON file's records, or an index or key to apply to each element of a tensor file's list
     select: Selector,
-        formats: TENSOR_FORMATS;
+        formats: Formats::Only(&[Pt, Safetensors, Npy, Npz, Jsonl]);
 
     /// Which rows of each selected tensor are samples: {words}
     rows: Word<Rows> = "all",
         formats: TENSOR_FORMATS,
         python_help: "Which rows of each selected tensor are samples.";
 
+    /// How many of a tensor's last dimensions make one row, or all
+    row_dims: Dimensions,
+        if_unset: "all but the first",
+        formats: TENSOR_FORMATS,
+        python_help: "How many of a tensor's last dimensions make one row, or \"all\". By default, all but the first.";
+
     /// The stored type of a raw token file, such as uint16
     dtype: DType,
         formats: Formats::Only(&[Tokens]),
         python_help: "The stored type of a raw token file, such as \"uint16\".";
 
-    /// Bytes to pass over at the start of a token, CSV or JSON Lines file
+    /// Bytes to pass over at the start of a token, CSV or JSON file
     header_bytes: Whole<u64> = "0",
         formats: Formats::Only(&[Tokens, Csv, Jsonl]);
 
@@ -83,7 +119,7 @@ table! {
 
     /// The type to deliver, such as int64
     cast: DType,
-        formats: Formats::Except(&[Tar]),
+        formats: Formats::Except(&[Tar, Format::Text]),
         python_help: "The type to deliver, such as \"int64\".";
 
     /// What separates a CSV file's cells; \t is a tab
@@ -92,11 +128,30 @@ table! {
         formats: Formats::Only(&[Csv]),
         python_help: "What separates a CSV file's cells. By default it is found from the header.";
 
+    /// Whether a CSV file's first row names the columns
+    header: Switch,
+        if_unset: "true",
+        formats: Formats::Only(&[Csv]),
+        python_help: "Whether a CSV file's first row names the columns. By default it does.";
+
+    /// How a CSV file writes a quote within quotes: {words}
+    quote: Word<Quote>,
+        if_unset: "double",
+        formats: Formats::Only(&[Csv]),
+        python_help: "How a CSV file writes a quote within quotes. By default \"double\".";
+
+    /// A CSV file's decimal mark, a point or a comma
+    decimal: Word<Decimal>,
+        if_unset: "from the cells",
+        value_name: "MARK",
+        formats: Formats::Only(&[Csv]),
+        python_help: "A CSV file's decimal mark. By default it is found from the cells.";
+
     /// Of a text file; a byte-order mark wins
     encoding: Text,
         if_unset: "UTF-8",
         value_name: "NAME",
-        formats: Formats::Only(&[Csv, Jsonl]),
+        formats: Formats::Only(&[Csv, Jsonl, Format::Text]),
         fingerprint: Fingerprint::As(name_unless_utf8),
         python_help: "Of a text file. By default UTF-8. A byte-order mark wins.";
 
@@ -120,6 +175,10 @@ impl FileOptions {
 
     pub fn wants(&self, field: &str) -> bool {
         self.columns.is_empty() || self.columns.iter().any(|column| is_within(field, column))
+    }
+
+    pub fn is_raw(&self, field: &str) -> bool {
+        self.raw.iter().any(|name| name == field)
     }
 
     pub fn text_encoding(&self) -> Result<&'static Encoding, String> {

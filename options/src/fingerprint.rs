@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
 use crate::{
-    DatasetOptions, FileOptions, FileSettings, Fingerprint, Format, GeneralSettings,
+    DatasetOptions, FileOptions, FileSettings, Fingerprint, Format, GeneralSettings, Quote,
     declaration::Chosen,
 };
 
@@ -27,7 +27,10 @@ impl FileOptions {
     /// The options that change the order or the content of files of this format, as JSON.
     pub fn facts(&self, format: Format) -> String {
         let stride = self.stride.filter(|_| self.stride != self.seq_len);
-        let options = Self { stride, ..self.clone() };
+        // These only confirm the default, and so end a warning.
+        let header = self.header.filter(|&header| !header);
+        let quote = self.quote.filter(|&quote| quote != Quote::Double);
+        let options = Self { stride, header, quote, ..self.clone() };
         facts(Chosen::all(&options, FileSettings::declarations()), json!({"format": format}))
     }
 }

@@ -17,9 +17,10 @@ macro_rules! with_formats {
             Tokens => tensors::tokens::Tokens,
             Parquet => tables::parquet::Parquet,
             Arrow => tables::ipc::Arrow,
-            Jsonl => text::jsonl::Jsonl,
+            Jsonl => text::json::Json,
             Csv => text::csv::Csv,
             Tar => tar::Tar,
+            Text => text::plain::Plain,
         }
     };
 }

@@ -17,5 +17,5 @@ pub mod units;
 
 pub use dataset::{DatasetOptions, GeneralSettings, Start};
 pub use declaration::{Declaration, Fingerprint, Formats};
-pub use files::{BadFiles, FileOptions, FileSettings, Rows, is_within};
+pub use files::{BadFiles, Decimal, FileOptions, FileSettings, Quote, Rows, is_within};
 pub use format::Format;

@@ -1,11 +1,11 @@
-//! Holds Python's `load` to the tables. With `UPDATE_PYTHON=1` it writes the keywords, their lines in
+//! Holds Python's `load` and `Files` to the tables. With `UPDATE_PYTHON=1` it writes the keywords, their lines in
 //! the docstring and their settings anew.
 
 use std::{env, fs};
 
 use shardfeed_options::{Declaration, FileSettings, GeneralSettings};
 
-const LOAD: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../python/shardfeed/_loader/load.py");
+const PACKAGE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../python/shardfeed");
 const LINE_LENGTH: usize = 98;
 
 /// As Python code.
@@ -60,31 +60,44 @@ fn setting(option: &Declaration, is_for_files: bool) -> String {
 fn replace(code: &mut String, after: &str, until: &str, lines: String) {
     let find = |text: &str, from: usize| match code[from..].find(text) {
         Some(offset) => from + offset,
-        None => panic!("load.py has to have {text:?}, which marks where the options go"),
+        None => panic!("the file has to have {text:?}, which marks where the options go"),
     };
     let start = find("\n", find(after, 0)) + 1;
     let end = find(until, start);
     code.replace_range(start..end, &lines);
 }
 
-#[test]
-fn load_has_the_keywords_that_the_tables_declare() {
-    let general = GeneralSettings::declarations();
+/// `before` ends the docstring's line above the options. `indent` is that of the function.
+fn hold(file: &str, general: &[Declaration], before: &str, indent: &str) {
     let files = FileSettings::declarations();
     let all = || general.iter().chain(&files);
+    let parameters = all().map(|option| format!("{indent}{}", parameter(option)));
     let settings = general.iter().map(|option| setting(option, false));
     let settings = settings.chain(files.iter().map(|option| setting(option, true)));
+    let settings = settings.map(|line| format!("{indent}{line}"));
 
-    let present = fs::read_to_string(LOAD).unwrap();
+    let path = format!("{PACKAGE}/{file}");
+    let present = fs::read_to_string(&path).unwrap();
     let mut code = present.clone();
-    replace(&mut code, "lines in the docstring.", ") -> Loader:", all().map(parameter).collect());
-    replace(&mut code, "`s3://` URL.", "    \"\"\"\n", all().map(description).collect());
-    replace(&mut code, "down to the closing brace.", "    }\n", settings.collect());
+    replace(&mut code, "lines in the docstring.", &format!("{indent}) ->"), parameters.collect());
+    replace(&mut code, before, "    \"\"\"\n", all().map(description).collect());
+    let brace = format!("{indent}    }}\n");
+    replace(&mut code, "down to the closing brace.", &brace, settings.collect());
 
     if env::var_os("UPDATE_PYTHON").is_some() {
-        fs::write(LOAD, &code).unwrap();
+        fs::write(path, &code).unwrap();
     } else {
         let command = "UPDATE_PYTHON=1 cargo test --workspace --test python";
-        assert!(code == present, "load.py does not match the tables of options; run `{command}`");
+        assert!(code == present, "{file} does not match the tables of options; run `{command}`");
     }
+}
+
+#[test]
+fn load_has_the_keywords_that_the_tables_declare() {
+    hold("_loader/load.py", &GeneralSettings::declarations(), "`s3://` URL.", "");
+}
+
+#[test]
+fn files_has_the_keywords_of_the_file_options() {
+    hold("_files.py", &[], "Is applied to each sample.", "    ");
 }

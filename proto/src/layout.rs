@@ -113,6 +113,7 @@ fn check(node: &Node, end: u64) -> Result<(), String> {
         Kind::Null(_)
         | Kind::Boolean(_)
         | Kind::Integer(_)
+        | Kind::BigInteger(_)
         | Kind::Real(_)
         | Kind::Text(_)
         | Kind::SurrogateText(_) => Ok(()),

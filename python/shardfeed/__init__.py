@@ -12,6 +12,7 @@ from shardfeed._errors import (
     Unavailable,
     WorkerDied,
 )
+from shardfeed._files import Files
 from shardfeed._loader.connect import connect
 from shardfeed._loader.load import load
 from shardfeed._loader.loader import Loader
@@ -37,6 +38,7 @@ def __getattr__(name: str) -> object:
 __all__ = [
     "DatasetError",
     "Error",
+    "Files",
     "Loader",
     "SampleError",
     "StateMismatch",

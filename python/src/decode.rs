@@ -10,7 +10,7 @@ use numpy::{
 use pyo3::{
     IntoPyObjectExt,
     prelude::*,
-    types::{PyBytes, PyDict, PyList, PyTuple},
+    types::{PyBytes, PyDict, PyInt, PyList, PyTuple},
 };
 use shardfeed_client::Batch;
 use shardfeed_proto::v1::{Node, Tensor, node::Kind};
@@ -128,6 +128,7 @@ impl Decoder {
             Kind::Null(_) => Ok(py.None().into_bound(py)),
             Kind::Boolean(value) => value.into_bound_py_any(py),
             Kind::Integer(value) => value.into_bound_py_any(py),
+            Kind::BigInteger(digits) => py.get_type::<PyInt>().call1((digits,)),
             Kind::Real(value) => value.into_bound_py_any(py),
             Kind::Text(value) => value.into_bound_py_any(py),
             Kind::SurrogateText(bytes) => {

@@ -147,7 +147,13 @@ impl<'a, 'py> Encoder<'a, 'py> {
         } else if let Ok(flag) = value.cast::<PyBool>() {
             Kind::Boolean(flag.is_true())
         } else if value.is_instance_of::<PyInt>() {
-            Kind::Integer(value.extract()?)
+            match value.extract() {
+                Ok(integer) => Kind::Integer(integer),
+                // A subclass may print itself otherwise.
+                Err(_) => Kind::BigInteger(
+                    py.get_type::<PyInt>().call_method1("__repr__", (value,))?.extract()?,
+                ),
+            }
         } else if let Ok(number) = value.cast::<PyFloat>() {
             Kind::Real(number.value())
         } else if let Some(container) = Container::of(value)? {

@@ -8,6 +8,7 @@ mod dlpack;
 mod embedded;
 mod encode;
 mod errors;
+mod files;
 mod job;
 mod loader;
 mod loading;
@@ -28,6 +29,7 @@ mod _native {
     #[pymodule_export]
     use crate::{
         dataloader::{Bookmark, DataLoaderPass, Journal, Readiness},
+        files::{FileIndex, FileReader},
         job::run,
         loader::{Loader, Pass},
         service::Service,

@@ -38,6 +38,7 @@ pub fn dataset(engine: &Engine, state: &State, id: DatasetId, now: Instant) -> D
             indexed: known.indexing.done,
             count: known.indexing.files,
             bad_files: catalog.bad_files.clone(),
+            order_warning: catalog.order_warning.clone(),
             shuffle_warning: catalog.shuffle_warning.clone(),
             warnings: catalog.warnings.clone(),
             epoch_bytes: known.files().map_or(0, |files| files.blocks.weight()),

@@ -145,7 +145,12 @@ def test_the_dataloader_page(reader):
 @follows("docs/files.md")
 def test_the_files_page(reader):
     reader.python(ACTIVATIONS.format(folder="acts") + "    import shardfeed")
-    _, inspected = reader.follow()
+    (reader.folder / "chats").mkdir()
+    for split in ("train", "test"):
+        (reader.folder / f"chats/{split}.jsonl").write_text('{"messages": [{"content": "Hi"}]}')
+    _, inspected, printed = reader.follow()
+    assert printed == "2 [{'content': 'Hi'}]\n"
+    assert reader.python("print(chats.samples)") == "1\n"
     reader.python(LAST_ROWS)
     assert "samples  48\n" in inspected
     assert reader.shell("shardfeed read 127.0.0.1:7461 acts").startswith("48 samples")

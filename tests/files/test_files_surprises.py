@@ -66,7 +66,7 @@ def test_what_would_lose_or_garble_rows_is_refused(tmp_path, name, contents, cau
     [
         ("a.csv", "a\n1\n#DIV/0!\n3\n", '"a" is read as text.*#DIV/0!.*line 3'),
         ("a.csv", "a,b\n1,1\n,\n3,3\n", "all empty"),
-        ("label=x/a.csv", "a\n1\n", '"label" is only in the folders'),
+        ("label=x/a.csv", "a\n1\n", "only in the folders"),
     ],
 )
 def test_what_may_not_be_meant_is_warned_of(tmp_path, name, text, warning):

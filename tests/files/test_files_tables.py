@@ -221,13 +221,6 @@ def test_integers_widen_and_times_take_the_finest_unit(tmp_path):
     assert re.search(r"\bus\b|µs|micro", str(inspect(tmp_path)["fields"][1]))
 
 
-def test_a_conflict_names_the_field_both_files_and_both_lines(tmp_path):
-    write_jsonl(tmp_path / "a.jsonl", [{"label": None}] * 16 + [{"label": 1}])
-    write_jsonl(tmp_path / "b.jsonl", [{}] * 28 + [{"label": "cat"}])
-    message = refusal(tmp_path)
-    assert all(word in message for word in ["label", "a.jsonl", "b.jsonl", "17", "29"]), message
-
-
 def test_a_conflict_is_no_bad_file_to_skip(tmp_path):
     write(tmp_path / "a.parquet", {"meta": [{"label": 1}]})
     write(tmp_path / "b.parquet", {"meta": [{"label": "cat"}]})

@@ -284,14 +284,14 @@ def test_npy_files_of_every_order_and_version_equal_numpy(tmp_path):
     assert_same(read(tmp_path), expected)
 
 
-def test_object_string_and_structured_arrays_are_refused(tmp_path):
+def test_object_time_and_structured_arrays_are_refused(tmp_path):
     np.save(tmp_path / "good.npy", np.zeros((2, 2)))
     np.save(tmp_path / "objects.npy", np.array([{}, None]))
     np.save(tmp_path / "records.npy", np.zeros(2, [("a", "i4"), ("b", "f4")]))
-    np.save(tmp_path / "words.npy", np.array(["a", "bc"]))
+    np.save(tmp_path / "times.npy", np.zeros(2, "datetime64[s]"))
     report = inspect(tmp_path, bad_files="skip")
     names = [os.path.basename(bad["file"]) for bad in report["bad_files"]]
-    assert (report["samples"], names) == (2, ["objects.npy", "records.npy", "words.npy"])
+    assert (report["samples"], names) == (2, ["objects.npy", "records.npy", "times.npy"])
 
 
 @pytest.mark.parametrize("stride", [None, 3, 11])

@@ -40,9 +40,9 @@ def served(server):
     """Each dataset's fingerprint and first epoch."""
 
     def plain(batch):
-        return (
-            [[k, v.tolist()] for k, v in batch.items()] if type(batch) is dict else batch.tolist()
-        )
+        if type(batch) is dict:
+            return [[key, plain(column)] for key, column in batch.items()]
+        return batch if type(batch) is list else batch.tolist()
 
     found = {}
     for name in sorted(dataset["name"] for dataset in server.status()["datasets"]):

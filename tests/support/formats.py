@@ -11,6 +11,7 @@ import json
 import os
 import re
 import signal
+import warnings
 from collections.abc import Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -72,6 +73,50 @@ def read(source, **options):
     with shardfeed.load(str(source), **{"batch_size": 100_000, "workers": 1, **options}) as loader:
         (batch,) = loader
         return batch
+
+
+def plain(value):
+    if isinstance(value, dict):
+        return {key: plain(part) for key, part in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(part) for part in value]
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def hear(source, **options):
+    """Every sample as Python's own values, and the warnings that came with them."""
+    with warnings.catch_warnings(record=True) as heard:
+        warnings.simplefilter("always")
+        with shardfeed.load(
+            source, batch_size=None, workers=1, output="numpy", **options
+        ) as loader:
+            found = plain(list(loader))
+    return found, [str(one.message) for one in heard if one.category is RuntimeWarning]
+
+
+def samples(source, **options):
+    """Of a source that must give no warning."""
+    found, told = hear(source, **options)
+    assert told == []
+    return found
+
+
+def warned(source, *words, **options):
+    """The samples of a source that must give one warning, with these words."""
+    found, told = hear(source, **options)
+    assert len(told) == 1, told
+    assert [word for word in words if word not in without_folders(told[0])] == [], told
+    return found
+
+
+def write(path, content):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content.encode() if isinstance(content, str) else content)
+    return path
+
+
+def write_lines(path, records):
+    return write(path, "".join(json.dumps(record) + "\n" for record in records))
 
 
 def inspect(source, **options):

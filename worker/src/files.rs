@@ -4,7 +4,6 @@ use std::{
     fs::File,
     io,
     os::fd::OwnedFd,
-    rc::Rc,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -26,7 +25,7 @@ const BAD_FILES_LISTED: usize = 1000;
 const MESSAGE_BYTES: usize = 1000;
 
 pub struct Files {
-    index: Rc<Index>,
+    index: Arc<Index>,
     description: Description,
     blocks: Arc<Blocks>,
     reader: Reader,
@@ -41,15 +40,17 @@ impl Files {
         memory: OwnedFd,
         report: &mut dyn FnMut(Indexing),
     ) -> Result<Self, Error> {
-        let (source, options): (String, Options) =
+        let (sources, options): (Vec<String>, Options) =
             serde_json::from_str(&setup.files).map_err(|error| Error::Usage(error.to_string()))?;
         let mut next = Instant::now();
-        let index = Index::build(&source, &options, setup.workers as usize, &mut |done, files| {
-            if Instant::now() >= next || done == files {
-                next = Instant::now() + PROGRESS_INTERVAL;
-                report(Indexing { done: done as u64, files: files as u64 });
-            }
-        })?;
+        let index =
+            Index::build(&sources, &options, setup.workers as usize, &mut |done, files| {
+                if Instant::now() >= next || done == files {
+                    next = Instant::now() + PROGRESS_INTERVAL;
+                    report(Indexing { done: done as u64, files: files as u64 });
+                }
+                Ok(())
+            })?;
         index.verdict()?;
         let shared =
             (!index.is_direct()).then(|| SharedBlocks::new(File::from(memory), index.blocks.len()));
@@ -62,7 +63,7 @@ impl Files {
             details: index.stamps(),
             ..Description::default()
         };
-        let index = Rc::new(index);
+        let index = Arc::new(index);
         Ok(Self { reader: Reader::new(index.clone()), index, description, blocks, shared })
     }
 
@@ -83,6 +84,7 @@ impl Files {
             bad_files: bad_files.collect(),
             warnings: self.index.warnings.iter().map(short).collect(),
             remarks: self.index.remarks().iter().map(short).collect(),
+            order_warning: self.index.order_warning.iter().map(short).collect(),
             shuffle_warning: self.index.shuffle_warning().unwrap_or_default(),
         }
     }
@@ -97,11 +99,7 @@ impl Files {
         task: &Task,
         progress: Progress<'_>,
     ) -> Result<(Node, Vec<u8>), Fault> {
-        self.gather(task, Form::Listed, progress, |mut gathered| {
-            let mut payload = vec![0; gathered.size()];
-            gathered.write(&mut payload);
-            Ok((std::mem::take(&mut gathered.root), payload))
-        })
+        self.gather(task, Form::Listed, progress, |gathered| Ok(gathered.into_parts()))
     }
 
     fn gather<T>(
@@ -137,8 +135,11 @@ fn short(text: impl ToString) -> String {
 }
 
 fn report(error: &Error) -> SampleError {
-    let r#type = if error.is_skippable() { "BadFile" } else { "ReadError" };
-    SampleError { r#type: r#type.into(), message: short(error), ..SampleError::default() }
+    SampleError {
+        r#type: error.type_name().into(),
+        message: short(error),
+        ..SampleError::default()
+    }
 }
 
 /// The coordinator adds the file's name.

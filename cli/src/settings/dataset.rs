@@ -21,6 +21,9 @@ const MAX_WORKERS: usize = 4096;
 pub struct DatasetSettings {
     #[arg(skip)]
     pub source: Option<String>,
+    /// Those that follow `source`, of a Python `Files`.
+    #[arg(skip)]
+    further_sources: Vec<String>,
     #[command(flatten)]
     general: GeneralSettings,
     #[command(flatten)]
@@ -57,9 +60,14 @@ impl<'de> Visitor<'de> for DatasetSettings {
 
 impl DatasetSettings {
     /// From an object with the file's keys, in which null counts as not set. An error names the key.
+    /// `source` may be a list.
     pub fn from_json(text: &str) -> anyhow::Result<Self> {
-        let all: Map<String, Value> = serde_json::from_str(text)?;
+        let mut all: Map<String, Value> = serde_json::from_str(text)?;
         let mut settings = Self::default();
+        if let Some(list) = all.get_mut("source").filter(|source| source.is_array()) {
+            let mut sources = Vec::deserialize(list.take())?.into_iter();
+            (settings.source, settings.further_sources) = (sources.next(), sources.collect());
+        }
         for (key, value) in all.into_iter().filter(|(_, value)| !value.is_null()) {
             settings = settings.or(Self::deserialize(json!({&key: value})).context(key)?);
         }
@@ -69,6 +77,11 @@ impl DatasetSettings {
     /// Takes what is not set here from `other`.
     pub fn or(self, other: Self) -> Self {
         Self {
+            further_sources: if self.source.is_some() {
+                self.further_sources
+            } else {
+                other.further_sources
+            },
             source: self.source.or(other.source),
             general: self.general.or(other.general),
             files: self.files.or(other.files),
@@ -121,7 +134,8 @@ impl DatasetSettings {
             ensure!(options.lanes.is_none(), "lanes are for an iterable dataset, not for files");
             let files = self.files.with_defaults();
             shardfeed_files::check_options(&files)?;
-            options.files = Some(serde_json::to_string(&(self.source, files))?);
+            let sources: Vec<_> = self.source.into_iter().chain(self.further_sources).collect();
+            options.files = Some(serde_json::to_string(&(sources, files))?);
         } else {
             ensure!(
                 self.files == FileSettings::default(),

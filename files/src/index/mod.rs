@@ -1,9 +1,11 @@
 //! A source's files as one dataset: one schema, and a list of blocks.
 
 mod build;
+pub mod partitions;
 mod processes;
 #[cfg(test)]
 mod tests;
+mod warnings;
 
 use std::path::PathBuf;
 
@@ -29,8 +31,12 @@ pub struct Index {
     pub bad_files: Vec<BadFile>,
     /// Files that are there, but of another kind.
     pub ignored: Vec<PathBuf>,
-    /// What is read in a way that may not be meant, for the first few files.
+    /// What is read in a way that may not be meant.
     pub warnings: Vec<String>,
+    /// For a read that is not shuffled.
+    pub order_warning: Option<String>,
+    /// The fields that come from the names of folders, by their places.
+    pub(crate) partitions: Vec<usize>,
     pub(crate) options: Options,
     pub(crate) store: Store,
     /// With no contents if it is bad.
@@ -131,6 +137,7 @@ impl Index {
             None => true,
         };
         self.store.is_local()
+            && self.partitions.is_empty()
             && self.files.iter().all(flat)
             && (fixed(&self.schema) || self.schema.fields().iter().all(|(_, field)| fixed(field)))
             && !matches!(self.schema.kind, Kind::List(..))
@@ -168,7 +175,17 @@ impl Index {
             let (count, format, first) = (self.ignored.len(), self.format, self.store.name(first));
             format!("left out {count} that are no {format} files, such as {first:?}")
         });
-        ignored.into_iter().chain(self.warnings.clone()).chain(self.shuffle_warning()).collect()
+        ignored.into_iter().chain(self.all_warnings()).collect()
+    }
+
+    /// Those of any read, shuffled or not.
+    pub fn all_warnings(&self) -> Vec<String> {
+        self.warnings
+            .iter()
+            .chain(&self.order_warning)
+            .cloned()
+            .chain(self.shuffle_warning())
+            .collect()
     }
 
     pub fn shuffle_warning(&self) -> Option<String> {

@@ -90,7 +90,7 @@ pub fn run<T: Serialize + DeserializeOwned>(
     processes: usize,
     job: Job<'_, T>,
     take: &mut dyn FnMut(usize, Result<T>) -> Result<()>,
-    progress: &mut dyn FnMut(usize),
+    progress: &mut dyn FnMut(usize) -> Result<()>,
 ) -> Result<()> {
     let mut indexers = Indexers { job, busy: Vec::new(), idle: Vec::new() };
     let (mut given, mut taken, mut waiting) = (0, 0, BTreeMap::new());
@@ -100,7 +100,7 @@ pub fn run<T: Serialize + DeserializeOwned>(
             given += 1;
         }
         waiting.extend(indexers.answer()?);
-        progress(taken + waiting.len());
+        progress(taken + waiting.len())?;
         while let Some(outline) = waiting.remove(&taken) {
             take(taken, outline)?;
             taken += 1;

@@ -1,7 +1,7 @@
 use std::{
     fs::{self, File},
     path::Path,
-    rc::Rc,
+    sync::Arc,
     time::{Duration, UNIX_EPOCH},
 };
 
@@ -37,7 +37,8 @@ fn options() -> Options {
 }
 
 fn index(folder: &TempDir) -> Index {
-    Index::build(folder.path().to_str().unwrap(), &options(), 1, &mut |_, _| {}).unwrap()
+    Index::build(&[folder.path().to_str().unwrap().into()], &options(), 1, &mut |_, _| Ok(()))
+        .unwrap()
 }
 
 #[test]
@@ -89,7 +90,7 @@ fn our_panic_at_decoding_a_block_cannot_be_skipped() {
     let mut index = index(&folder);
     // The reader relies on indexing to have kept what it needs.
     index.files[0].1 = None;
-    assert_is_bug(&Reader::new(Rc::new(index)).decode(0).err().unwrap());
+    assert_is_bug(&Reader::new(Arc::new(index)).decode(0).err().unwrap());
 }
 
 #[test]
@@ -99,7 +100,7 @@ fn our_panic_at_reading_rows_is_an_error_of_a_sample_in_that_file() {
     index.files[1].1 = None;
     let (_, planner, spans) = index.plan(2);
     let mut payload = vec![0; planner.size()];
-    let mut reader = Reader::new(Rc::new(index));
+    let mut reader = Reader::new(Arc::new(index));
 
     reader.fetch(1);
     let filled = reader.fill(&[0, 4], (&mut payload, &spans), &|_| {});

@@ -16,7 +16,7 @@ use crate::{
     limits::Allowance,
     mappings::Mappings,
     panics::catching_bugs,
-    schema::{Kind, Number},
+    schema::{Kind, Number, Style},
     store::Object,
     tensors,
 };
@@ -86,6 +86,7 @@ impl Index {
             (name.to_owned(), node)
         });
         let root = match self.schema.kind {
+            Kind::Struct(_, Style::Places) => gather::list(fields.map(|(_, node)| node)),
             Kind::Struct(..) => gather::dict(fields),
             _ => fields.next().map(|(_, node)| node).unwrap_or_default(),
         };
@@ -197,7 +198,7 @@ impl Reader {
         about_to: &dyn Fn(usize),
         mut read: impl FnMut(&tensors::Contents, &Object, &[Run]) -> Result<()>,
     ) -> Result<(), Misread> {
-        let index = self.index.clone();
+        let (index, reads_ahead) = (self.index.clone(), self.reads_ahead);
         let file_of = |run: &Run| index.blocks[run.block].file;
         for runs in runs.chunk_by(|a, b| file_of(a) == file_of(b)) {
             let (file, mut offset) = (file_of(&runs[0]), runs[0].offset);
@@ -206,7 +207,8 @@ impl Reader {
                 let (contents, mut blocks) =
                     (index.tensors(file), runs.chunk_by(|a, b| a.block == b.block));
                 for block in blocks.clone().map(|runs| runs[0].block) {
-                    if !mappings.as_ref().is_some_and(|mappings| mappings.has(block)) {
+                    if reads_ahead && !mappings.as_ref().is_some_and(|mappings| mappings.has(block))
+                    {
                         fetch(&index, block, object, fetched);
                     }
                 }

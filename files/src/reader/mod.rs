@@ -1,18 +1,21 @@
 //! Reads an indexed dataset in one process: whole blocks, or single rows of tensor files.
 
 mod direct;
+mod picker;
 
 use std::{
     collections::{HashMap, HashSet},
-    rc::Rc,
+    sync::Arc,
 };
 
 use shardfeed_proto::layout::Layout;
 
+pub use self::picker::{Picked, Picker};
 use crate::{
     Block, Decoded, Form, Format, Gathered, Index, Options, Row,
     column::{Column, Room},
     error::{Error, Result, bad},
+    index::partitions,
     limits::Allowance,
     mappings::Mappings,
     outline::{Contents, Input},
@@ -24,8 +27,9 @@ use crate::{
 const OPEN_FILES: usize = 128;
 
 pub struct Reader {
-    index: Rc<Index>,
+    index: Arc<Index>,
     open: HashMap<u32, Object>,
+    reads_ahead: bool,
     /// The blocks that the kernel has been asked to read ahead.
     fetched: HashSet<usize>,
     mappings: Mappings,
@@ -59,19 +63,31 @@ impl Index {
         let Allowance(most) = Allowance::of_block(object.size.min(cut.weight), self.window());
         let room = Room::new(Allowance(most.saturating_add(8 * cut.weight)));
         let (path, options) = (&self.files[*file as usize].0.path, &self.options);
-        let (input, mut column) =
-            (Input { object, path, number: *file, options }, Column::new(&self.schema, &room));
+        let (is_alone, store) = (self.files.len() == 1, Some(&self.store));
+        let input = Input { object, path, number: *file, is_alone, options, store };
+        let mut column = Column::new(&self.schema, &room);
         parsing(|| self.contents(*file).decode(&input, cut, &mut column))?;
         if column.rows() != cut.rows {
             return Err(bad!("a block has {} rows in place of {}", column.rows(), cut.rows));
+        }
+        for &place in &self.partitions {
+            let (key, of) = &self.schema.fields()[place];
+            column.parts[place] = Column::new(of, &room);
+            partitions::fill(path, key, cut.rows, &mut column.parts[place])?;
         }
         Ok(column.finish())
     }
 }
 
 impl Reader {
-    pub fn new(index: Rc<Index>) -> Self {
-        Self { index, open: HashMap::new(), fetched: HashSet::new(), mappings: Mappings::default() }
+    pub fn new(index: Arc<Index>) -> Self {
+        Self {
+            index,
+            open: HashMap::new(),
+            reads_ahead: true,
+            fetched: HashSet::new(),
+            mappings: Mappings::default(),
+        }
     }
 
     /// Closes its files, and forgets what it has had read ahead.

@@ -2,7 +2,7 @@
 
 use shardfeed_proto::DType;
 
-use super::{Kind, Meaning, Number, Origin, Style, Type, position};
+use super::{Kind, Meaning, Number, Origin, Raw, Style, Type, position};
 use crate::{error::usage, number};
 
 /// Two types that no one type can hold.
@@ -74,11 +74,15 @@ impl Type {
     /// Makes this the type that holds the rows of both.
     pub fn join(&mut self, other: Self) -> Result<(), Box<Conflict>> {
         self.nullable |= other.nullable;
+        self.optional |= other.optional;
+        self.exceeds_float |= other.exceeds_float;
         let ragged = self.vectors().filter(|&dtype| other.vectors() == Some(dtype));
         let origins = (self.origin, other.origin);
         match (&mut self.kind, other.kind) {
             (_, Kind::Null) | (Kind::Text, Kind::Text) | (Kind::Bytes, Kind::Bytes) => {}
             (Kind::Null, kind) => (self.kind, self.origin) = (kind, other.origin),
+            (Kind::Json(Raw::Objects), Kind::Json(Raw::Objects) | Kind::List(..)) => {}
+            (Kind::List(..), kind @ Kind::Json(Raw::Objects)) => self.kind = kind,
             (Kind::Cells(own), Kind::Cells(cells)) => own.join(cells),
             (Kind::Number(own), Kind::Number(number)) if own.join(&number).is_some() => {
                 *own = own.join(&number).expect("it was just tried");
@@ -108,14 +112,22 @@ fn join_fields(
     origins: (Origin, Origin),
 ) -> Result<(), Box<Conflict>> {
     let lacking = |name: &str, field: &mut Type, origin| {
-        field.nullable = true;
+        field.note_absence();
         let conflict = || Conflict::new(field, &Type::new(Kind::Null, origin)).within(name).into();
-        if style == Style::Tensors { Err(conflict()) } else { Ok::<_, Box<Conflict>>(()) }
+        if matches!(style, Style::Tensors | Style::Places) {
+            Err(conflict())
+        } else {
+            Ok::<_, Box<Conflict>>(())
+        }
     };
     let (mut seen, mut next) = (vec![false; own.len()], 0);
     for (name, mut field) in others {
         if let Some(index) = position(&own[..seen.len()], &name, next) {
-            own[index].1.join(field).map_err(|conflict| conflict.within(&name))?;
+            match own[index].1.join(field) {
+                Ok(()) => {}
+                Err(_) if style == Style::Record => own[index].1.make_raw(),
+                Err(conflict) => return Err(conflict.within(&name).into()),
+            }
             (seen[index], next) = (true, index + 1);
         } else {
             lacking(&name, &mut field, origins.0)?;

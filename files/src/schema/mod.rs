@@ -1,21 +1,26 @@
 //! The type of a dataset's rows.
 
 mod join;
+mod records;
 mod summary;
 
 use serde::{Deserialize, Serialize};
 use shardfeed_proto::DType;
 
-pub use self::{join::Conflict, summary::Summary};
+pub use self::summary::Summary;
 use crate::{
     number::{self, Class},
-    text::cell::Cells,
+    text::csv::cell::Cells,
 };
 
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
 pub struct Type {
     pub kind: Kind,
     pub nullable: bool,
+    /// Some rows lack the field, which is more than that it is null in them.
+    pub optional: bool,
+    /// It has an integer that float64 cannot hold.
+    pub exceeds_float: bool,
     /// Where it was first seen to be of this kind.
     pub origin: Origin,
     /// Its place in a decoded block. Set by [`settle`](Self::settle).
@@ -42,6 +47,16 @@ pub enum Kind {
     Struct(Vec<(String, Type)>, Style),
     /// A CSV column, until all files have been seen.
     Cells(Cells),
+    /// Values that are kept as JSON text, and arrive as they are written.
+    Json(Raw),
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Serialize)]
+pub enum Raw {
+    /// A field of a record, with any values. A sample whose record lacks it lacks it too.
+    Field,
+    /// Lists with objects in them.
+    Objects,
 }
 
 #[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
@@ -74,12 +89,16 @@ pub enum Clock {
 #[derive(Clone, Copy, Debug, Deserialize, PartialEq, Serialize)]
 pub enum Style {
     Dict,
+    /// A JSON record: a field whose types disagree is raw.
+    Record,
     /// The entry of a map.
     Tuple,
     /// Of a tar sample: a field that is null is absent.
     Members,
     /// Of a tensor file: every file has every field.
     Tensors,
+    /// Likewise, where the fields are the parts of a tuple, and arrive as one.
+    Places,
 }
 
 impl Number {
@@ -99,6 +118,10 @@ impl Type {
 
     pub fn fields(&self) -> &[(String, Type)] {
         if let Kind::Struct(fields, _) = &self.kind { fields } else { &[] }
+    }
+
+    pub fn note_absence(&mut self) {
+        (self.nullable, self.optional) = (true, true);
     }
 
     /// Once all files are joined: decides what CSV columns are, casts, and numbers the slots.

@@ -44,9 +44,10 @@ impl Type {
             Kind::Number(Number { meaning: Meaning::Days, .. }) => "date".into(),
             Kind::Number(number) => number.dtype.name().into(),
             Kind::Text | Kind::Cells(_) => "text".into(),
+            Kind::Json(_) => "json".into(),
             Kind::Bytes => "bytes".into(),
             Kind::List(..) => "list".into(),
-            Kind::Struct(_, Style::Tuple) => "tuple".into(),
+            Kind::Struct(_, Style::Tuple | Style::Places) => "tuple".into(),
             Kind::Struct(..) => "dict".into(),
         }
     }

@@ -53,6 +53,7 @@ pub fn walk(root: &Path, matcher: &Matcher) -> Result<Vec<Listed>> {
             Ok(_) => {}
             Err(error) => match error.path().map(relative) {
                 Some(path) if path != Path::new("") && !matcher.enters(&path) => {}
+                Some(path) if matcher.passes_over(&path) => {}
                 // A link to nothing. If it would be data, indexing finds it bad.
                 Some(path) if error.io_error().is_some_and(|e| e.kind() == ErrorKind::NotFound) => {
                     files.push(Listed::absent(path));

@@ -42,6 +42,15 @@ impl Listed {
     pub fn absent(path: PathBuf) -> Self {
         Self { path, size: 0, stamp: Stamp::Modified(0, 0) }
     }
+
+    /// As a store lists it whose root is further up.
+    pub fn within(self, folder: &Path) -> Self {
+        Self { path: folder.join(self.path), ..self }
+    }
+
+    pub fn is_absent(&self) -> bool {
+        (self.size, &self.stamp) == (0, &Stamp::Modified(0, 0))
+    }
 }
 
 pub enum Found {
@@ -74,6 +83,20 @@ impl Store {
                 Ok((Self::Local(root), rest))
             }
         }
+    }
+
+    /// The deepest folder that holds all of these, and the path of each from there.
+    pub fn around<'a>(stores: impl Iterator<Item = &'a Self>) -> Result<(Self, Vec<PathBuf>)> {
+        let roots: Vec<_> = stores.map(|store| store.name("".as_ref())).collect();
+        let first = roots.first().ok_or_else(|| usage!("the list of sources is empty"))?;
+        let folders = first.rmatch_indices('/').map(|(slash, _)| &first[..=slash]);
+        let common = folders
+            .filter(|folder| !["s3://", "s3:/"].contains(folder))
+            .find(|folder| roots.iter().all(|root| root.starts_with(folder)));
+        let common = common
+            .ok_or_else(|| usage!("the sources have to be all local, or all in one bucket"))?;
+        let paths = roots.iter().map(|root| root[common.len()..].into()).collect();
+        Ok((Self::of(common)?.0, paths))
     }
 
     pub fn is_local(&self) -> bool {

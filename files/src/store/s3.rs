@@ -1,7 +1,13 @@
 //! S3, through `object_store`. Each process has a client and a runtime of its own, which runs only
 //! while a call waits.
 
-use std::{cell::RefCell, env, path::Path, rc::Rc, time::Duration};
+use std::{
+    env, mem,
+    path::Path,
+    process,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
 
 use futures_util::{StreamExt, TryStreamExt, future, stream};
 use object_store::{
@@ -37,7 +43,7 @@ pub struct Prefix {
     bucket: String,
     /// Empty, or with a slash at its end.
     root: String,
-    client: RefCell<Option<Rc<Client>>>,
+    client: Mutex<Option<(u32, Arc<Client>)>>,
 }
 
 struct Client {
@@ -46,7 +52,7 @@ struct Client {
 }
 
 pub struct Object {
-    client: Rc<Client>,
+    client: Arc<Client>,
     key: Key,
     etag: Option<String>,
 }
@@ -79,15 +85,22 @@ impl Prefix {
     }
 
     pub fn disconnect(&self) {
-        self.client.take();
+        if let Ok(mut kept) = self.client.try_lock() {
+            *kept = None;
+        }
     }
 
-    fn client(&self) -> Result<Rc<Client>> {
-        let mut client = self.client.borrow_mut();
-        if client.is_none() {
-            *client = Some(Rc::new(Client::new(&self.bucket)?));
+    fn client(&self) -> Result<Arc<Client>> {
+        // After a fork, the thread that holds the lock may be gone.
+        let Ok(mut kept) = self.client.try_lock() else {
+            return Client::new(&self.bucket).map(Arc::new);
+        };
+        // A fork has none of the threads and must touch none of the connections, even to close them.
+        mem::forget(kept.take_if(|(pid, _)| *pid != process::id()));
+        if kept.is_none() {
+            *kept = Some((process::id(), Arc::new(Client::new(&self.bucket)?)));
         }
-        Ok(client.clone().expect("it was just made"))
+        Ok(kept.as_ref().expect("it was just made").1.clone())
     }
 
     fn listed(&self, object: ObjectMeta) -> Listed {

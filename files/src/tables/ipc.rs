@@ -259,7 +259,7 @@ fn outline(input: &Input<'_>) -> Result<Outline<Headers>> {
     let probe = |cut: &Cut, sink: Sink<'_>| read(input, &head, &dictionaries, cut, sink);
     let (schema, unwanted) = super::row_type(input, &arrow, leaves, &cuts, probe)?;
     Ok(Outline {
-        warnings: Vec::new(),
+        warnings: super::warnings(input, &arrow),
         schema,
         unwanted,
         cuts,

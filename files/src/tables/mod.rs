@@ -3,9 +3,10 @@
 mod arrays;
 pub mod ipc;
 pub mod parquet;
+mod tensors;
 mod types;
 
-use arrow_array::RecordBatch;
+use arrow_array::{ArrayRef, RecordBatch};
 use arrow_schema::{ArrowError, Schema};
 
 use self::types::Leaf;
@@ -54,7 +55,7 @@ fn row_type(
         } else if schema::position(&fields, &name, 0).is_some() {
             return Err(bad!("two of its columns are called {name:?}"));
         } else {
-            let of = types::convert(field.data_type(), origin, &mut leaves, &mut lists);
+            let of = types::convert(&tensors::nested_type(field), origin, &mut leaves, &mut lists);
             let of = of.map_err(|error| error.at(format_args!("field {name:?}")))?;
             fields.push((name, of));
         }
@@ -64,8 +65,8 @@ fn row_type(
     let doubtful = lists.nested || (lists.even && (few || input.number == 0));
     if let Some(cut) = cuts.first().filter(|_| doubtful) {
         probe(cut, &mut |batch| {
-            let columns = fields.iter_mut().zip(batch.columns());
-            columns.for_each(|((_, of), array)| types::refute(of, array));
+            let columns = fields.iter_mut().zip(columns(batch)?);
+            columns.for_each(|((_, of), array)| types::refute(of, &array));
             Ok(())
         })?;
     }
@@ -74,5 +75,15 @@ fn row_type(
 
 fn append(batch: &RecordBatch, into: &mut Column<'_>) -> Result<()> {
     let names = batch.schema_ref().fields().iter().map(|field| field.name());
-    arrays::append_fields(names.zip(batch.columns()), 0..batch.num_rows(), into)
+    arrays::append_fields(names.zip(&columns(batch)?), 0..batch.num_rows(), into)
+}
+
+fn columns(batch: &RecordBatch) -> Result<Vec<ArrayRef>> {
+    let fields = batch.schema_ref().fields().iter();
+    fields.zip(batch.columns()).map(|(field, array)| tensors::nested(field, array)).collect()
+}
+
+fn warnings(input: &Input<'_>, arrow: &Schema) -> Vec<String> {
+    let wanted = arrow.fields().iter().filter(|field| input.options.wants(field.name()));
+    wanted.filter_map(|field| tensors::doubt(field)).collect()
 }

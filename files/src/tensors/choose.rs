@@ -1,118 +1,187 @@
 //! Which rows of which tensors are a file's samples. docs/files.md gives the rules.
 
-use std::collections::HashMap;
-
 use super::{
-    Contents, Layout, Piece,
-    value::{self, Storage, Value, View},
+    Contents,
+    fields::{Fields, Locate},
+    plain, tuples,
+    value::{self, Value, View},
 };
 use crate::{
-    error::{Result, bad, usage},
+    error::{Error, Result, bad, usage},
     limits::{self, Allowance},
-    number,
-    options::{Rows, is_within},
-    outline::{Cut, Input, Outline},
-    schema::{self, Kind, Meaning, Number, Origin, Style, Type},
+    options::{Dimensions, Options, Rows, is_within},
+    outline::{Input, Outline},
+    schema::{Kind, Meaning, Number, Style},
 };
 
-#[derive(Default)]
-struct Field {
-    of: Type,
-    rows: u64,
-    pieces: Vec<Piece>,
-    /// The count of rows before each empty tensor.
-    gaps: Vec<u64>,
-}
+const NAMES_KEPT: usize = 64;
 
-pub struct Chooser<'a> {
-    input: &'a Input<'a>,
-    locate: &'a mut dyn FnMut(usize) -> Result<Storage>,
-    fields: Vec<(String, Field)>,
+struct Chooser<'a> {
+    options: &'a Options,
+    fields: Fields<'a>,
+    /// Python's own values are read, and not only tensors.
+    reads_plain: bool,
     unwanted: Vec<String>,
-    layouts: HashMap<Layout, u32>,
-    last_field: usize,
-    tensors: usize,
-    /// The bytes of all rows.
-    pub bytes: u64,
+    /// Where Python's values are passed over. The name is empty for those outside of any dict.
+    left_out: Vec<String>,
 }
 
-/// The outline of a file that holds `root`. `locate` is asked only for the storages that are needed.
-pub fn outline(
+/// The outline of a file that holds `root`.
+pub fn outline(input: &Input<'_>, root: &Value, locate: Locate<'_>) -> Result<Outline<Contents>> {
+    let options = input.options;
+    if !root.holds_tensors() && options.columns.is_empty() && !is_empty(root) {
+        return Err(bad!(
+            "it holds no tensor; to read Python's numbers or texts, name them with columns"
+        ));
+    }
+    let select = options.select.as_deref();
+    let (root, select) =
+        select.and_then(|key| root.get(key)).map_or((root, select), |it| (it, None));
+    let mut read = |root: &Value, style| choose(input, root, select, style, &mut *locate);
+    let Some(records) = tuples::as_records(root).filter(|_| select.is_none()) else {
+        return read(root, Style::Tensors);
+    };
+    if tuples::are_named(&options.columns) {
+        return read(&records, Style::Places);
+    }
+    match read(root, Style::Tensors) {
+        Ok(mut outline) => {
+            let is_settled = options.row_dims.is_some() || !outline.warnings.is_empty();
+            outline.warnings.extend(tuples::doubt(root).filter(|_| !is_settled));
+            Ok(outline)
+        }
+        // Their parts are not alike, so they are fields.
+        Err(error @ Error::Usage(_)) => read(&records, Style::Places)
+            .map_err(|own| if tuples::doubt(root).is_some() { own } else { error }),
+        Err(error) => Err(error),
+    }
+}
+
+fn is_empty(value: &Value) -> bool {
+    value.items().is_some_and(<[_]>::is_empty)
+}
+
+fn choose(
     input: &Input<'_>,
     root: &Value,
-    locate: &mut dyn FnMut(usize) -> Result<Storage>,
+    select: Option<&str>,
+    style: Style,
+    locate: Locate<'_>,
 ) -> Result<Outline<Contents>> {
-    let is_empty = matches!(root, Value::List(items) if items.is_empty());
-    if !root.holds_tensors() && !is_empty {
-        return Err(bad!("it holds no tensor"));
-    }
-    let mut chooser = Chooser::new(input, locate);
-    let select = input.options.select.as_deref();
-    match select.and_then(|key| root.get(key)) {
-        Some(value) => chooser.walk(value, "", None)?,
-        None => chooser.walk(root, "", select)?,
-    }
-    if let Some(select) =
-        select.filter(|_| chooser.tensors + chooser.unwanted.len() == 0 && !is_empty)
+    let (options, mut locate) = (input.options, |number| locate(number));
+    let mut chooser = Chooser {
+        options,
+        fields: Fields::new(input, &mut locate),
+        reads_plain: style == Style::Places || !options.columns.is_empty(),
+        unwanted: Vec::new(),
+        left_out: Vec::new(),
+    };
+    chooser.walk(root, "", select)?;
+    let Chooser { fields, unwanted, left_out, .. } = chooser;
+    if let Some(select) = &options.select
+        && fields.tensors + unwanted.len() == 0
+        && !is_empty(root)
     {
         return Err(usage!("select={select} picks no tensor"));
     }
     // A stride of 0 lets a few bytes stand for any number of rows.
-    Allowance::of_file(input.object.size, input.options.shuffle_window).check(chooser.bytes)?;
-    chooser.finish()
+    Allowance::of_file(input.object.size, options.shuffle_window).check(fields.bytes)?;
+    let mut outline = Outline { unwanted, ..fields.finish(style)? };
+    outline.warnings.extend(doubt(input, &outline, &left_out));
+    Ok(outline)
 }
 
-impl<'a> Chooser<'a> {
-    pub fn new(input: &'a Input<'a>, locate: &'a mut dyn FnMut(usize) -> Result<Storage>) -> Self {
-        Self {
-            input,
-            locate,
-            fields: Vec::new(),
-            unwanted: Vec::new(),
-            layouts: HashMap::new(),
-            last_field: 0,
-            tensors: 0,
-            bytes: 0,
-        }
+fn doubt(input: &Input<'_>, outline: &Outline<Contents>, left_out: &[String]) -> Option<String> {
+    let is_one_vector = matches!(&outline.cuts[..], [only] if only.rows == 1)
+        && matches!(outline.schema.kind, Kind::Number(Number { meaning: Meaning::Vector, .. }));
+    match left_out {
+        [] if is_one_vector && input.is_alone && input.options.row_dims.is_none() => Some(
+            "its one vector is read as one sample; pass row_dims=0 if each number is one, seq_len \
+             if they are tokens, or else row_dims=1"
+                .into(),
+        ),
+        [] => None,
+        [name] if name.is_empty() => Some(
+            "values beside its tensors are left out; pass columns=[\"0\", \"1\"] to read the parts \
+             of tuples as fields, or select to pick one part"
+                .into(),
+        ),
+        names => Some(format!("{names:?} are left out, as they are no tensors; name what to read with columns")),
     }
+}
 
+fn note(names: &mut Vec<String>, name: &str) {
+    if names.len() < NAMES_KEPT && !names.iter().any(|known| known == name) {
+        names.push(name.to_owned());
+    }
+}
+
+impl Chooser<'_> {
     /// Adds the rows of a value, with `select` applied to each of its elements.
     fn walk(&mut self, value: &Value, name: &str, select: Option<&str>) -> Result<()> {
         match (value, select) {
             (Value::Tensor(view), None) => self.tensor(view, name),
             (Value::Tensor(view), Some(select)) => self.stacked(view, name, select),
-            (Value::List(items), None) => {
+            (Value::List(items) | Value::Tuple(items), None) => {
                 items.iter().try_for_each(|item| self.walk(item, name, None))
             }
-            (Value::List(items), Some(select)) => {
+            (Value::List(items) | Value::Tuple(items), Some(select)) => {
                 items.iter().try_for_each(|item| self.walk(&item.select(select)?, name, None))
             }
             (Value::Dict(_), _) => self.dict(value, name, select),
             (Value::Refused(error), _) => Err(error.clone()),
-            (Value::Other, _) => Ok(()),
+            _ => {
+                note(&mut self.left_out, name);
+                Ok(())
+            }
         }
     }
 
+    /// How many dimensions count the rows, by `row_dims`.
+    fn outer(&self, view: &View) -> Option<usize> {
+        self.options.row_dims.map(|row_dims| match row_dims {
+            Dimensions::Last(count) => view.dimensions.len().saturating_sub(count.into()),
+            Dimensions::All => 0,
+        })
+    }
+
     fn tensor(&mut self, view: &View, name: &str) -> Result<()> {
-        match view.dimensions.len() {
-            0 => self.one(view, name, Meaning::Row),
-            1 => self.one(view, name, Meaning::Vector),
-            _ => self.rows(view, name),
+        let has_rows = view.dimensions.len() > usize::from(view.text.is_none());
+        self.split(view, name, self.outer(view).unwrap_or(has_rows.into()))
+    }
+
+    /// Adds the rows along its first `outer` dimensions, or the last ones if `rows` asks for those.
+    fn split(&mut self, view: &View, name: &str, outer: usize) -> Result<()> {
+        match (outer, &view.dimensions[..]) {
+            (0, [_]) => self.one(view, name, Meaning::Vector),
+            (0, _) => self.one(view, name, Meaning::Row),
+            (1, &[(count @ 1.., _), ..]) if self.options.rows == Rows::Last => {
+                self.one(&view.at(0, count - 1), name, Meaning::Row)
+            }
+            _ if outer == 1 || view.is_empty() => self.fields.add(view, name, Meaning::Row),
+            (_, &[(count, stride), (inner, step), ..])
+                if (outer > 2 || self.options.rows == Rows::All)
+                    && inner.checked_mul(step) == Some(stride) =>
+            {
+                let mut joined = view.at(0, 0);
+                joined.dimensions[0].0 = count.saturating_mul(inner);
+                self.split(&joined, name, outer - 1)
+            }
+            _ => self.each(view, |this, element| this.split(element, name, outer - 1)),
         }
+    }
+
+    /// For each index of its first dimension.
+    fn each(&mut self, view: &View, add: impl Fn(&mut Self, &View) -> Result<()>) -> Result<()> {
+        let elements = view.dimensions[0].0;
+        limits::check_elements(elements as usize)?;
+        (0..elements).try_for_each(|index| add(self, &view.at(0, index)))
     }
 
     fn one(&mut self, view: &View, name: &str, meaning: Meaning) -> Result<()> {
         let mut view = view.clone();
         view.dimensions.insert(0, (1, 0));
-        self.add(&view, name, meaning)
-    }
-
-    /// Those of its first dimension that `rows` asks for.
-    fn rows(&mut self, view: &View, name: &str) -> Result<()> {
-        match (self.input.options.rows, view.dimensions[0].0) {
-            (Rows::Last, count @ 1..) => self.one(&view.at(0, count - 1), name, Meaning::Row),
-            _ => self.add(view, name, Meaning::Row),
-        }
+        self.fields.add(&view, name, meaning)
     }
 
     /// A tensor that stands for the list of its rows.
@@ -120,13 +189,10 @@ impl<'a> Chooser<'a> {
         let length = view.dimensions.get(1).map_or(0, |&(size, _)| size);
         let selected =
             view.at(1.min(view.dimensions.len()), value::index(select, length, "a tensor")?);
-        match selected.dimensions[..] {
-            [_] | [_, _] => self.add(&selected, name, Meaning::Row),
-            _ => {
-                let elements = selected.dimensions[0].0;
-                limits::check_elements(elements as usize)?;
-                (0..elements).try_for_each(|index| self.rows(&selected.at(0, index), name))
-            }
+        let inner = selected.at(0, 0);
+        match self.outer(&inner).unwrap_or((inner.dimensions.len() > 1).into()) {
+            0 => self.fields.add(&selected, name, Meaning::Row),
+            outer => self.each(&selected, |this, element| this.split(element, name, outer)),
         }
     }
 
@@ -135,171 +201,86 @@ impl<'a> Chooser<'a> {
             return Err(dict.no_key(key));
         }
         let mut parts = Vec::new();
-        flatten(dict, name, &mut parts)?;
-        let first_size = |value: &Value, least| match value {
-            Value::Tensor(view) if view.dimensions.len() >= least => Some(view.dimensions[0].0),
-            _ => None,
-        };
-        let heights: Vec<_> = parts.iter().filter_map(|(_, value)| first_size(value, 2)).collect();
+        self.flatten(dict, name, &mut parts)?;
+        let tensors = || parts.iter().filter_map(|(_, value)| value.tensor());
+        let heights: Vec<_> = tensors()
+            .filter(|view| view.dimensions.len() > 1)
+            .map(|view| view.dimensions[0].0)
+            .collect();
+        // Labels `[batch, seq]` are cut as the activations `[batch, seq, width]` beside them are.
+        let wanted = parts.iter().filter(|(name, _)| self.wants(name));
+        let deepest = wanted.filter_map(|(_, it)| it.tensor()).max_by_key(|it| it.dimensions.len());
+        let grid = deepest
+            .filter(|_| select.is_none())
+            .and_then(|view| Some(view.shape()[..self.outer(view)?].to_vec()));
 
-        let (before, mut most, mut vectors) =
-            (self.rows_within(name).max().unwrap_or(0), 0, Vec::new());
+        let before = self.fields.rows_within(name).max().unwrap_or(0);
+        let (mut most, mut vectors) = (0, Vec::new());
         for (name, value) in &parts {
-            let columns = &self.input.options.columns;
-            if !self.input.options.wants(name) && !columns.iter().any(|c| is_within(c, name)) {
-                if self.unwanted.len() < 64 && !self.unwanted.contains(name) {
-                    self.unwanted.push(name.clone());
+            match (value, &grid) {
+                _ if !self.wants(name) => note(&mut self.unwanted, name),
+                _ if !value.holds_tensors() => plain::add(&mut self.fields, value, name)?,
+                (Value::Tensor(view), Some(grid)) if view.shape().starts_with(grid) => {
+                    self.split(view, name, grid.len())?;
                 }
-            } else if let (Value::Tensor(view), None) = (value, first_size(value, 2)) {
-                // It keeps its place among the fields, though its rows have to wait for the others'.
-                self.field(name)?;
-                vectors.push((name, view));
-            } else {
-                self.walk(value, name, select)?;
-                most =
-                    most.max(self.fields.get(self.last_field).map_or(0, |(_, field)| field.rows));
+                (Value::Tensor(view), _) if view.dimensions.len() < 2 => {
+                    // It keeps its place among the fields, though its rows have to wait for the others'.
+                    self.fields.field(name)?;
+                    vectors.push((name, view));
+                }
+                _ => {
+                    self.walk(value, name, select)?;
+                    most = most.max(self.fields.latest_rows());
+                }
             }
         }
-        let is_list_of =
-            |value: &Value, size| matches!(value, Value::List(items) if items.len() as u64 == size);
+        let has_list_of = |size| {
+            parts.iter().any(|(_, it)| it.items().is_some_and(|items| items.len() as u64 == size))
+        };
+        let has_texts = |size| tensors().any(|view| view.text.is_some() && view.shape() == [size]);
         let added = most.saturating_sub(before);
         for (name, view) in vectors {
             match view.dimensions.first() {
-                Some((size, _)) if select.is_none() && heights.contains(size) => {
-                    self.rows(view, name)
-                }
-                Some((size, _))
-                    if *size == added
-                        || (*size > 1 && parts.iter().any(|(_, v)| is_list_of(v, *size))) =>
+                Some(&(size, _))
+                    if select.is_none() && (heights.contains(&size) || has_texts(size)) =>
                 {
-                    self.add(view, name, Meaning::Row)
+                    self.split(view, name, 1)
+                }
+                Some(&(size, _)) if size == added || (size > 1 && has_list_of(size)) => {
+                    self.fields.add(view, name, Meaning::Row)
                 }
                 _ => self.tensor(view, name),
             }?;
         }
-        self.check_even(name)
+        self.fields.check_even(name)
     }
 
-    fn rows_within(&self, name: &str) -> impl Iterator<Item = u64> {
-        self.within(name).map(|(_, field)| field.rows)
+    fn wants(&self, name: &str) -> bool {
+        self.options.wants(name)
+            || self.options.columns.iter().any(|column| is_within(column, name))
     }
 
-    fn within(&self, name: &str) -> impl Iterator<Item = &(String, Field)> {
-        self.fields.iter().filter(move |(own, _)| name.is_empty() || is_within(own, name))
-    }
-
-    fn check_even(&self, name: &str) -> Result<()> {
-        let mut fields = self.within(name);
-        let Some((first, Field { rows, .. })) = fields.next() else { return Ok(()) };
-        fields.find(|(_, field)| field.rows != *rows).map_or(Ok(()), |(other, field)| {
-            Err(usage!(
-                "the field {first:?} has {rows} rows, but {other:?} has {}; pick some with columns, \
-                 or one with select",
-                field.rows
-            ))
-        })
-    }
-
-    fn field(&mut self, name: &str) -> Result<&mut Field> {
-        let known = schema::position(&self.fields, name, self.last_field);
-        if known.is_none() {
-            self.fields.push((name.to_owned(), Field::default()));
-            limits::check_fields(self.fields.len())?;
-        }
-        self.last_field = known.unwrap_or(self.fields.len() - 1);
-        Ok(&mut self.fields[self.last_field].1)
-    }
-
-    /// Adds every row of a view of at least one dimension.
-    pub fn add(&mut self, view: &View, name: &str, meaning: Meaning) -> Result<()> {
-        self.tensors += 1;
-        limits::check_elements(self.tensors)?;
-        if view.is_empty() {
-            return self.field(name).map(|field| field.gaps.push(field.rows));
-        }
-        let storage = (self.locate)(view.storage)?;
-        view.check(&storage)?;
-        let (&(rows, stride), inner) = view.dimensions.split_first().expect("it has a dimension");
-        let (dtype, big_endian, deflated) = (view.dtype, view.big_endian, storage.deflated);
-        let layout = Layout { dtype, big_endian, dimensions: inner.into(), deflated };
-        self.bytes = self.bytes.saturating_add(rows * layout.bytes());
-
-        let delivered = match self.input.options.cast {
-            cast if !name.is_empty() => schema::cast_among_fields(dtype, cast),
-            Some(cast) if !number::can_convert(dtype, cast) => {
-                return Err(usage!("cast cannot convert {} to {}", dtype.name(), cast.name()));
+    /// The values of a dict and of the dicts within it that may be read, with dotted names.
+    fn flatten<'v>(
+        &mut self,
+        value: &'v Value,
+        name: &str,
+        into: &mut Vec<(String, &'v Value)>,
+    ) -> Result<()> {
+        let dot = if name.is_empty() { "" } else { "." };
+        match value {
+            Value::Dict(entries) => {
+                for (key, value) in entries.iter() {
+                    self.flatten(value, &format!("{name}{dot}{key}"), into)?;
+                }
             }
-            cast => cast.unwrap_or(dtype),
-        };
-        let shape = inner.iter().map(|&(size, _)| size).collect();
-        let origin = Origin { file: self.input.number, line: 0 };
-        let of = Type::new(Kind::Number(Number { dtype: delivered, shape, meaning }), origin);
-        let count = self.layouts.len() as u32;
-        let layout = *self.layouts.entry(layout).or_insert(count);
-
-        let field = self.field(name)?;
-        field.of.join(of).map_err(|conflict| conflict.within(name).explain(|_| None))?;
-        let offset = storage.offset + view.offset;
-        field.pieces.push(Piece { first: field.rows, rows, offset, stride, layout });
-        field.rows = field.rows.saturating_add(rows);
-        Ok(())
+            _ if value.holds_tensors() || (self.reads_plain && self.options.wants(name)) => {
+                into.push((name.to_owned(), value));
+            }
+            _ if self.reads_plain => note(&mut self.unwanted, name),
+            Value::None => {}
+            _ => note(&mut self.left_out, name),
+        }
+        limits::check_fields(into.len())
     }
-
-    pub fn finish(self) -> Result<Outline<Contents>> {
-        self.check_even("")?;
-        let mut gapped = self.fields.iter().filter(|(_, field)| !field.gaps.is_empty());
-        if let Some((first, Field { gaps, .. })) = gapped.next()
-            && let Some((other, _)) = gapped.find(|(_, field)| field.gaps != *gaps)
-        {
-            return Err(usage!(
-                "{first:?} and {other:?} have empty tensors in different places, so their rows do not pair up"
-            ));
-        }
-        let Self { input, unwanted, bytes, .. } = self;
-        let rows = self.fields.first().map_or(0, |(_, field)| field.rows);
-        let mut layouts: Vec<_> = self.layouts.into_iter().collect();
-        layouts.sort_by_key(|&(_, number)| number);
-        let layouts: Vec<_> = layouts.into_iter().map(|(layout, _)| layout).collect();
-
-        let row_bytes = bytes.div_ceil(rows.max(1)).max(1);
-        let mut step = (input.options.block_bytes() / row_bytes).max(1);
-        if layouts.iter().any(|layout| layout.deflated.is_some()) {
-            step = rows;
-        }
-        Allowance::of_block(input.object.size, input.options.shuffle_window)
-            .check(step.min(rows) * row_bytes)?;
-        if rows / step > 16 * limits::ELEMENTS as u64 {
-            return Err(usage!(
-                "it has more blocks than the limit; raise shuffle_window, or stride"
-            ));
-        }
-        let cuts = (0..rows).step_by(step as usize).map(|first| {
-            let count = step.min(rows - first);
-            Cut { rows: count, weight: count * row_bytes, range: first..first + count }
-        });
-
-        let parts =
-            self.fields.into_iter().map(|(name, f)| ((name.clone(), f.of), (name, f.pieces)));
-        let (mut types, fields): (Vec<_>, Vec<_>) = parts.unzip();
-        let schema = match types.iter().position(|(name, _)| name.is_empty()) {
-            None => Type::new(
-                Kind::Struct(types, Style::Tensors),
-                Origin { file: input.number, line: 0 },
-            ),
-            Some(_) if types.len() == 1 => types.remove(0).1,
-            Some(_) => return Err(usage!("it has both bare tensors and dicts; pick with select")),
-        };
-        let contents = Contents { fields, layouts };
-        Ok(Outline { warnings: Vec::new(), schema, unwanted, cuts: cuts.collect(), contents })
-    }
-}
-
-/// The values of a dict and of the dicts within it that hold tensors, with dotted names.
-fn flatten<'a>(value: &'a Value, name: &str, into: &mut Vec<(String, &'a Value)>) -> Result<()> {
-    let Value::Dict(entries) = value else {
-        into.extend(value.holds_tensors().then(|| (name.to_owned(), value)));
-        return limits::check_fields(into.len());
-    };
-    let dot = if name.is_empty() { "" } else { "." };
-    entries.iter().try_for_each(|(key, value)| flatten(value, &format!("{name}{dot}{key}"), into))
 }

@@ -2,12 +2,17 @@
 //! `columns` make fields of that, and a field is a list of pieces of the file.
 
 mod choose;
+mod fields;
 pub mod numpy;
 mod pickle;
+mod pickled_arrays;
+mod plain;
 mod read;
 pub mod safetensors;
+pub mod token_headers;
 pub mod tokens;
 pub mod torch;
+mod tuples;
 mod value;
 mod zip;
 
@@ -19,6 +24,8 @@ pub struct Contents {
     /// A bare tensor has an empty name.
     fields: Vec<(String, Vec<Piece>)>,
     layouts: Vec<Layout>,
+    /// Python's numbers and texts, which a pickle does not store as arrays.
+    inline: Vec<u8>,
 }
 
 /// Rows that lie at equal distances.
@@ -39,15 +46,45 @@ struct Layout {
     big_endian: bool,
     /// The size and the stride in bytes of each dimension.
     dimensions: Vec<(u64, u64)>,
-    /// If so, offsets count from the start of what this inflates to.
-    deflated: Option<Deflated>,
+    text: Option<Coding>,
+    source: Source,
 }
 
-#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Eq, Hash, Serialize)]
-struct Deflated {
+/// How the elements of a row make a text.
+#[derive(Clone, Copy, Deserialize, PartialEq, Eq, Hash, Serialize)]
+pub enum Coding {
+    /// NumPy's text, which is filled up with zeros.
+    Utf32,
+    /// NumPy's bytes, likewise.
+    Bytes,
+    /// With one byte more, so that no row is empty.
+    Utf8,
+}
+
+/// What offsets count from.
+#[derive(Clone, Copy, Deserialize, PartialEq, Eq, Hash, Serialize)]
+pub enum Source {
+    File,
+    Inline,
+    Deflated(Member),
+    /// A pickle of protocol 2 has each byte as a character, in UTF-8.
+    Latin1(Member),
+}
+
+/// A part of the file that is unpacked as a whole.
+#[derive(Clone, Copy, Deserialize, PartialEq, Eq, Hash, Serialize)]
+pub struct Member {
     offset: u64,
     stored: u64,
     size: u64,
+}
+
+impl Piece {
+    /// Whether such rows go on where it ends.
+    fn is_before(&self, offset: u64, stride: u64, layout: u32) -> bool {
+        (self.offset + self.rows * self.stride, self.stride, self.layout)
+            == (offset, stride, layout)
+    }
 }
 
 impl Layout {
@@ -67,6 +104,6 @@ impl Layout {
             expected *= size;
             packed
         });
-        packed && self.deflated.is_none()
+        packed && self.source == Source::File && self.text.is_none()
     }
 }

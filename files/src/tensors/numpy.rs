@@ -5,12 +5,12 @@ use std::{
     io::{self, Read},
 };
 
-use npyz::{Endianness, NpyHeader, Order, TypeChar};
+use npyz::{Endianness, NpyHeader, Order, TypeChar, TypeStr};
 use shardfeed_proto::DType;
 
 use super::{
-    Contents, choose,
-    value::{Storage, Value, View},
+    Coding, Contents, choose,
+    value::{Place, Storage, Value, View},
     zip,
 };
 use crate::{
@@ -47,7 +47,7 @@ impl FormatReader for Npz {
 }
 
 /// Reads the header, and no more. The array's storage is the whole file.
-fn array(mut file: impl Read, storage: usize) -> Result<Value> {
+pub fn array(mut file: impl Read, storage: usize) -> Result<Value> {
     let mut header = vec![0; 12];
     file.read_exact(&mut header)?;
     let (start, length) = match header.strip_prefix(b"\x93NUMPY") {
@@ -60,42 +60,61 @@ fn array(mut file: impl Read, storage: usize) -> Result<Value> {
     }
     header.resize((start + length).max(12), 0);
     file.read_exact(&mut header[12..])?;
-    let refuse =
-        |what: &str| Ok(Value::Refused(bad!("it holds {what}, and only numbers can be read")));
     // A plain array's header has a dict and a tuple. The parser's time doubles with each level more.
     let brackets = header[start..].iter().filter(|byte| b"[({".contains(byte)).count();
     if brackets > 3 {
-        return refuse("a structured array, or a header nested beyond the limit");
+        return Ok(refused("a structured array, or a header nested beyond the limit"));
     }
     check_size(&header[start..])?;
 
     let parsed = NpyHeader::from_reader(&header[..])?;
-    let npyz::DType::Plain(plain) = parsed.dtype() else { return refuse("a structured array") };
-    let bits = plain.size_field().saturating_mul(8);
-    let name = match plain.type_char() {
-        TypeChar::Bool => "bool".into(),
-        TypeChar::Int => format!("int{bits}"),
-        TypeChar::Uint => format!("uint{bits}"),
-        TypeChar::Float => format!("float{bits}"),
-        TypeChar::Complex => format!("complex{bits}"),
-        TypeChar::Object => return refuse("an object array, which is a pickle"),
-        _ => String::new(),
+    let npyz::DType::Plain(plain) = parsed.dtype() else {
+        return Ok(refused("a structured array"));
+    };
+    let is_fortran = parsed.order() == Order::Fortran;
+    view(&plain, parsed.shape(), is_fortran, (Place::Numbered(storage), header.len() as u64))
+}
+
+pub fn refused(what: &str) -> Value {
+    Value::Refused(bad!("it holds {what}, and only numbers and text can be read"))
+}
+
+/// An array that starts at this offset of its storage.
+pub fn view(
+    of: &TypeStr,
+    shape: &[u64],
+    is_fortran: bool,
+    (storage, offset): (Place, u64),
+) -> Result<Value> {
+    let (size, bits) = (of.size_field(), of.size_field().saturating_mul(8));
+    let (name, coding) = match of.type_char() {
+        TypeChar::Bool => ("bool".into(), None),
+        TypeChar::Int => (format!("int{bits}"), None),
+        TypeChar::Uint => (format!("uint{bits}"), None),
+        TypeChar::Float => (format!("float{bits}"), None),
+        TypeChar::Complex => (format!("complex{bits}"), None),
+        TypeChar::UnicodeStr if size > 0 => ("uint32".into(), Some(Coding::Utf32)),
+        TypeChar::ByteStr if size > 0 => ("uint8".into(), Some(Coding::Bytes)),
+        TypeChar::Object => return Ok(refused("an object array, which is a pickle")),
+        _ => (String::new(), None),
     };
     let Some(dtype) = DType::from_name(&name) else {
-        return refuse(&format!("an array of {plain}"));
+        return Ok(refused(&format!("an array of {of}")));
     };
-    let mut shape = parsed.shape().to_vec();
     limits::check_depth(shape.len())?;
-    let fortran = parsed.order() == Order::Fortran;
-    if fortran {
+    let mut shape = shape.to_vec();
+    if is_fortran {
         shape.reverse();
     }
+    shape.extend(coding.map(|_| size));
     let mut view = View::packed(dtype, &shape, storage);
-    if fortran {
+    view.dimensions.pop_if(|_| coding.is_some());
+    if is_fortran {
         view.dimensions.reverse();
     }
-    (view.offset, view.big_endian) = (header.len() as u64, plain.endianness() == Endianness::Big);
-    Ok(Value::Tensor(view.into()))
+    let (big_endian, text) =
+        (of.endianness() == Endianness::Big, coding.map(|coding| (coding, size)));
+    Ok(Value::Tensor(View { offset, big_endian, text, ..view }.into()))
 }
 
 /// The library multiplies a shape's sizes without a check. They are the numbers in the header's tuple.
@@ -127,7 +146,10 @@ fn outline_archive(input: &Input<'_>) -> Result<Outline<Contents>> {
     let mut entries = Vec::new();
     for index in 0..archive.len() {
         let member = archive.by_index(index)?;
-        let Some(name) = member.name()?.strip_suffix(".npy").map(str::to_owned) else { continue };
+        let Some(name) = member.name()?.strip_suffix(".npy").map(str::to_owned) else {
+            entries.push((member.name()?.as_ref().into(), Value::Other));
+            continue;
+        };
         let value = match array(member, index).map_err(|error| error.at(&name))? {
             Value::Refused(error) => Value::Refused(
                 error.at(format_args!("the field {name:?}, which columns can leave out")),

@@ -5,6 +5,7 @@
 //! nothing when it is dropped.
 
 use std::{
+    borrow::Cow,
     collections::HashMap,
     io::{BufRead, Read},
     rc::Rc,
@@ -21,17 +22,28 @@ const MAX_COST: u64 = 1 << 25;
 #[derive(Clone, Copy)]
 pub enum Item {
     None,
-    /// Or a boolean.
+    Bool(bool),
     Integer(i64),
+    Real(f64),
     /// A value that is of no use to us.
     Opaque,
     Object(u32),
 }
 
+impl Item {
+    /// A size, a stride or an offset.
+    pub fn count(self) -> Result<u64> {
+        if let Self::Integer(count @ 0..) = self { Ok(count as u64) } else { Err(malformed()) }
+    }
+}
+
 pub enum Object<T> {
-    Text(Rc<str>),
-    /// A list or a tuple.
+    /// With its offset in the pickle. There is none if the pickle has other bytes.
+    Text(Rc<str>, Option<u64>),
+    /// Likewise.
+    Bytes(Box<[u8]>, u64),
     List(Vec<Item>),
+    Tuple(Vec<Item>),
     /// Keys and values in turn.
     Dict(Vec<Item>),
     Foreign(T),
@@ -44,16 +56,26 @@ impl<T> Arena<T> {
         if let Item::Object(index) = item { self.0.get(index as usize) } else { None }
     }
 
+    /// Or tuple.
     pub fn list(&self, item: Item) -> Result<&[Item]> {
-        if let Some(Object::List(items)) = self.get(item) { Ok(items) } else { Err(malformed()) }
+        match self.get(item) {
+            Some(Object::List(items) | Object::Tuple(items)) => Ok(items),
+            _ => Err(malformed()),
+        }
     }
 
     pub fn text(&self, item: Item) -> Result<&Rc<str>> {
-        if let Some(Object::Text(text)) = self.get(item) { Ok(text) } else { Err(malformed()) }
+        if let Some(Object::Text(text, _)) = self.get(item) { Ok(text) } else { Err(malformed()) }
     }
 
     pub fn foreign(&self, item: Item) -> Result<&T> {
         if let Some(Object::Foreign(own)) = self.get(item) { Ok(own) } else { Err(malformed()) }
+    }
+
+    pub fn replace(&mut self, item: Item, object: Object<T>) {
+        if let Item::Object(index) = item {
+            self.0[index as usize] = object;
+        }
     }
 
     pub fn add(&mut self, object: Object<T>) -> Item {
@@ -72,6 +94,8 @@ pub trait Host {
         callee: Item,
         arguments: Item,
     ) -> Result<Item>;
+    /// Gives an object its state, such as the data of an array.
+    fn build(&mut self, arena: &mut Arena<Self::Foreign>, object: Item, state: Item) -> Result<()>;
     fn persistent(&mut self, arena: &Arena<Self::Foreign>, id: Item) -> Result<Self::Foreign>;
 }
 
@@ -122,27 +146,29 @@ impl<R: BufRead, H: Host> Machine<'_, R, H> {
         let item = match opcode {
             b'.' => return self.pop().map(Some),                    // STOP
             b'N' => Item::None,                                     // NONE
-            0x88 | 0x89 => Item::Integer((opcode == 0x88).into()),  // NEWTRUE, NEWFALSE
+            0x88 | 0x89 => Item::Bool(opcode == 0x88),              // NEWTRUE, NEWFALSE
             b'K' => Item::Integer(self.number(1)? as i64),          // BININT1
             b'M' => Item::Integer(self.number(2)? as i64),          // BININT2
             b'J' => Item::Integer((self.number(4)? as i32).into()), // BININT
             0x8a => self.long(1)?,                                  // LONG1
             0x8b => self.long(4)?,                                  // LONG4
-            b'G' => self.number(8).map(|_| Item::Opaque)?,          // BINFLOAT
+            b'G' => Item::Real(f64::from_bits(self.number(8)?.swap_bytes())), // BINFLOAT
             0x8c | b'U' => self.text(1)?, // SHORT_BINUNICODE, SHORT_BINSTRING
             b'X' | b'T' => self.text(4)?, // BINUNICODE, BINSTRING
             0x8d => self.text(8)?,        // BINUNICODE8
-            b'C' => self.counted(1).map(|_| Item::Opaque)?, // SHORT_BINBYTES
-            b'B' => self.counted(4).map(|_| Item::Opaque)?, // BINBYTES
-            0x8e | 0x96 => self.counted(8).map(|_| Item::Opaque)?, // BINBYTES8, BYTEARRAY8
+            b'C' => self.bytes(1)?,       // SHORT_BINBYTES
+            b'B' => self.bytes(4)?,       // BINBYTES
+            0x8e | 0x96 => self.bytes(8)?, // BINBYTES8, BYTEARRAY8
             0x8f => Item::Opaque,         // EMPTY_SET
             0x91 => self.since_mark().map(|_| Item::Opaque)?, // FROZENSET
-            b']' | b')' => self.add(Object::List(Vec::new())), // EMPTY_LIST, EMPTY_TUPLE
+            b']' => self.add(Object::List(Vec::new())), // EMPTY_LIST
+            b')' => self.add(Object::Tuple(Vec::new())), // EMPTY_TUPLE
             b'}' => self.add(Object::Dict(Vec::new())), // EMPTY_DICT
-            b't' | b'l' => self.since_mark().map(|items| self.add(Object::List(items)))?, // TUPLE, LIST
+            b'l' => self.since_mark().map(|items| self.add(Object::List(items)))?, // LIST
+            b't' => self.since_mark().map(|items| self.add(Object::Tuple(items)))?, // TUPLE
             0x85..=0x87 => {
                 // TUPLE1, TUPLE2, TUPLE3
-                self.last(usize::from(opcode - 0x84)).map(|items| self.add(Object::List(items)))?
+                self.last(usize::from(opcode - 0x84)).map(|items| self.add(Object::Tuple(items)))?
             }
             b'h' => self.recall(1)?, // BINGET
             b'j' => self.recall(4)?, // LONG_BINGET
@@ -186,8 +212,12 @@ impl<R: BufRead, H: Host> Machine<'_, R, H> {
             }
             b'0' => self.pop().map(drop),               // POP
             b'1' | 0x90 => self.since_mark().map(drop), // POP_MARK, ADDITEMS
-            // BUILD gives an object its attributes, such as the `_metadata` of a state dict.
-            b'b' => self.pop().map(drop),
+            b'b' => {
+                // BUILD
+                let (state, object) = (self.pop()?, *self.stack.last().ok_or_else(malformed)?);
+                self.cost += 12;
+                self.host.build(&mut self.arena, object, state)
+            }
             b'q' => self.number(1).and_then(|key| self.remember(key)), // BINPUT
             b'r' => self.number(4).and_then(|key| self.remember(key)), // LONG_BINPUT
             0x94 => self.remember(self.memo.len() as u64),             // MEMOIZE
@@ -222,7 +252,20 @@ impl<R: BufRead, H: Host> Machine<'_, R, H> {
 
     fn text(&mut self, count_bytes: usize) -> Result<Item> {
         let bytes = self.counted(count_bytes)?;
-        Ok(self.add(Object::Text(String::from_utf8_lossy(&bytes).into())))
+        let text = String::from_utf8_lossy(&bytes);
+        let offset = matches!(text, Cow::Borrowed(_)).then(|| self.offset_of(&bytes));
+        Ok(self.add(Object::Text(text.into(), offset)))
+    }
+
+    fn bytes(&mut self, count_bytes: usize) -> Result<Item> {
+        let bytes = self.counted(count_bytes)?;
+        let offset = self.offset_of(&bytes);
+        Ok(self.add(Object::Bytes(bytes.into(), offset)))
+    }
+
+    /// Of what has just been read.
+    fn offset_of(&self, bytes: &[u8]) -> u64 {
+        PIECE - self.input.limit() - bytes.len() as u64
     }
 
     fn line(&mut self) -> Result<String> {

@@ -2,12 +2,12 @@
 
 use std::{any::Any, io::Read, ops::Range};
 
-use shardfeed_proto::DType;
+use shardfeed_proto::{DType, copy};
 
-use super::{Contents, Deflated, Layout, Piece};
+use super::{Coding, Contents, Layout, Piece, Source};
 use crate::{
     column::{Column, unexpected},
-    error::Result,
+    error::{Result, bad, truncated},
     number,
     outline::{self, Cut, Input},
     schema::{self, Kind},
@@ -17,8 +17,10 @@ use crate::{
 /// A gap of up to this many bytes is read along, which is cheaper than another call.
 const GAP: u64 = 64;
 
-/// The member that was inflated last.
-type Inflated = Option<(Deflated, Object)>;
+/// The member that was unpacked last.
+type Unpacked = Option<(Source, Vec<u8>)>;
+
+type Fill<'a> = &'a dyn Fn(&mut [(u64, &mut [u8])]) -> Result<()>;
 
 impl outline::Contents for Contents {
     fn decode(&self, input: &Input<'_>, cut: &Cut, into: &mut Column<'_>) -> Result<()> {
@@ -66,7 +68,7 @@ impl Contents {
         runs: impl IntoIterator<Item = (Range<u64>, &'a mut [u8])>,
         plain: &mut Vec<(u64, &'a mut [u8])>,
     ) -> Result<()> {
-        let (mut all, mut inflated) = (self.field(field, guess), Inflated::None);
+        let (mut all, mut unpacked) = (self.field(field, guess), Unpacked::None);
         for (rows, mut into) in runs {
             all = from_row(all, rows.start);
             for piece in within(all, rows) {
@@ -79,13 +81,46 @@ impl Contents {
                     plain.push((piece.offset, target));
                     continue;
                 }
-                let source =
-                    layout.deflated.map_or(Ok(object), |d| inflate(object, d, &mut inflated))?;
-                let mut stored = gather(source, piece, layout)?;
-                if layout.big_endian {
-                    number::swap_bytes(layout.dtype, &mut stored);
-                }
+                let stored = self.elements(object, piece, &mut unpacked)?;
                 number::convert(layout.dtype, &stored, dtype, target)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Little-endian, and in row-major order.
+    fn elements(&self, object: &Object, piece: Piece, unpacked: &mut Unpacked) -> Result<Vec<u8>> {
+        let layout = &self.layouts[piece.layout as usize];
+        let mut elements = match layout.source {
+            Source::File => gather(&|reads| object.fill(reads), piece, layout),
+            source => {
+                let bytes = if source == Source::Inline {
+                    &self.inline
+                } else {
+                    unpack(object, source, unpacked)?
+                };
+                gather(&|reads| copy::pick(bytes, reads).ok_or_else(truncated), piece, layout)
+            }
+        }?;
+        if layout.big_endian {
+            number::swap_bytes(layout.dtype, &mut elements);
+        }
+        Ok(elements)
+    }
+
+    fn decode_texts(
+        &self,
+        object: &Object,
+        pieces: impl Iterator<Item = Piece>,
+        into: &mut Column<'_>,
+    ) -> Result<()> {
+        let mut unpacked = Unpacked::None;
+        for piece in pieces {
+            let layout = &self.layouts[piece.layout as usize];
+            let coding = layout.text.ok_or_else(unexpected)?;
+            for row in self.elements(object, piece, &mut unpacked)?.chunks(layout.bytes() as usize)
+            {
+                into.bytes(&text(row, coding)?)?;
             }
         }
         Ok(())
@@ -114,6 +149,9 @@ impl Contents {
         rows: Range<u64>,
         into: &mut Column<'_>,
     ) -> Result<()> {
+        if matches!(into.of.kind, Kind::Text | Kind::Bytes) {
+            return self.decode_texts(object, within(self.field(field.0, field.1), rows), into);
+        }
         let (mut numbers, mut count) = (into, rows.end - rows.start);
         if let Kind::List(..) = numbers.of.kind {
             let before = numbers.items()?.rows();
@@ -152,14 +190,44 @@ fn within(all: &[Piece], rows: Range<u64>) -> impl Iterator<Item = Piece> {
     })
 }
 
-fn inflate<'a>(file: &Object, member: Deflated, last: &'a mut Inflated) -> Result<&'a Object> {
-    if last.as_ref().is_none_or(|(known, _)| *known != member) {
-        let stored = file.cursor(member.offset..member.offset + member.stored).greedy();
+fn unpack<'a>(file: &Object, source: Source, last: &'a mut Unpacked) -> Result<&'a Vec<u8>> {
+    if last.as_ref().is_none_or(|(known, _)| *known != source) {
         let mut bytes = Vec::new();
-        flate2::bufread::DeflateDecoder::new(stored).take(member.size).read_to_end(&mut bytes)?;
-        *last = Some((member, bytes.into()));
+        match source {
+            Source::Deflated(member) => {
+                let stored = file.cursor(member.offset..member.offset + member.stored).greedy();
+                flate2::bufread::DeflateDecoder::new(stored)
+                    .take(member.size)
+                    .read_to_end(&mut bytes)?;
+            }
+            Source::Latin1(member) => {
+                let stored = file.read(member.offset, member.stored)?;
+                let text = str::from_utf8(&stored).map_err(|_| unexpected())?;
+                bytes.extend(text.chars().map(|char| char as u8));
+            }
+            Source::File | Source::Inline => unreachable!("it is not packed"),
+        }
+        *last = Some((source, bytes));
     }
     Ok(&last.as_ref().expect("it was just set").1)
+}
+
+/// A row as UTF-8, or as the bytes that it is.
+fn text(row: &[u8], coding: Coding) -> Result<Vec<u8>> {
+    let mut text = match coding {
+        Coding::Utf8 => return Ok(row[..row.len() - 1].to_vec()),
+        Coding::Bytes => row.to_vec(),
+        Coding::Utf32 => {
+            let chars =
+                row.as_chunks().0.iter().map(|&unit| char::from_u32(u32::from_le_bytes(unit)));
+            chars
+                .collect::<Option<String>>()
+                .ok_or_else(|| bad!("a text has a number that is no character"))?
+                .into()
+        }
+    };
+    while text.pop_if(|last| *last == 0).is_some() {}
+    Ok(text)
 }
 
 #[derive(Clone, Copy)]
@@ -177,7 +245,7 @@ fn each(axes: &[Axis], (from, to): (u64, u64), visit: &mut impl FnMut(u64, u64))
 
 /// A piece's elements in row-major order, whatever its strides. The axes with the smallest strides
 /// are read as one range, for as long as that range is mostly of use.
-fn gather(object: &Object, piece: Piece, layout: &Layout) -> Result<Vec<u8>> {
+fn gather(fill: Fill<'_>, piece: Piece, layout: &Layout) -> Result<Vec<u8>> {
     let (mut axes, mut total) = (Vec::new(), layout.dtype.size() as u64);
     for &(size, from) in layout.dimensions.iter().rev().chain([&(piece.rows, piece.stride)]) {
         axes.extend((size > 1).then_some(Axis { size, from, to: total }));
@@ -198,7 +266,7 @@ fn gather(object: &Object, piece: Piece, layout: &Layout) -> Result<Vec<u8>> {
     each(&axes[near..], (piece.offset, 0), &mut |from, to| starts.push((from, to)));
     let (mut ranges, mut result) = (vec![0; starts.len() * span as usize], vec![0; total as usize]);
     let targets = ranges.chunks_exact_mut(span as usize);
-    object.fill(&mut starts.iter().map(|&(from, _)| from).zip(targets).collect::<Vec<_>>())?;
+    fill(&mut starts.iter().map(|&(from, _)| from).zip(targets).collect::<Vec<_>>())?;
     for (range, &(_, to)) in ranges.chunks_exact(span as usize).zip(&starts) {
         each(&axes[..near], (0, to), &mut |from, to| {
             result[to as usize..][..run as usize]
@@ -228,9 +296,10 @@ mod tests {
             let expected: Vec<_> = offsets.iter().map(|&offset| file[offset as usize]).collect();
 
             let ((rows, stride), dimensions) = (dimensions[0], dimensions[1..].to_vec());
-            let layout = Layout { dtype: DType::UINT8, big_endian: false, dimensions, deflated: None };
+            let layout = Layout { dtype: DType::UINT8, big_endian: false, dimensions, text: None, source: Source::File };
             let piece = Piece { first: 0, rows, offset: 7, stride, layout: 0 };
-            prop_assert_eq!(gather(&file.into(), piece, &layout).unwrap(), expected);
+            let object = Object::from(file);
+            prop_assert_eq!(gather(&|reads| object.fill(reads), piece, &layout).unwrap(), expected);
         }
     }
 }

@@ -3,7 +3,7 @@ use shardfeed_proto::DType;
 
 use super::{
     Contents, choose,
-    value::{Storage, Value, View},
+    value::{Place, Storage, Value, View},
 };
 use crate::{
     error::{Result, bad},
@@ -36,7 +36,9 @@ fn outline(input: &Input<'_>) -> Result<Outline<Contents>> {
     let entries = tensors.iter().enumerate().map(|(storage, (name, tensor))| {
         let shape: Vec<_> = tensor.shape.iter().map(|&size| size as u64).collect();
         let value = match dtype(tensor.dtype) {
-            Some(dtype) => Value::Tensor(View::packed(dtype, &shape, storage).into()),
+            Some(dtype) => {
+                Value::Tensor(View::packed(dtype, &shape, Place::Numbered(storage)).into())
+            }
             None => Value::Refused(bad!("{name:?} is of {}, which cannot be read", tensor.dtype)),
         };
         (name.as_str().into(), value)

@@ -10,9 +10,10 @@ use std::{
 use shardfeed_proto::DType;
 
 use super::{
-    Contents, choose,
+    Contents, Source, choose,
     pickle::{self, Arena, Host, Item, Object, malformed},
-    value::{Storage, Value, View},
+    pickled_arrays::{self, Arrays, Numpy},
+    value::{Place, Storage, Value, View},
     zip,
 };
 use crate::{
@@ -24,9 +25,11 @@ use crate::{
 /// The number that a legacy file's first pickle holds.
 const LEGACY_MAGIC: &[u8] = b"\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19";
 const MAX_KEY: usize = 1 << 10;
+/// Of a `TensorDataset`.
+const MOST_TENSORS: usize = 32;
 
 /// All that a file may name, and what comes of calling it.
-enum Foreign {
+pub enum Foreign {
     /// One of the `_rebuild_tensor` functions. The third is told the type.
     RebuildTensor {
         typed: bool,
@@ -41,12 +44,21 @@ enum Foreign {
     /// A dtype, or the class of storages of it.
     Type(DType),
     Storage(usize, DType),
-    Tensor(Rc<View>),
+    /// Protocol 2 pickles bytes as a call of this with a text.
+    Encode,
+    /// The class, and an object of it that has not got its tensors yet.
+    TensorDataset,
+    Numpy(Numpy),
+    Value(Value),
 }
 
 #[derive(Default)]
 struct Torch {
     big_endian: bool,
+    /// Where the pickle starts in the file, unless it is compressed.
+    start: Option<u64>,
+    /// The characters of each text that stands for bytes. A pickle can name one many times.
+    lengths: HashMap<u32, u64>,
     /// Each storage's key, and the size of its elements.
     storages: Vec<(Rc<str>, u64)>,
     numbers: HashMap<Rc<str>, usize>,
@@ -78,7 +90,12 @@ impl Host for Torch {
         if let Some(dtype) = storage_type(name).or(DType::from_name(name)).filter(|_| of_torch) {
             return Ok(Foreign::Type(dtype));
         }
+        if let Some(own) = pickled_arrays::global(module, name) {
+            return Ok(Foreign::Numpy(own));
+        }
         Ok(match (module, name) {
+            ("_codecs", "encode") => Foreign::Encode,
+            ("torch.utils.data.dataset", "TensorDataset") => Foreign::TensorDataset,
             ("torch._utils", "_rebuild_tensor" | "_rebuild_tensor_v2") => {
                 Foreign::RebuildTensor { typed: false }
             }
@@ -91,15 +108,18 @@ impl Host for Torch {
             ("torch", "Size" | "device" | "Tensor")
             | ("torch.nn.parameter", "Parameter")
             | ("collections", "Counter")
-            | ("_codecs", "encode")
+            | ("argparse", "Namespace")
+            | ("datetime", "date" | "datetime" | "time" | "timedelta" | "timezone")
+            | ("pathlib" | "pathlib._local", "PosixPath" | "WindowsPath")
             | (
                 "builtins" | "__builtin__",
                 "set" | "frozenset" | "bytes" | "bytearray" | "complex" | "list" | "int" | "long"
-                | "float" | "bool" | "str" | "unicode" | "tuple" | "dict",
+                | "float" | "bool" | "str" | "unicode" | "tuple" | "dict" | "range" | "xrange"
+                | "slice",
             ) => Foreign::Plain,
             _ => {
                 return Err(bad!(
-                    "its pickle names {}.{}, which is refused; only tensors, plain containers and \
+                    "its pickle names {}.{}, which is refused; only tensors, arrays, plain containers and \
                      plain values can be read, and nothing is run",
                     // Python pickles `os.system` under its platform's module.
                     if module == "posix" { "os" } else { module }.escape_debug(),
@@ -111,9 +131,9 @@ impl Host for Torch {
 
     fn call(&mut self, arena: &mut Arena<Foreign>, callee: Item, arguments: Item) -> Result<Item> {
         let object = match (arena.foreign(callee)?, arena.list(arguments)?) {
-            (Foreign::RebuildTensor { typed }, arguments) => {
-                Object::Foreign(Foreign::Tensor(self.tensor(arena, arguments, *typed)?.into()))
-            }
+            (Foreign::RebuildTensor { typed }, arguments) => Object::Foreign(Foreign::Value(
+                Value::Tensor(self.tensor(arena, arguments, *typed)?.into()),
+            )),
             (Foreign::RebuildParameter, &[tensor, ..]) => return Ok(tensor),
             (Foreign::RebuildFromType, &[callee, _, arguments, ..])
                 if !matches!(arena.foreign(callee)?, Foreign::RebuildFromType) =>
@@ -122,9 +142,36 @@ impl Host for Torch {
             }
             (Foreign::Dict, _) => Object::Dict(Vec::new()),
             (Foreign::Plain, _) => return Ok(Item::Opaque),
+            (Foreign::Encode, &[item @ Item::Object(index), ..]) => {
+                let text = arena.text(item)?;
+                let length =
+                    self.lengths.entry(index).or_insert_with(|| text.chars().count() as u64);
+                Object::Foreign(Foreign::Numpy(Numpy::Latin1(item, *length)))
+            }
+            (Foreign::TensorDataset, _) => Object::Foreign(Foreign::TensorDataset),
+            (Foreign::Numpy(callee), arguments) => {
+                Object::Foreign(Arrays { arena, start: self.start }.call(callee, arguments)?)
+            }
             _ => return Err(malformed()),
         };
         Ok(arena.add(object))
+    }
+
+    fn build(&mut self, arena: &mut Arena<Foreign>, object: Item, state: Item) -> Result<()> {
+        let built = match (arena.foreign(object), arena.get(state)) {
+            (Ok(Foreign::Numpy(own)), _) => {
+                Object::Foreign(Arrays { arena, start: self.start }.build(own, state)?)
+            }
+            (Ok(Foreign::TensorDataset), Some(Object::Dict(attributes))) => {
+                let &[_, tensors] = &attributes[..] else { return Err(malformed()) };
+                let tensors = arena.list(tensors).ok().filter(|all| all.len() <= MOST_TENSORS);
+                Object::Tuple(tensors.ok_or_else(malformed)?.to_vec())
+            }
+            // Attributes, such as the `_metadata` of a state dict.
+            _ => return Ok(()),
+        };
+        arena.replace(object, built);
+        Ok(())
     }
 
     fn persistent(&mut self, arena: &Arena<Foreign>, id: Item) -> Result<Foreign> {
@@ -169,20 +216,24 @@ impl Torch {
                 "a tensor is a lazy conjugate or negative; save it after resolve_conj()"
             ));
         }
-        let count = |item: Item| match item {
-            Item::Integer(count @ 0..) => Ok(count as u64),
-            _ => Err(malformed()),
-        };
-        let bytes = |item| Ok::<_, crate::Error>(count(item)?.saturating_mul(dtype.size() as u64));
+        let bytes =
+            |item: Item| item.count().map(|count| count.saturating_mul(dtype.size() as u64));
         let (sizes, strides) = (arena.list(sizes)?, arena.list(strides)?);
         limits::check_depth(sizes.len())?;
         if sizes.len() != strides.len() {
             return Err(malformed());
         }
         let dimensions =
-            sizes.iter().zip(strides).map(|(&n, &stride)| Ok((count(n)?, bytes(stride)?)));
+            sizes.iter().zip(strides).map(|(&n, &stride)| Ok((n.count()?, bytes(stride)?)));
         let (dimensions, offset) = (dimensions.collect::<Result<_>>()?, bytes(offset)?);
-        Ok(View { dtype, big_endian: self.big_endian, dimensions, offset, storage })
+        Ok(View {
+            dtype,
+            big_endian: self.big_endian,
+            dimensions,
+            offset,
+            storage: Place::Numbered(storage),
+            text: None,
+        })
     }
 }
 
@@ -193,7 +244,11 @@ fn value(arena: &Arena<Foreign>, item: Item, depth: usize, visits: &mut usize) -
     limits::check_elements(*visits)?;
     let mut part = |item| value(arena, item, depth + 1, visits);
     Ok(match arena.get(item) {
-        Some(Object::Foreign(Foreign::Tensor(view))) => Value::Tensor(view.clone()),
+        Some(Object::Foreign(Foreign::Value(value))) => value.clone(),
+        Some(Object::Text(text, _)) => Value::Text(text.clone()),
+        Some(Object::Tuple(items)) => {
+            Value::Tuple(items.iter().copied().map(part).collect::<Result<_>>()?)
+        }
         Some(Object::List(items)) => {
             Value::List(items.iter().copied().map(part).collect::<Result<_>>()?)
         }
@@ -202,7 +257,9 @@ fn value(arena: &Arena<Foreign>, item: Item, depth: usize, visits: &mut usize) -
                 let value = part(item)?;
                 let key = match (key, arena.get(key)) {
                     (Item::Integer(key), _) => key.to_string().into(),
-                    (_, Some(Object::Text(key))) if key.len() <= MAX_KEY => key.clone(),
+                    (Item::Bool(key), _) => u8::from(key).to_string().into(),
+                    (_, Some(Object::Foreign(Foreign::Value(Value::Integer(key))))) => key.to_string().into(),
+                    (_, Some(Object::Text(key, _))) if key.len() <= MAX_KEY => key.clone(),
                     _ if !value.holds_tensors() => "".into(),
                     _ => return Err(bad!("a tensor's key is no integer, and no text within the limit of {MAX_KEY} bytes")),
                 };
@@ -210,12 +267,20 @@ fn value(arena: &Arena<Foreign>, item: Item, depth: usize, visits: &mut usize) -
             });
             Value::Dict(entries.collect::<Result<_>>()?)
         }
-        _ => Value::Other,
+        Some(_) => Value::Other,
+        None => match item {
+            Item::None => Value::None,
+            Item::Bool(flag) => Value::Bool(flag),
+            Item::Integer(integer) => Value::Integer(integer),
+            Item::Real(real) => Value::Real(real),
+            Item::Opaque | Item::Object(_) => Value::Other,
+        },
     })
 }
 
 impl Torch {
     fn load(&mut self, input: impl std::io::BufRead) -> Result<Value> {
+        self.lengths.clear();
         let (arena, root) = pickle::load(input, self)?;
         value(&arena, root, 0, &mut 0)
     }
@@ -248,6 +313,9 @@ fn archive(input: &Input<'_>) -> Result<Outline<Contents>> {
     }
     let index =
         find(&archive, "data.pkl").ok_or_else(|| bad!("it is no .pt file: it has no data.pkl"))?;
+    let stored =
+        zip::locate(input, &mut archive, index).ok().filter(|it| it.source == Source::File);
+    torch.start = stored.map(|storage| storage.offset);
     let root = {
         let member = archive.by_index(index)?;
         limits::check_piece("its pickle", member.size())?;
@@ -277,7 +345,9 @@ fn legacy(input: &Input<'_>) -> Result<Outline<Contents>> {
     }
     torch.load(&mut file)?;
     torch.load(&mut file)?;
+    torch.start = Some(file.stream_position()?);
     let root = torch.load(&mut file)?;
+    torch.lengths.clear();
     let (arena, keys) = pickle::load(&mut file, &mut torch)?;
 
     let (mut storages, mut offset) = (HashMap::new(), file.stream_position()?);

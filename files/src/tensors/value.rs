@@ -4,7 +4,7 @@ use std::rc::Rc;
 
 use shardfeed_proto::DType;
 
-use super::Deflated;
+use super::{Coding, Source};
 use crate::{
     error::{Error, Result, bad, usage},
     limits,
@@ -14,11 +14,17 @@ use crate::{
 pub enum Value {
     Tensor(Rc<View>),
     List(Rc<[Value]>),
+    Tuple(Rc<[Value]>),
     /// An integer key is written in decimal.
     Dict(Rc<[(Rc<str>, Value)]>),
     /// An array that cannot be read. It is an error only if it is asked for.
     Refused(Error),
-    /// Such as a number or a text.
+    Bool(bool),
+    Integer(i64),
+    Real(f64),
+    Text(Rc<str>),
+    None,
+    /// Such as a set or a date.
     Other,
 }
 
@@ -30,34 +36,45 @@ pub struct View {
     /// The size and the stride in bytes of each dimension.
     pub dimensions: Vec<(u64, u64)>,
     pub offset: u64,
-    /// A number that the format's parser can turn into a [`Storage`].
-    pub storage: usize,
+    pub storage: Place,
+    /// If so, an element is a text, which has this many values of `dtype`.
+    pub text: Option<(Coding, u64)>,
+}
+
+#[derive(Clone, Copy)]
+pub enum Place {
+    /// The format's parser can turn the number into a [`Storage`].
+    Numbered(usize),
+    Known(Storage),
 }
 
 #[derive(Clone, Copy)]
 pub struct Storage {
-    /// In the file, or 0 if it is deflated.
     pub offset: u64,
     pub size: u64,
-    pub deflated: Option<Deflated>,
+    pub source: Source,
 }
 
 impl Storage {
     pub fn plain(offset: u64, size: u64) -> Self {
-        Self { offset, size, deflated: None }
+        Self { offset, size, source: Source::File }
     }
 }
 
 impl View {
     /// With no gaps, and its last dimension varying fastest.
-    pub fn packed(dtype: DType, shape: &[u64], storage: usize) -> Self {
+    pub fn packed(dtype: DType, shape: &[u64], storage: Place) -> Self {
         let mut stride = dtype.size() as u64;
         let mut dimensions: Vec<_> = shape.iter().map(|&size| (size, 0)).collect();
         for dimension in dimensions.iter_mut().rev() {
             dimension.1 = stride;
             stride = stride.saturating_mul(dimension.0);
         }
-        Self { dtype, big_endian: false, dimensions, offset: 0, storage }
+        Self { dtype, big_endian: false, dimensions, offset: 0, storage, text: None }
+    }
+
+    pub fn shape(&self) -> Vec<u64> {
+        self.dimensions.iter().map(|&(size, _)| size).collect()
     }
 
     pub fn is_empty(&self) -> bool {
@@ -78,7 +95,7 @@ impl View {
                 "it is truncated or its header is wrong: a tensor of {} {:?} is beyond the limit \
                  of its storage, which has {} bytes",
                 self.dtype.name(),
-                self.dimensions.iter().map(|(size, _)| size).collect::<Vec<_>>(),
+                self.shape(),
                 storage.size
             )),
         }
@@ -108,6 +125,11 @@ impl Value {
         if let Self::Tensor(view) = self { Some(view) } else { None }
     }
 
+    /// Those of a list or a tuple.
+    pub fn items(&self) -> Option<&[Self]> {
+        if let Self::List(items) | Self::Tuple(items) = self { Some(items) } else { None }
+    }
+
     pub fn get(&self, key: &str) -> Option<&Self> {
         let Self::Dict(entries) = self else { return None };
         entries.iter().rev().find(|(own, _)| **own == *key).map(|(_, value)| value)
@@ -120,14 +142,12 @@ impl Value {
                 let length = view.dimensions.first().map_or(0, |&(size, _)| size);
                 Ok(Self::Tensor(view.at(0, index(select, length, "a tensor")?).into()))
             }
-            Self::List(items) => {
+            Self::List(items) | Self::Tuple(items) => {
                 Ok(items[index(select, items.len() as u64, "a list")? as usize].clone())
             }
             Self::Dict(_) => self.get(select).cloned().ok_or_else(|| self.no_key(select)),
             Self::Refused(error) => Err(error.clone()),
-            Self::Other => {
-                Err(usage!("select={select} meets an element that is no tensor, list or dict"))
-            }
+            _ => Err(usage!("select={select} meets an element that is no tensor, list or dict")),
         }
     }
 
@@ -140,9 +160,9 @@ impl Value {
     pub fn holds_tensors(&self) -> bool {
         match self {
             Self::Tensor(_) | Self::Refused(_) => true,
-            Self::List(items) => items.iter().any(Self::holds_tensors),
+            Self::List(items) | Self::Tuple(items) => items.iter().any(Self::holds_tensors),
             Self::Dict(entries) => entries.iter().any(|(_, value)| value.holds_tensors()),
-            Self::Other => false,
+            _ => false,
         }
     }
 }

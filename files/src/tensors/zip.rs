@@ -2,7 +2,7 @@
 
 use zip::{CompressionMethod, ZipArchive, result::ZipError};
 
-use super::{Deflated, value::Storage};
+use super::{Member, Source, value::Storage};
 use crate::{
     error::{Error, Result, bad},
     limits::Allowance,
@@ -39,7 +39,11 @@ pub fn locate(input: &Input<'_>, archive: &mut Archive<'_>, index: usize) -> Res
         CompressionMethod::Stored => Ok(Storage::plain(offset, stored)),
         CompressionMethod::Deflated => {
             Allowance::of_block(stored, input.options.shuffle_window).check(size)?;
-            Ok(Storage { offset: 0, size, deflated: Some(Deflated { offset, stored, size }) })
+            Ok(Storage {
+                offset: 0,
+                size,
+                source: Source::Deflated(Member { offset, stored, size }),
+            })
         }
         other => Err(bad!("it is compressed with {other}, and only deflate can be read")),
     }

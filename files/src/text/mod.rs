@@ -1,10 +1,8 @@
-//! CSV and JSON Lines. Indexing reads all of a file, for its types and for where its rows lie.
+//! CSV, JSON and plain text. Indexing reads all of a file, for its types and for where its rows lie.
 
-pub mod cell;
 pub mod csv;
-mod header;
-pub mod jsonl;
-mod quotes;
+pub mod json;
+pub mod plain;
 
 use std::io::{self, Read};
 

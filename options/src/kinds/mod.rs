@@ -11,7 +11,7 @@ use serde::{
 };
 
 pub use self::{
-    numbers::{Count, Whole},
+    numbers::{Count, Dimensions, Switch, Whole},
     texts::{Callable, Choice, Delimiter, Keywords, Names, Selector, Text, Word},
 };
 

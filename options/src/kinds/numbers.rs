@@ -1,4 +1,4 @@
-//! Counts, sizes and times.
+//! Counts, sizes, times and switches.
 
 use std::{marker::PhantomData, num::ParseIntError, str::FromStr, time::Duration};
 
@@ -6,7 +6,7 @@ use clap::{
     Arg,
     builder::{ValueParser, ValueParserFactory},
 };
-use serde::Deserializer;
+use serde::{Deserialize, Deserializer, Serialize};
 
 use super::Kind;
 use crate::units::{Size, Timeout, count, parsed, positive};
@@ -71,5 +71,56 @@ impl Kind for Timeout {
 
     fn key<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Self::Value>, D::Error> {
         Ok(parsed(from)?.map(|Self(time)| time))
+    }
+}
+
+/// True or false.
+pub struct Switch;
+
+impl Kind for Switch {
+    type Value = bool;
+    const PYTHON_TYPE: &str = "bool";
+
+    fn flag(flag: Arg) -> Arg {
+        flag.value_name("BOOL").value_parser(ValueParser::bool()).hide_possible_values(true)
+    }
+
+    fn key<'de, D: Deserializer<'de>>(from: D) -> Result<Option<bool>, D::Error> {
+        bool::deserialize(from).map(Some)
+    }
+}
+
+/// Some of a tensor's dimensions.
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Dimensions {
+    Last(u8),
+    All,
+}
+
+impl FromStr for Dimensions {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text {
+            "all" => Ok(Self::All),
+            _ => text
+                .parse()
+                .map(Self::Last)
+                .map_err(|_| format!("{text:?} is neither a count of dimensions nor \"all\"")),
+        }
+    }
+}
+
+impl Kind for Dimensions {
+    type Value = Self;
+    const PYTHON_TYPE: &str = "int | Literal[\"all\"]";
+
+    fn flag(flag: Arg) -> Arg {
+        flag.value_name("N").value_parser(Self::from_str)
+    }
+
+    fn key<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Self>, D::Error> {
+        parsed(from)
     }
 }

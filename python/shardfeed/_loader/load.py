@@ -5,7 +5,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
 from shardfeed import _native
+from shardfeed._files import Files
 from shardfeed._loader import settings
+from shardfeed._loader.files import chain, first_source, unwrap, warn_of_paths
 from shardfeed._loader.loader import Loader
 from shardfeed._loader.reading import Reading
 from shardfeed._loader.service import Service
@@ -43,14 +45,20 @@ def load(
     lanes: int | None = None,
     format: str | None = None,
     columns: str | Sequence[str] | None = None,
+    split: str | None = None,
+    raw: str | Sequence[str] | None = None,
     select: int | str | None = None,
     rows: Literal["all", "last"] = "all",
+    row_dims: int | Literal["all"] | None = None,
     dtype: Any = None,
     header_bytes: int = 0,
     seq_len: int | None = None,
     stride: int | None = None,
     cast: Any = None,
     delimiter: str | None = None,
+    header: bool | None = None,
+    quote: Literal["double", "backslash", "none"] | None = None,
+    decimal: Literal[".", ","] | None = None,
     encoding: str | None = None,
     shuffle_window: int | str | None = None,
     bad_files: Literal["raise", "skip"] = "raise",
@@ -60,8 +68,8 @@ def load(
     The keywords from `batch_size` to `progress` are those of `connect`. A `queue` needs a server.
 
     Args:
-        source: A dataset, a callable that returns one, or the name of either. Or a file, folder,
-            glob, brace range or `s3://` URL.
+        source: A dataset, a callable that returns one, or the name of either. Or `Files`, or a
+            file, folder, glob, brace range or `s3://` URL.
         workers: The pool's size. By default, the CPUs allowed to this process.
         retries: Further tries of a sample whose worker died.
         sample_timeout: Seconds, or a time such as "30s", after which a stuck worker is replaced.
@@ -77,14 +85,22 @@ def load(
             itself by `get_worker_info`, else 1.
         format: The files' format. By default it goes by their extension.
         columns: The fields to read. By default, all.
-        select: An index or key to apply to each element of a tensor file's list, such as a layer.
+        split: The split of a folder to read, such as "train". By default, all files.
+        raw: Fields of JSON records that arrive as `json.loads` gives them.
+        select: The key of a JSON file's records, or an index or key to apply to each element of a
+            tensor file's list.
         rows: Which rows of each selected tensor are samples.
+        row_dims: How many of a tensor's last dimensions make one row, or "all". By default, all
+            but the first.
         dtype: The stored type of a raw token file, such as "uint16".
-        header_bytes: Bytes to pass over at the start of a token, CSV or JSON Lines file.
+        header_bytes: Bytes to pass over at the start of a token, CSV or JSON file.
         seq_len: Tokens in each window of a raw token file.
         stride: Tokens from the start of one window to the next. By default, `seq_len`.
         cast: The type to deliver, such as "int64".
         delimiter: What separates a CSV file's cells. By default it is found from the header.
+        header: Whether a CSV file's first row names the columns. By default it does.
+        quote: How a CSV file writes a quote within quotes. By default "double".
+        decimal: A CSV file's decimal mark. By default it is found from the cells.
         encoding: Of a text file. By default UTF-8. A byte-order mark wins.
         shuffle_window: Decoded bytes among which rows are shuffled. By default "256MiB".
         bad_files: "skip" leaves out the files that are found bad at indexing.
@@ -109,6 +125,12 @@ def load(
         pin_memory=pin_memory,
         progress=progress,
     )
+    if transform is None:
+        warn_of_paths(source)
+    # A subclass may change its samples, and so is read as any dataset is.
+    files = source if type(source) is Files else None
+    if files is not None:
+        source, transform = first_source(files), chain(files.transform, transform)
     source, name, is_files = _locate(source)
     collate, transform = (_locate(part, files=False)[0] for part in (collate, transform))
     given = {
@@ -126,18 +148,26 @@ def load(
         "lanes": lanes,
         "format": format,
         "columns": settings.names(columns),
+        "split": split,
+        "raw": settings.names(raw),
         "select": settings.text(select),
         "rows": settings.unless_default(rows, "all"),
+        "row_dims": row_dims,
         "dtype": settings.type_name(dtype),
         "header_bytes": settings.unless_default(header_bytes, 0),
         "seq_len": seq_len,
         "stride": stride,
         "cast": settings.type_name(cast),
         "delimiter": delimiter,
+        "header": header,
+        "quote": quote,
+        "decimal": decimal,
         "encoding": encoding,
         "shuffle_window": shuffle_window,
         "bad_files": settings.unless_default(bad_files, "raise"),
     }
+    if files is not None:
+        given = unwrap(files, given)
     recipe = Recipe(source, dict(args or {}), collate, transform)
     # What is only named is imported in a new interpreter, so that it is built as a server would.
     named = all(isinstance(part, str | None) for part in (source, collate, transform))

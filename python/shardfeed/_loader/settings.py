@@ -35,7 +35,11 @@ def source_name(thing: object) -> str | None:
     """An object is named like a source, since the fingerprint takes the last part."""
     if thing is None or isinstance(thing, str):
         return thing
-    return f"python:object:{getattr(thing, '__name__', type(thing).__name__)}"
+    return f"python:object:{name_of(thing)}"
+
+
+def name_of(thing: object) -> str:
+    return getattr(thing, "__name__", type(thing).__name__)
 
 
 def keywords(value: Mapping[str, Any] | None) -> Any:

@@ -5,6 +5,7 @@
 
 mod hybrid;
 mod lists;
+mod odd_types;
 mod values;
 
 use std::sync::Arc;
@@ -18,7 +19,6 @@ use parquet::{
         encode_arrow_schema, parquet_to_arrow_schema,
     },
     basic::{CompressionCodec, Type as Physical},
-    column::page::PageReader,
     errors::ParquetError,
     file::{
         metadata::{
@@ -31,7 +31,7 @@ use parquet::{
 };
 use serde::{Deserialize, Serialize};
 
-use super::{Sink, types::Leaf};
+use super::{Sink, tensors, types::Leaf};
 use crate::{
     column::{Column, unexpected},
     error::{Error, Result, bad},
@@ -153,7 +153,10 @@ fn outline(input: &Input<'_>) -> Result<Outline<Chunks>> {
     }
 
     // Without what differs from file to file, such as pandas's notes.
-    let mut arrow = parquet_to_arrow_schema(schema, file.key_value_metadata())?;
+    let known = Arc::new(SchemaDescriptor::new(odd_types::without_unknown_types(
+        &schema.root_schema_ptr(),
+    )?));
+    let mut arrow = parquet_to_arrow_schema(&known, file.key_value_metadata())?;
     arrow.metadata.clear();
     // The library panics on a dictionary of booleans, which is what pandas makes of such a category.
     let plain = |field: &FieldRef| match field.data_type() {
@@ -164,8 +167,7 @@ fn outline(input: &Input<'_>) -> Result<Outline<Chunks>> {
     };
     arrow.fields = arrow.fields.iter().map(plain).collect();
     let hint = vec![KeyValue::new(ARROW_SCHEMA_META_KEY.into(), encode_arrow_schema(&arrow))];
-    let bare =
-        FileMetaData::new(file.version(), 0, None, Some(hint), file.schema_descr_ptr(), None);
+    let bare = FileMetaData::new(file.version(), 0, None, Some(hint), known, None);
     let mut footer = Vec::new();
     ParquetMetaDataWriter::new(&mut footer, &ParquetMetaData::new(bare, Vec::new())).finish()?;
     footer.truncate(footer.len() - TAIL as usize);
@@ -174,7 +176,7 @@ fn outline(input: &Input<'_>) -> Result<Outline<Chunks>> {
         |cut: &Cut, sink: Sink<'_>| Group::read(input, &footer, &chunks, cut)?.batches(cut, sink);
     let (schema, unwanted) = super::row_type(input, &arrow, leaves, &cuts, probe)?;
     Ok(Outline {
-        warnings: Vec::new(),
+        warnings: super::warnings(input, &arrow),
         schema,
         unwanted,
         cuts,
@@ -196,7 +198,13 @@ fn decode(
         let index = schema::position(into.of.fields(), field.name(), 0).ok_or_else(unexpected)?;
         let (chunk, column) =
             (metadata.metadata().row_group(0).column(leaf), &mut into.parts[index]);
-        let done = lists::append(&group.stored, chunk, field.data_type(), cut.rows, column);
+        let done = match tensors::shape(field) {
+            Some(_) => Ok(false),
+            None => odd_types::check_timestamps(&group.stored, chunk, field.data_type(), cut.rows)
+                .and_then(|()| {
+                    lists::append(&group.stored, chunk, field.data_type(), cut.rows, column)
+                }),
+        };
         if !done.map_err(|error| error.at(format_args!("field {:?}", field.name())))? {
             others.push(leaf);
         }
@@ -255,14 +263,12 @@ impl Group {
     fn check_dictionaries(&self, leaf: usize) -> Result<()> {
         let group = self.metadata.metadata().row_group(0);
         let (stored, rows) = (Arc::new(self.stored.clone()), group.num_rows() as usize);
-        let mut pages = SerializedPageReader::new(stored, group.column(leaf), rows, None)?;
-        while let Some(next) = pages.peek_next_page()? {
-            match next.is_dict {
-                true => pages.get_next_page()?.iter().try_for_each(values::check_dictionary)?,
-                false => pages.skip_next_page()?,
-            }
-        }
-        Ok(())
+        values::check_dictionaries(&mut SerializedPageReader::new(
+            stored,
+            group.column(leaf),
+            rows,
+            None,
+        )?)
     }
 
     fn batches(self, cut: &Cut, sink: Sink<'_>) -> Result<()> {

@@ -45,6 +45,16 @@ pub fn check_dictionary(page: &Page) -> Result<()> {
     if page.num_values() as usize > page.buffer().len() + 1 { Err(damaged()) } else { Ok(()) }
 }
 
+pub fn check_dictionaries(pages: &mut impl PageReader) -> Result<()> {
+    while let Some(next) = pages.peek_next_page()? {
+        match next.is_dict {
+            true => pages.get_next_page()?.iter().try_for_each(check_dictionary)?,
+            false => pages.skip_next_page()?,
+        }
+    }
+    Ok(())
+}
+
 fn read<const SIZE: usize>(pages: &[Page], dtype: DType, into: &mut Column<'_>) -> Result<()> {
     let (mut dictionary, mut values) = (&[][..], [[0; SIZE]; STEP]);
     for page in pages {

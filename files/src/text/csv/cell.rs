@@ -3,7 +3,10 @@
 use serde::{Deserialize, Serialize};
 use shardfeed_proto::DType;
 
-use crate::schema::{Kind, Number};
+use crate::{
+    options::Decimal,
+    schema::{Kind, Number},
+};
 
 /// The sorts of cell that a column has, as bits.
 #[derive(Clone, Copy, Debug, Default, Deserialize, Serialize)]
@@ -100,8 +103,17 @@ impl Cells {
         self.has(POINTS | COMMAS | UNMARKED)
     }
 
+    pub fn has_decimal_comma(self) -> bool {
+        self.is_numeric() && self.has(COMMAS)
+    }
+
     /// Decides what the marks of one file's columns mean. Where that is in doubt, they stay text.
-    pub fn read_marks(columns: &mut [Self], delimiter: u8) {
+    pub fn read_marks(columns: &mut [Self], delimiter: u8, given: Option<Decimal>) {
+        if let Some(mark) = given {
+            let other = if mark == Decimal::Point { COMMAS } else { POINTS };
+            columns.iter_mut().filter(|column| column.has(other)).for_each(|it| it.0 |= TEXT);
+            return;
+        }
         let decimal = match delimiter {
             b',' => 0,
             b';' => COMMAS,
@@ -170,7 +182,7 @@ mod tests {
     fn type_of(cells: &str, delimiter: u8) -> &'static str {
         let mut column = [Cells::default()];
         cells.split(' ').for_each(|cell| column[0].add(cell));
-        Cells::read_marks(&mut column, delimiter);
+        Cells::read_marks(&mut column, delimiter, None);
         match column[0].kind() {
             Kind::Number(number) => number.dtype.name(),
             _ => "text",

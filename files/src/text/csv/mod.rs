@@ -1,29 +1,34 @@
 //! CSV files.
 
+pub mod cell;
+mod header;
+mod quotes;
+mod rows;
+
 use std::{
     cell::Cell,
     io::{self, Read},
     sync::Arc,
 };
 
-use csv::ByteRecord;
 use serde::{Deserialize, Serialize};
 use shardfeed_proto::DType;
 
-use super::{
-    Text,
-    cell::{self, Cells, Oddities},
-    header::{self, Header},
-    misencoded,
-    quotes::Checked,
+use self::{
+    cell::{Cells, Oddities},
+    header::Header,
+    quotes::{Checked, Strays},
+    rows::Rows,
 };
+use super::{Text, misencoded};
 use crate::{
     column::{Column, unexpected},
     error::{Error, Result, bad},
-    limits::{self, FIELDS, PIECE},
-    outline::{Access, Contents, Cut, FormatReader, Input, Outline, extension},
+    limits::FIELDS,
+    options::Options,
+    outline::{Access, Contents, Cut, Empty, FormatReader, Input, Outline, extension},
     schema::{self, Kind, Origin, Style, Type},
-    stream::{self, Cutter, Metered},
+    stream::{self, Cutter},
 };
 
 const HEAD: u64 = 1 << 20;
@@ -33,6 +38,7 @@ pub struct Csv;
 impl FormatReader for Csv {
     const EXTENSIONS: &[&str] = &["csv", "tsv"];
     const ACCESS: Access = Access::Stream;
+    const WHEN_EMPTY: Empty = Empty::NoRows;
     type Contents = PackedHeader;
 
     fn outline(input: &Input<'_>) -> Result<Outline<PackedHeader>> {
@@ -51,54 +57,6 @@ impl Contents for PackedHeader {
 
     fn common(&mut self) -> Option<&mut Arc<[u8]>> {
         Some(&mut self.0)
-    }
-}
-
-struct Rows<'a> {
-    reader: csv::Reader<Metered<Box<dyn Read + 'a>, Cell<u64>>>,
-    row: ByteRecord,
-    /// Lines end with two bytes, of which the parser stops after the first.
-    crlf: bool,
-    /// Those that were passed over, and had delimiters.
-    empty_rows: u64,
-}
-
-impl<'a> Rows<'a> {
-    fn new(text: impl Read + 'a, delimiter: u8, crlf: bool) -> Self {
-        let text: Box<dyn Read> = Box::new(text.chain(&b"\n"[..]));
-        let metered = Metered::new(text, Cell::new(PIECE), limits::too_long("a row"));
-        Self {
-            reader: header::reader(metered, delimiter),
-            row: ByteRecord::new(),
-            crlf,
-            empty_rows: 0,
-        }
-    }
-
-    /// Moves to the next row that is not blank. False at the end.
-    fn advance(&mut self) -> Result<bool> {
-        loop {
-            self.reader.get_ref().left.set(PIECE);
-            let read = self.reader.read_byte_record(&mut self.row).map_err(|error| {
-                let csv::ErrorKind::Io(error) = error.into_kind() else { return unexpected() };
-                Error::from(error)
-            })?;
-            if !read || !header::is_blank(&self.row) {
-                return Ok(read);
-            }
-            self.empty_rows += u64::from(self.row.len() > 1);
-        }
-    }
-
-    /// Where the row starts.
-    fn line(&self) -> u64 {
-        let within = self.row.as_slice().iter().filter(|&&byte| byte == b'\n').count() as u64;
-        self.reader.position().line().saturating_sub(within + u64::from(!self.crlf)).max(1)
-    }
-
-    fn cells(&self) -> impl Iterator<Item = Result<&str>> {
-        let text = |cell| str::from_utf8(cell).map_err(|_| misencoded(self.line(), cell));
-        self.row.iter().map(text)
     }
 }
 
@@ -124,11 +82,12 @@ fn outline(input: &Input<'_>) -> Result<Outline<PackedHeader>> {
     }
     let (crlf, is_tsv) = (first_line.ends_with(b"\r"), extension(input.path) == "tsv");
     let whole = (head.len() as u64) < HEAD;
-    let header = Header::find(&head, whole, input.options.delimiter, is_tsv)?;
+    let (header, doubt) = Header::find(&head, whole, input.options, is_tsv)?;
+    let (dialect, strays) = (header.dialect, Cell::new(Strays::default()));
 
-    let text = Checked::new(io::Cursor::new(head).chain(reader), header.delimiter);
-    let mut rows = Rows::new(text, header.delimiter, crlf);
-    for _ in 0..=header.titles {
+    let text = Checked::new(io::Cursor::new(head).chain(reader), dialect, &strays);
+    let mut rows = Rows::new(text, dialect, crlf);
+    for _ in 0..header.rows {
         rows.advance()?;
     }
     rows.cells().try_for_each(|cell| cell.map(drop))?;
@@ -142,17 +101,22 @@ fn outline(input: &Input<'_>) -> Result<Outline<PackedHeader>> {
     let mut columns = vec![Cells::default(); header.names.len()];
     let mut oddities = vec![Oddities::default(); columns.len()];
     let named = header.names.iter().rposition(|name| !name.is_empty()).map_or(0, |last| last + 1);
+    let mut merged = None;
     while rows.advance()? {
         let (width, count) = (columns.len(), rows.row.len());
         if count < named || count > FIELDS + 1 || rows.row.iter().skip(width).any(|c| !c.is_empty())
         {
+            if input.options.header == Some(false) {
+                let line = rows.line();
+                return Err(bad!("line {line} has {count} cells, but the first row has {width}"));
+            }
             let length = offset.map_or(String::new(), |_| format!("={body}"));
             return Err(bad!(
                 "line {} has {count} cells, but the header in line {} has {width}; if that is a \
                  title, pass header_bytes{length}; if {:?} does not separate cells, pass delimiter",
                 rows.line(),
                 origin.line,
-                char::from(header.delimiter),
+                char::from(dialect.delimiter),
             ));
         }
         let mut cells = rows.cells();
@@ -162,16 +126,18 @@ fn outline(input: &Input<'_>) -> Result<Outline<PackedHeader>> {
             column.join(sort);
             oddities.note(cell, sort, || rows.line());
         }
+        if merged.is_none() && quotes::joins_rows(&rows.row, dialect.delimiter) {
+            merged = Some(rows.line());
+        }
         cutter.row(end(&rows));
     }
-    Cells::read_marks(&mut columns, header.delimiter);
+    Cells::read_marks(&mut columns, dialect.delimiter, input.options.decimal);
 
-    let texts = header.names.iter().zip(&columns).zip(&oddities);
-    let texts = texts.filter(|((name, cells), _)| cells.is_text() && input.options.wants(name));
+    let quoting = Strays { merged, ..strays.get() }.warning(input.options.quote);
     let empty = (rows.empty_rows > 0)
         .then(|| format!("rows whose cells are all empty are left out: {}", rows.empty_rows));
-    let warnings =
-        texts.filter_map(|((name, _), oddities)| oddities.warning(name)).chain(empty).collect();
+    let of_cells = doubts_of_cells(&header, &columns, &oddities, input.options);
+    let warnings = [doubt, quoting].into_iter().flatten().chain(of_cells).chain(empty).collect();
     let fields = header.names.iter().zip(columns).enumerate();
     let (wanted, unwanted): (Vec<_>, Vec<_>) = fields
         // A delimiter at the end of each line makes no column.
@@ -189,13 +155,36 @@ fn outline(input: &Input<'_>) -> Result<Outline<PackedHeader>> {
     })
 }
 
+fn doubts_of_cells(
+    header: &Header,
+    columns: &[Cells],
+    oddities: &[Oddities],
+    options: &Options,
+) -> Vec<String> {
+    let wanted = || {
+        let all = header.names.iter().zip(columns).zip(oddities);
+        all.filter(|((name, _), _)| options.wants(name))
+    };
+    // Semicolons are what those who write a decimal comma separate cells with.
+    let is_guess = options.decimal.is_none() && header.dialect.delimiter != b';';
+    let comma = wanted().find(|((_, cells), _)| is_guess && cells.has_decimal_comma());
+    let comma = comma.map(|((name, _), _)| {
+        format!(
+            "a comma in the column {name:?} is read as a decimal mark; pass decimal=\",\" if it is \
+             one, or decimal=\".\" to keep such cells as text"
+        )
+    });
+    let texts = wanted().filter(|((_, cells), _)| cells.is_text());
+    comma.into_iter().chain(texts.filter_map(|((name, _), odd)| odd.warning(name))).collect()
+}
+
 fn decode(input: &Input<'_>, header: &[u8], cut: &Cut, into: &mut Column<'_>) -> Result<()> {
     let header: Header = postcard::from_bytes(header).expect("indexing wrote it");
     // The parser would drop a byte-order mark that a block's first cell happens to start with.
     let text = b"\n".chain(Text::of_block(input, cut)?);
-    let mut rows = Rows::new(text, header.delimiter, false);
+    let mut rows = Rows::new(text, header.dialect, false);
     if stream::bytes_of(cut).is_none() {
-        for _ in 0..=header.titles {
+        for _ in 0..header.rows {
             rows.advance()?;
         }
     }

@@ -1,5 +1,7 @@
 //! WebDataset shards: tar files in which neighbouring members with one key make a sample.
 
+mod sparse;
+
 use std::{
     cell::Cell,
     collections::HashSet,
@@ -8,10 +10,11 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
+use self::sparse::Sparse;
 use crate::{
     column::{Column, unexpected},
     error::{Result, bad, truncated},
-    limits::{self, PIECE},
+    limits::{self, Allowance, PIECE},
     outline::{Access, Contents, Cut, FormatReader, Input, Outline},
     schema::{self, Kind, Origin, Style, Type},
     stream::{self, Compression, Cutter, Metered},
@@ -48,6 +51,7 @@ struct Member<'a> {
     /// The offset of the next header.
     end: u64,
     size: u64,
+    sparse: Option<&'a Sparse>,
     data: &'a mut dyn Read,
 }
 
@@ -60,26 +64,53 @@ fn split(name: &str) -> Option<(&str, &str)> {
     Some((&name[..dot], &name[dot + 1..]))
 }
 
-/// Returns where the last entry ends, and how many bytes there were.
+/// What a scan has found besides the members.
+struct Scanned {
+    /// Of the last entry.
+    end: u64,
+    size: u64,
+    /// Of the first entry that is data, and yet belongs to no sample.
+    warning: Option<String>,
+}
+
+/// Why an entry that gives no member is worth a word.
+fn doubt_of(name: &str, kind: tar::EntryType) -> Option<String> {
+    let is_link = kind.is_hard_link() || kind.is_symlink();
+    let is_bare =
+        kind.is_file() && !name.starts_with("__") && !name.rsplit('/').next()?.contains('.');
+    let cause = match (is_link && split(name).is_some(), is_bare && !name.ends_with('/')) {
+        (true, _) => "it is a link; make the shard with `tar --dereference --hard-dereference`",
+        (_, true) => "its name has no extension to name a field",
+        _ => return None,
+    };
+    Some(format!("the member {name:?} is left out, since {cause}"))
+}
+
 fn scan(
     shard: impl Read + Seek,
     mut each: impl FnMut(Member<'_>) -> Result<()>,
-) -> Result<(u64, u64)> {
+) -> Result<Scanned> {
     let left = Cell::new(PIECE);
     let mut archive = tar::Archive::new(Metered::new(shard, &left, limits::too_long("a header")));
     // So that shards that were joined with `cat` are read whole.
     archive.set_ignore_zeros(true);
-    let (mut end, mut last_key) = (0, None);
+    let (mut end, mut last_key, mut warning) = (0, None, None);
     for entry in archive.entries_with_seek()? {
         let mut entry = entry?;
         let size = entry.size();
         let padded = size.checked_next_multiple_of(RECORD);
         end =
             padded.and_then(|n| n.checked_add(entry.raw_file_position())).ok_or_else(truncated)?;
-        let name = String::from_utf8_lossy(&entry.path_bytes()).into_owned();
+        let sparse = Sparse::of(&mut entry)?;
+        let name = match &sparse {
+            Some(sparse) => sparse.name.clone(),
+            None => String::from_utf8_lossy(&entry.path_bytes()).into_owned(),
+        };
         let kind = entry.header().entry_type();
         if kind.is_gnu_sparse() {
-            return Err(bad!("the member {name:?} is sparse; make the shard without --sparse"));
+            return Err(bad!(
+                "the member {name:?} is sparse; make the shard without --sparse, or with --format=pax"
+            ));
         }
         if let Some((key, field)) = split(&name).filter(|_| kind.is_file() || kind.is_contiguous())
         {
@@ -87,11 +118,13 @@ fn scan(
             last_key = Some(key.to_owned());
             left.set(size);
             let (name, field, data) = (&name, field.to_lowercase(), &mut entry);
-            each(Member { name, key, field, first, end, size, data })?;
+            each(Member { name, key, field, first, end, size, sparse: sparse.as_ref(), data })?;
+        } else if warning.is_none() {
+            warning = doubt_of(&name, kind);
         }
         left.set(PIECE);
     }
-    Ok((end, archive.into_inner().seek(SeekFrom::End(0))?))
+    Ok(Scanned { end, size: archive.into_inner().seek(SeekFrom::End(0))?, warning })
 }
 
 fn outline(input: &Input<'_>) -> Result<Outline<Tar>> {
@@ -123,7 +156,7 @@ fn outline(input: &Input<'_>) -> Result<Outline<Tar>> {
         }
         limits::check_fields(fields.len())
     };
-    let (end, size) = match compressed {
+    let Scanned { end, size, warning } = match compressed {
         true => scan(Forward(stream::unpack(input)?.0, 0), each),
         false => scan(input.object.cursor(0..input.object.size), each),
     }?;
@@ -135,6 +168,10 @@ fn outline(input: &Input<'_>) -> Result<Outline<Tar>> {
         cutter.row(end);
     }
 
+    let warnings = warning
+        .into_iter()
+        .chain(doubt_of_dots(&fields, keys.len()).filter(|_| input.options.columns.is_empty()))
+        .collect();
     let (wanted, unwanted): (Vec<_>, Vec<_>) =
         fields.into_iter().partition(|(name, _)| input.options.wants(name));
     let members = wanted.into_iter().map(|(name, (count, _))| {
@@ -142,12 +179,26 @@ fn outline(input: &Input<'_>) -> Result<Outline<Tar>> {
     });
     let fields = [(KEY.into(), Type::new(Kind::Text, origin))].into_iter().chain(members).collect();
     Ok(Outline {
-        warnings: Vec::new(),
+        warnings,
         schema: Type::new(Kind::Struct(fields, Style::Members), origin),
         unwanted: unwanted.into_iter().map(|(name, _)| name).collect(),
         cuts: cutter.finish(input)?,
         contents: Tar,
     })
+}
+
+/// `22.05.png` is the field `05.png` of the sample `22`. That is rarely meant where the samples have
+/// no field in common, or where all members make one sample.
+fn doubt_of_dots(fields: &[(String, (usize, usize))], samples: usize) -> Option<String> {
+    let mut dotted = fields.iter().map(|(name, _)| name).filter(|name| name.contains('.'));
+    let field = match samples {
+        1 => dotted.find(|name| name.contains(|char: char| char.is_ascii_digit())),
+        _ => dotted.next().filter(|_| fields.iter().all(|(_, (count, _))| *count < samples)),
+    }?;
+    Some(format!(
+        "a member's key ends at the first dot of its name, so there are fields such as {field:?}, and \
+         samples may be merged; rename the members, or name the fields with columns"
+    ))
 }
 
 fn decode(input: &Input<'_>, cut: &Cut, into: &mut Column<'_>) -> Result<()> {
@@ -160,10 +211,14 @@ fn decode(input: &Input<'_>, cut: &Cut, into: &mut Column<'_>) -> Result<()> {
         }
         let Some(field) = schema::position(fields, &member.field, 0) else { return Ok(()) };
         bytes.clear();
-        match member.data.read_to_end(&mut bytes)? as u64 == member.size {
-            true => into.parts[field].bytes(&bytes),
-            false => Err(truncated()),
+        if member.data.read_to_end(&mut bytes)? as u64 != member.size {
+            return Err(truncated());
         }
+        if let Some(sparse) = member.sparse {
+            Allowance::of_block(member.size, input.options.shuffle_window).check(sparse.size)?;
+            bytes = sparse.expand(&bytes)?;
+        }
+        into.parts[field].bytes(&bytes)
     };
     match stream::bytes_of(cut) {
         Some(range) if input.options.columns.is_empty() => {

@@ -1,0 +1,160 @@
+//! Which files of a source make each split, by the rules of Hugging Face's `datasets`.
+
+use std::{collections::HashSet, path::Path};
+
+use super::{doubts::name_some, manifests, names};
+use crate::{
+    error::{Result, usage},
+    store::{Listed, Store},
+};
+
+const KEYWORDS: [(&str, &[&str]); 3] = [
+    ("train", &["train", "training"]),
+    ("validation", &["validation", "valid", "dev", "val"]),
+    ("test", &["test", "testing", "eval", "evaluation"]),
+];
+
+pub struct Split {
+    pub name: String,
+    pub files: Vec<Listed>,
+}
+
+pub struct Splits {
+    /// It is an error only where a split is asked for.
+    splits: Result<Vec<Split>>,
+    /// A manifest has listed them, so that other files belong to none.
+    are_listed: bool,
+}
+
+impl Splits {
+    /// `is_folder` if these are all the files of a folder, so that its dataset card applies.
+    pub fn of(store: &Store, mut all: Vec<&Listed>, is_folder: bool) -> Self {
+        all.sort_by_key(|file| super::bytes(&file.path));
+        match manifests::splits(store, &all, is_folder).transpose() {
+            Some(splits) => Self { splits, are_listed: true },
+            None => Self { splits: Ok(by_names(&all)), are_listed: false },
+        }
+    }
+
+    /// Of a name, of several with `+` between them, or of `all`.
+    pub fn files(self, wanted: &str) -> Result<Vec<Listed>> {
+        let splits = self.splits?;
+        let named = |name: &str| {
+            splits.iter().find(|split| split.name == name.trim()).ok_or_else(|| {
+                let names: Vec<_> = splits.iter().map(|split| &split.name).collect();
+                match name.contains('[') {
+                    true => usage!("split takes a name, and no slice; the splits are {names:?}"),
+                    false => usage!("it has no split {name:?}; its splits are {names:?}"),
+                }
+            })
+        };
+        let chosen: Vec<_> = match wanted {
+            "all" => splits.iter().collect(),
+            _ => wanted.split('+').map(named).collect::<Result<_>>()?,
+        };
+        let mut seen = HashSet::new();
+        let files = chosen.iter().flat_map(|split| &split.files).filter(|it| seen.insert(&it.path));
+        let files: Vec<_> = files.cloned().collect();
+        if files.is_empty() { Err(usage!("the split {wanted:?} has no files")) } else { Ok(files) }
+    }
+
+    /// For a source that is read without `split`, of which a search has found these files.
+    pub fn doubt(&self, store: &Store, taken: &[Listed]) -> Option<String> {
+        let splits = match &self.splits {
+            Ok(splits) => splits,
+            Err(error) => return Some(format!("all files are read, although {error}")),
+        };
+        let paths: HashSet<_> = taken.iter().map(|file| &file.path).collect();
+        let parts = splits.iter().map(|split| {
+            (
+                &split.name,
+                split.files.iter().filter(|it| paths.contains(&it.path)).collect::<Vec<_>>(),
+            )
+        });
+        let parts: Vec<_> = parts.filter(|(_, files)| !files.is_empty()).collect();
+        let (name, first) = parts.first()?;
+        if let Some((other, second)) = parts.iter().find(|(_, files)| files != first) {
+            let [first, second] = [first, second].map(|files| store.name(&files[0].path));
+            return Some(format!(
+                "{first:?} of the split {name:?} and {second:?} of {other:?} are read as one dataset; \
+                 pass split={name:?}, or split=\"all\" if that is meant"
+            ));
+        }
+        let listed: HashSet<_> = first.iter().map(|file| &file.path).collect();
+        let unlisted = taken.iter().filter(|file| self.are_listed && !listed.contains(&file.path));
+        Some(format!(
+            "{}: it is read, although the folder's manifest does not list it; pass split={name:?}",
+            name_some(store, unlisted)?
+        ))
+    }
+}
+
+/// `datasets` passes over folders such as `__pycache__`, and Spark's and Delta's are no data either.
+pub fn is_data(path: &Path) -> bool {
+    let folders = path.parent().into_iter().flatten().filter_map(|name| name.to_str());
+    let is_private =
+        |name: &str| name.starts_with("__") || ["_temporary", "_delta_log"].contains(&name);
+    !names::is_description(path) && !names::is_cache(path) && !folders.into_iter().any(is_private)
+}
+
+/// By the first rule that gives any: the names of shards, of folders, and of files.
+pub fn by_names(all: &[&Listed]) -> Vec<Split> {
+    let data: Vec<_> = all.iter().copied().filter(|file| is_data(&file.path)).collect();
+    let split = |name: &str, has: &dyn Fn(&Path) -> bool| {
+        let files: Vec<_> = data.iter().copied().filter(|file| has(&file.path)).cloned().collect();
+        (!files.is_empty()).then(|| Split { name: name.to_owned(), files })
+    };
+    let by_keywords = |place: fn(&Path, &str) -> Option<u8>| -> Vec<_> {
+        let one = |(name, keywords): &(&str, &[&str])| {
+            let rank = |path: &Path| {
+                keywords.iter().enumerate().find_map(|(nth, word)| Some((nth, place(path, word)?)))
+            };
+            let mut split = split(name, &|path| rank(path).is_some())?;
+            split.files.sort_by_cached_key(|file| rank(&file.path));
+            Some(split)
+        };
+        KEYWORDS.iter().filter_map(one).collect()
+    };
+    let mut sharded: Vec<_> = data.iter().filter_map(|file| split_of_shard(&file.path)).collect();
+    let rank = |name| KEYWORDS.iter().position(|&(own, _)| own == name).unwrap_or(KEYWORDS.len());
+    sharded.sort_by_key(|&name| (rank(name), name));
+    sharded.dedup();
+    let rules: [&dyn Fn() -> Vec<Split>; 4] = [
+        &|| {
+            sharded
+                .iter()
+                .filter_map(|&name| split(name, &|path| split_of_shard(path) == Some(name)))
+                .collect()
+        },
+        &|| by_keywords(place_in_folders),
+        &|| by_keywords(place_in_name),
+        &|| split("train", &|_| true).into_iter().collect(),
+    ];
+    rules.iter().map(|rule| rule()).find(|splits| !splits.is_empty()).unwrap_or_default()
+}
+
+fn split_of_shard(path: &Path) -> Option<&str> {
+    names::shard(path).filter(|_| path.parent() == Some("data".as_ref())).map(|(split, _)| split)
+}
+
+fn is_separator(char: char) -> bool {
+    matches!(char, '-' | '.' | '_' | ' ' | '0'..='9')
+}
+
+/// Where a name has a word: 0 if it is all of it, 1 at its start, 2 at its end and 3 within. `datasets`
+/// lists files in that order. Unlike it, this ignores case, or `Test.csv` would be trained on.
+fn places(name: &str, word: &str) -> impl Iterator<Item = u8> {
+    let last = name.matches(is_separator).count();
+    let found =
+        name.split(is_separator).enumerate().filter(move |(_, own)| own.eq_ignore_ascii_case(word));
+    found.map(move |(nth, _)| 2 * u8::from(nth > 0) + u8::from(nth < last))
+}
+
+fn place_in_folders(path: &Path, word: &str) -> Option<u8> {
+    path.parent()?.iter().filter_map(|name| places(name.to_str()?, word).min()).min()
+}
+
+/// In a file's name, a separator has to follow it.
+fn place_in_name(path: &Path, word: &str) -> Option<u8> {
+    places(names::file_name(path), word).find(|place| place % 2 == 1)
+}

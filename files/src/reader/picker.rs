@@ -1,0 +1,109 @@
+//! Reads any samples in one process, and keeps the blocks that it has decoded last.
+
+use std::{collections::VecDeque, sync::Arc};
+
+use shardfeed_proto::v1::Node;
+
+use super::{Misread, Reader};
+use crate::{Form, Index, Row, panics::catching_bugs};
+
+/// Reading is wasteful once so many blocks have been dropped, with so many times the rows delivered.
+const DROPPED_BLOCKS: u64 = 8;
+const WASTE: u64 = 10;
+
+pub struct Picker {
+    index: Arc<Index>,
+    is_direct: bool,
+    /// The least recently used comes first.
+    blocks: VecDeque<(usize, Arc<Vec<u8>>)>,
+    bytes: u64,
+    delivered_rows: u64,
+    dropped_rows: u64,
+    dropped_blocks: u64,
+}
+
+/// Some of the samples that were asked for.
+pub struct Picked {
+    /// Among those.
+    pub offsets: Vec<usize>,
+    /// A list of the samples.
+    pub root: Node,
+    /// What its spans refer to.
+    pub payload: Vec<u8>,
+}
+
+impl Picker {
+    pub fn new(index: Arc<Index>) -> Self {
+        Self {
+            is_direct: index.is_direct(),
+            index,
+            blocks: VecDeque::new(),
+            bytes: 0,
+            delivered_rows: 0,
+            dropped_rows: 0,
+            dropped_blocks: 0,
+        }
+    }
+
+    /// The indices are within range.
+    pub fn pick(&mut self, samples: &[u64]) -> Result<Vec<Picked>, Misread> {
+        self.delivered_rows += samples.len() as u64;
+        if self.is_direct {
+            let (block, places) = self.reader().collect(samples, &|_| {})?;
+            return Ok(vec![self.gather(&block, (0..samples.len()).collect(), places)?]);
+        }
+        let mut located: Vec<_> =
+            samples.iter().map(|&it| self.index.locate(it)).zip(0..).collect();
+        located.sort_unstable();
+        let of_block = |own: &[((usize, usize), usize)]| {
+            let ((block, _), offset) = own[0];
+            let block = self.block(block).map_err(|error| Misread { offset, error })?;
+            let (offsets, rows) = own.iter().map(|&((_, row), offset)| (offset, row)).unzip();
+            self.gather(&block, offsets, rows)
+        };
+        located.chunk_by(|a, b| a.0.0 == b.0.0).map(of_block).collect()
+    }
+
+    /// Whether it has decoded far more than it has delivered.
+    pub fn is_wasteful(&self) -> bool {
+        self.dropped_blocks >= DROPPED_BLOCKS && self.dropped_rows > WASTE * self.delivered_rows
+    }
+
+    /// It keeps no file open between calls, so that any thread can make them.
+    fn reader(&self) -> Reader {
+        Reader { reads_ahead: false, ..Reader::new(self.index.clone()) }
+    }
+
+    fn gather(
+        &self,
+        block: &[u8],
+        offsets: Vec<usize>,
+        rows: Vec<usize>,
+    ) -> Result<Picked, Misread> {
+        let rows: Vec<_> = rows.into_iter().map(|index| Row { block, index }).collect();
+        let parts = catching_bugs(|| self.index.gather(&rows, Form::Listed).into_parts());
+        let (root, payload) = parts.map_err(|error| Misread { offset: offsets[0], error })?;
+        Ok(Picked { offsets, root, payload })
+    }
+
+    fn block(&mut self, number: usize) -> crate::error::Result<Arc<Vec<u8>>> {
+        let kept = self.blocks.iter().rposition(|(own, _)| *own == number);
+        let block = match kept.and_then(|place| self.blocks.remove(place)) {
+            Some((_, block)) => block,
+            None => {
+                let block = self.reader().decode(number)?.pieces().concat();
+                self.bytes += block.len() as u64;
+                Arc::new(block)
+            }
+        };
+        while self.bytes > self.index.window()
+            && let Some((oldest, bytes)) = self.blocks.pop_front()
+        {
+            self.bytes -= bytes.len() as u64;
+            self.dropped_rows += self.index.blocks[oldest].rows();
+            self.dropped_blocks += 1;
+        }
+        self.blocks.push_back((number, block.clone()));
+        Ok(block)
+    }
+}

@@ -1,0 +1,212 @@
+"""`Files`: a source made of files, as a map-style dataset."""
+
+import json
+import operator
+import os
+import sys
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Literal, SupportsIndex
+
+from shardfeed import _native, _output
+from shardfeed._errors import DatasetError
+from shardfeed._loader import settings
+
+_WASTEFUL = (
+    "Files decodes far more than it delivers, since a sample costs a whole block unless its "
+    "neighbours are read with it; give it to shardfeed.load, which shuffles block by block, or "
+    "raise shuffle_window, which is how much it keeps decoded"
+)
+
+
+class Files:
+    """Files as an ordinary map-style dataset. They are indexed at the first use.
+
+    Given to `load`, it is read as its source would be.
+
+    Args:
+        source: A file, folder, glob, brace range or URL. Or a list of those, read in that order.
+        transform: Is applied to each sample.
+        format: The files' format. By default it goes by their extension.
+        columns: The fields to read. By default, all.
+        split: The split of a folder to read, such as "train". By default, all files.
+        raw: Fields of JSON records that arrive as `json.loads` gives them.
+        select: The key of a JSON file's records, or an index or key to apply to each element of a
+            tensor file's list.
+        rows: Which rows of each selected tensor are samples.
+        row_dims: How many of a tensor's last dimensions make one row, or "all". By default, all
+            but the first.
+        dtype: The stored type of a raw token file, such as "uint16".
+        header_bytes: Bytes to pass over at the start of a token, CSV or JSON file.
+        seq_len: Tokens in each window of a raw token file.
+        stride: Tokens from the start of one window to the next. By default, `seq_len`.
+        cast: The type to deliver, such as "int64".
+        delimiter: What separates a CSV file's cells. By default it is found from the header.
+        header: Whether a CSV file's first row names the columns. By default it does.
+        quote: How a CSV file writes a quote within quotes. By default "double".
+        decimal: A CSV file's decimal mark. By default it is found from the cells.
+        encoding: Of a text file. By default UTF-8. A byte-order mark wins.
+        shuffle_window: Decoded bytes among which rows are shuffled. By default "256MiB".
+        bad_files: "skip" leaves out the files that are found bad at indexing.
+    """
+
+    __module__ = "shardfeed"
+
+    def __init__(
+        self,
+        source: str | os.PathLike[str] | Iterable[str | os.PathLike[str]],
+        *,
+        transform: Callable[[Any], Any] | None = None,
+        # Written from the tables in options/src, as are their lines in the docstring.
+        format: str | None = None,
+        columns: str | Sequence[str] | None = None,
+        split: str | None = None,
+        raw: str | Sequence[str] | None = None,
+        select: int | str | None = None,
+        rows: Literal["all", "last"] = "all",
+        row_dims: int | Literal["all"] | None = None,
+        dtype: Any = None,
+        header_bytes: int = 0,
+        seq_len: int | None = None,
+        stride: int | None = None,
+        cast: Any = None,
+        delimiter: str | None = None,
+        header: bool | None = None,
+        quote: Literal["double", "backslash", "none"] | None = None,
+        decimal: Literal[".", ","] | None = None,
+        encoding: str | None = None,
+        shuffle_window: int | str | None = None,
+        bad_files: Literal["raise", "skip"] = "raise",
+    ) -> None:
+        if not (transform is None or callable(transform)):
+            raise TypeError(f"transform is a callable, not {transform!r}")
+        self.transform = transform
+        given = {
+            "source": _locate_all(source),
+            # Written from the tables in options/src, down to the closing brace.
+            "format": format,
+            "columns": settings.names(columns),
+            "split": split,
+            "raw": settings.names(raw),
+            "select": settings.text(select),
+            "rows": settings.unless_default(rows, "all"),
+            "row_dims": row_dims,
+            "dtype": settings.type_name(dtype),
+            "header_bytes": settings.unless_default(header_bytes, 0),
+            "seq_len": seq_len,
+            "stride": stride,
+            "cast": settings.type_name(cast),
+            "delimiter": delimiter,
+            "header": header,
+            "quote": quote,
+            "decimal": decimal,
+            "encoding": encoding,
+            "shuffle_window": shuffle_window,
+            "bad_files": settings.unless_default(bad_files, "raise"),
+        }
+        self._settings: dict[str, Any] = {
+            key: value for key, value in given.items() if value is not None
+        }
+        self._opened = _Opened(json.dumps(self._settings, default=operator.index))
+
+    def __len__(self) -> int:
+        return len(self._opened.index())
+
+    def __getitem__(self, index: SupportsIndex) -> Any:
+        return self._read([index])[0]
+
+    def __getitems__(self, indices: Iterable[SupportsIndex]) -> list[Any]:
+        # Loaders prefer this method, and would go around what a subclass does to a sample.
+        if type(self).__getitem__ is not Files.__getitem__:
+            return [self[index] for index in indices]
+        return self._read(indices)
+
+    def __repr__(self) -> str:
+        return f"Files({', '.join(f'{key}={value!r}' for key, value in self._settings.items())})"
+
+    def _read(self, indices: Iterable[SupportsIndex]) -> list[Any]:
+        samples = self._opened.read(indices)
+        if self.transform is None:
+            return samples
+        with _seeded_by_caller():
+            return [self.transform(sample) for sample in samples]
+
+
+class _Opened:
+    """The index, and this process's reader. A copy makes its own, and must find the same files."""
+
+    __slots__ = ("_identity", "_index", "_readers", "_settings", "_told_of_waste")
+
+    def __init__(self, settings: str, identity: str | None = None) -> None:
+        _native.FileIndex.check(settings)
+        self._settings, self._identity = settings, identity
+        self._index: _native.FileIndex | None = None
+        # By process. A fork leaves its parent's alone, since another thread may have been using it.
+        self._readers: dict[int, _native.FileReader] = {}
+        self._told_of_waste = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Opened, (self._settings, self._identity)
+
+    def index(self) -> _native.FileIndex:
+        if self._index is None:
+            index = _native.FileIndex(self._settings)
+            if self._identity is None:
+                for text in index.warnings:
+                    warnings.warn(text, RuntimeWarning, stacklevel=3)
+            elif index.identity != self._identity:
+                raise DatasetError(
+                    "the files have changed since this Files was copied or pickled; make a new one"
+                )
+            self._index, self._identity = index, index.identity
+        return self._index
+
+    def read(self, indices: Iterable[SupportsIndex]) -> list[Any]:
+        index = self.index()
+        if (reader := self._readers.get(os.getpid())) is None:
+            reader = self._readers[os.getpid()] = _native.FileReader(index, _output.choose(None))
+        samples, is_wasteful = reader.read([_within(each, len(index)) for each in indices])
+        if is_wasteful and not self._told_of_waste:
+            self._told_of_waste = True
+            warnings.warn(_WASTEFUL, RuntimeWarning, stacklevel=4)
+        return samples
+
+
+def _within(index: SupportsIndex, length: int) -> int:
+    if not -length <= (number := operator.index(index)) < length:
+        raise IndexError(f"index {number} is out of range for {length} samples")
+    return number % length
+
+
+def _locate_all(source: Any) -> list[str]:
+    """With their paths made absolute."""
+    if isinstance(source, set | frozenset):
+        raise TypeError("a set of sources has no order; pass sorted(sources)")
+    sources = [source] if isinstance(source, str | os.PathLike) else list(source)
+    located = [_native.locate(os.fspath(each)) for each in sources]
+    if not located:
+        raise ValueError("the list of sources is empty")
+    if python := [name for name, _, is_files in located if not is_files]:
+        raise ValueError(f"{python[0]!r} names Python code, and Files reads files")
+    return [name for name, _, _ in located]
+
+
+@contextmanager
+def _seeded_by_caller() -> Iterator[None]:
+    """Seeds the global generators with a draw from torch's, or NumPy's, and then puts them back."""
+    import numpy as np
+
+    from shardfeed._generators import global_generators
+
+    torch = sys.modules.get("torch")
+    most = 1 << 62
+    seed = int(torch.randint(most, (), device="cpu") if torch else np.random.randint(most))
+    states = [(generator, generator.get_state()) for generator in global_generators()]
+    for number, (generator, _) in enumerate(states):
+        generator.seed(_native.mix(seed, number))
+    try:
+        yield
+    finally:
+        for generator, state in states:
+            generator.set_state(state)

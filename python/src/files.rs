@@ -1,0 +1,142 @@
+//! What `Files` is made of: an index, and a reader of it for each process.
+
+use std::{
+    sync::{Arc, Mutex},
+    thread,
+};
+
+use pyo3::{exceptions::PyValueError, prelude::*};
+use serde_json::{Value, json};
+use shardfeed_cli::settings::DatasetSettings;
+use shardfeed_files::{Error, Index, Misread, Options, Picked, Picker};
+
+use crate::decode::{Decoder, Held};
+
+fn raise(py: Python<'_>, class: &str, text: String, attributes: &Value) -> PyErr {
+    let errors = py.import("shardfeed._errors");
+    let made = errors.and_then(|it| it.call_method1("make", (class, text, attributes.to_string())));
+    made.map_or_else(|error| error, PyErr::from_value)
+}
+
+fn parse(settings: &str) -> PyResult<(Vec<String>, Options)> {
+    let options = DatasetSettings::from_json(settings).and_then(DatasetSettings::into_options);
+    let files = options.map_err(|error| PyValueError::new_err(format!("{error:#}")))?.files;
+    Ok(serde_json::from_str(&files.expect("the source is of files")).expect("it was just written"))
+}
+
+#[pyclass(frozen, module = "shardfeed._native")]
+pub struct FileIndex(Arc<Index>);
+
+#[pymethods]
+impl FileIndex {
+    /// `settings` are a dataset's, as JSON.
+    #[new]
+    fn new(py: Python<'_>, settings: &str) -> PyResult<Self> {
+        let (sources, options) = parse(settings)?;
+        let (processes, mut interruption) = (thread::available_parallelism()?.get(), None);
+        let index = py.detach(|| {
+            let index = Index::build(&sources, &options, processes, &mut |_, _| {
+                interruption = Python::attach(|py| py.check_signals()).err();
+                if interruption.is_some() {
+                    Err(Error::Usage("interrupted".into()))
+                } else {
+                    Ok(())
+                }
+            })?;
+            index.verdict().map(|()| Self(Arc::new(index)))
+        });
+        index.map_err(|error| {
+            interruption
+                .unwrap_or_else(|| raise(py, "DatasetError", error.to_string(), &Value::Null))
+        })
+    }
+
+    /// What can be told without the files.
+    #[staticmethod]
+    fn check(settings: &str) -> PyResult<()> {
+        parse(settings).map(drop)
+    }
+
+    fn __len__(&self) -> usize {
+        self.0.samples() as usize
+    }
+
+    /// It is the same for the same options and files.
+    #[getter]
+    fn identity(&self) -> String {
+        self.0.digest() + &self.0.revision()
+    }
+
+    #[getter]
+    fn warnings(&self) -> Vec<String> {
+        let Index { bad_files, warnings, order_warning, .. } = &*self.0;
+        let skipped = bad_files.first().map(|bad| {
+            format!(
+                "left out {} bad files, such as {:?}: {}",
+                bad_files.len(),
+                bad.file,
+                bad.message
+            )
+        });
+        skipped.into_iter().chain(warnings.iter().chain(order_warning).cloned()).collect()
+    }
+}
+
+#[pyclass(frozen, module = "shardfeed._native")]
+pub struct FileReader {
+    index: Arc<Index>,
+    picker: Mutex<Picker>,
+    output: String,
+}
+
+#[pymethods]
+impl FileReader {
+    #[new]
+    fn new(index: &FileIndex, output: String) -> Self {
+        Self { index: index.0.clone(), picker: Mutex::new(Picker::new(index.0.clone())), output }
+    }
+
+    /// The samples, and whether reading has become wasteful.
+    fn read<'py>(
+        &self,
+        py: Python<'py>,
+        samples: Vec<u64>,
+    ) -> PyResult<(Vec<Bound<'py, PyAny>>, bool)> {
+        assert!(samples.iter().all(|&sample| sample < self.index.samples()));
+        let (parts, is_wasteful) = py.detach(|| {
+            let mut picker = self.picker.lock().unwrap();
+            (picker.pick(&samples), picker.is_wasteful())
+        });
+        let parts = parts.map_err(|misread| self.explain(py, &samples, &misread))?;
+        let mut decoder = Decoder::new(self.output.clone(), false);
+        let mut rows = vec![py.None().into_bound(py); samples.len()];
+        for Picked { offsets, root, payload } in parts {
+            let own = decoder.decode(py, &Held::of_parts(py, root, payload)?)?;
+            for (offset, row) in offsets.into_iter().zip(own.try_iter()?) {
+                rows[offset] = row?;
+            }
+        }
+        Ok((rows, is_wasteful))
+    }
+}
+
+impl FileReader {
+    fn explain(
+        &self,
+        py: Python<'_>,
+        samples: &[u64],
+        Misread { offset, error }: &Misread,
+    ) -> PyErr {
+        let sample = samples[*offset];
+        let file = self.index.name(self.index.blocks[self.index.locate(sample).0].file);
+        let text = format!("sample {sample} of {file:?} cannot be read: {error}");
+        let attributes = json!({
+            "sample": sample,
+            "file": file,
+            "type": error.type_name(),
+            "message": error.to_string(),
+            "traceback": "",
+        });
+        raise(py, "SampleError", text, &attributes)
+    }
+}

@@ -1,0 +1,50 @@
+"""What a user of this release has written. `data` is the folder that data.zip is unpacked in."""
+
+import zlib
+
+import numpy as np
+import shardfeed
+from released.v0_1 import cases as earlier
+
+LOADER_STATES = {}
+DATALOADER_STATES = {}
+
+
+def order_of(*names, field=None, **options):
+    def observe(data):
+        files = shardfeed.Files([data / name for name in names], shuffle_window="4KiB", **options)
+        reading = {"batch_size": 6000, "shuffle": True, "seed": 7, "output": "numpy"}
+        with shardfeed.load(files, workers=1, **reading) as loader:
+            (batch,), fingerprint = loader, loader.state_dict()["fingerprint"]
+        rows = np.array(batch if field is None else batch[field], "<i8").ravel()
+        return {"fingerprint": fingerprint, "first": rows[:8].tolist(), "crc32": zlib.crc32(rows)}
+
+    return observe
+
+
+ORDERS = {
+    "json-array": order_of("array.json", field="a"),
+    "json-document": order_of("document.json", field="a", select="data"),
+    "split": order_of("splits", field="a", split="train"),
+    "list": order_of("splits/train.jsonl", "array.json", "splits/test.jsonl", field="a"),
+    "csv-without-header": order_of("bare.csv", field="0", header=False),
+    "text": order_of("texts", field="text", format="text"),
+    "row-dims": order_of("grid.npy", row_dims=1),
+    "stated-tokens": order_of("tokens.bin", seq_len=3),
+    "tuple": order_of("pair.pt", field=0),
+    "pickled-arrays": order_of("arrays.pt", field="a"),
+    "pickled-labels": order_of("labels.pt", field="a", columns=["a", "b"]),
+}
+
+numbers = earlier.numbers
+
+
+def every_kind(samples=None):
+    """The batch in batch.binpb."""
+    return earlier.every_kind() | {"big": [2**63, -(10**30)]}
+
+
+def check_settings(server, folder):
+    """What shardfeed.toml does that its batches do not show."""
+    with server.connect("held_out") as loader:
+        assert next(iter(loader)) == {"a": [296]}

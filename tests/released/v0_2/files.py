@@ -1,0 +1,32 @@
+"""Writes what data.zip holds."""
+
+import json
+import struct
+
+import numpy as np
+import torch
+
+ROWS = 300
+
+
+def write(folder):
+    records = [{"a": n} for n in range(ROWS)]
+    (folder / "array.json").write_text(json.dumps(records, indent=1))
+    (folder / "document.json").write_text(json.dumps({"version": 1, "data": records}))
+    (folder / "splits").mkdir()
+    for name, part in ("train", records[:-4]), ("test", records[-4:]):
+        (folder / f"splits/{name}.jsonl").write_text("\n".join(map(json.dumps, part)))
+    (folder / "bare.csv").write_text("".join(f"{n},{-n}\n" for n in range(ROWS)))
+    (folder / "prices.tsv").write_text("1,5\t2\n3,25\t4\n")
+    (folder / "texts").mkdir()
+    for n in range(9):
+        (folder / f"texts/{n}.txt").write_text(str(n) * (n + 1))
+
+    numbers = np.arange(4 * ROWS)
+    np.save(folder / "grid.npy", numbers.reshape(ROWS, 2, 2))
+    np.save(folder / "small.npy", numbers[:8].reshape(2, 2, 2))
+    head = struct.pack("<3i", 20240520, 1, len(numbers)).ljust(1024, b"\0")
+    (folder / "tokens.bin").write_bytes(head + numbers.astype("<u2").tobytes())
+    torch.save((torch.arange(ROWS), torch.zeros(ROWS, 2)), folder / "pair.pt")
+    torch.save({"a": numbers[:ROWS], "b": np.zeros((ROWS, 2))}, folder / "arrays.pt")
+    torch.save({"a": list(range(ROWS)), "b": torch.zeros(ROWS, 2)}, folder / "labels.pt")

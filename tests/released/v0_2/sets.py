@@ -1,0 +1,1 @@
+"""The config file names no Python source."""
