@@ -84,7 +84,7 @@ def test_a_bare_list_of_paths_stays_a_dataset_of_texts_with_a_warning(tmp_path):
     paths = [str(numbers(tmp_path / name, [1])) for name in ("b.jsonl", "a.jsonl")]
     assert warned(paths, "shardfeed.Files") == paths
     assert samples(paths, transform=len) == [len(path) for path in paths]
-    assert samples(["A sentence.", "Another"]) == ["A sentence.", "Another"]
+    assert samples(["example.com", "A sentence."]) == ["example.com", "A sentence."]
 
 
 def test_it_indexes_at_its_first_use_and_checks_its_options_at_once(tmp_path):

@@ -166,3 +166,43 @@ def test_a_warning_comes_once_however_many_files_give_it(tmp_path):
     for number in range(10):
         write(tmp_path / f"{number}.csv", f"a{number}.jpg,{number}\nb.jpg,7\n")
     warned(tmp_path, "0.csv", "9 more")
+
+
+def test_a_cards_folder_is_no_part_of_the_names_of_splits(tmp_path):
+    folder = tmp_path / "repository"
+    write(folder / "README.md", "---\nconfigs:\n- config_name: a\n  data_dir: training_data\n---\n")
+    for name in "train", "test":
+        write_lines(folder / f"training_data/{name}.jsonl", [{"of": name}])
+    expected = theirs(folder, tmp_path / "cache")
+    assert {name: samples(folder, split=name) for name in ("train", "test")} == expected
+
+
+def test_a_card_may_have_no_configs_but_must_not_list_a_missing_file(tmp_path):
+    write_lines(tmp_path / "rows/a.jsonl", [{"n": 1}])
+    write(tmp_path / "README.md", "---\nconfigs:\n---\n")
+    assert samples(tmp_path) == samples(tmp_path, split="train")
+    write(tmp_path / "README.md", CARD)
+    assert '"rows/c.jsonl", which is not there' in refusal(tmp_path, split="train")
+
+
+def test_folders_of_images_do_not_hide_the_splits_of_tables(tmp_path):
+    for name in "train", "test":
+        write(tmp_path / f"{name}.csv", f"of\n{name}\n")
+        write(tmp_path / f"{name}/1.jpg", b"\xff\xd8")
+    assert len(warned(tmp_path, 'split="train"')) == 2
+    assert samples(tmp_path, split="train") == [{"of": "train"}]
+    write(tmp_path / "extra.csv", "of\nextra\n")
+    assert len(warned(tmp_path, "extra.csv", "no split", split="all")) == 2
+
+
+def test_a_saved_test_set_is_not_the_training_set(tmp_path):
+    datasets.Dataset.from_dict({"n": [1]}, split="test").save_to_disk(tmp_path)
+    assert samples(tmp_path, split="test") == [{"n": 1}]
+    assert 'no split "train"' in refusal(tmp_path, split="train")
+
+
+def test_data_with_the_name_of_a_manifest_is_warned_of(tmp_path):
+    for name in "city", "state":
+        write(tmp_path / f"{name}.json", json.dumps({"of": name}, indent=1))
+    for split in None, "train":
+        assert warned(tmp_path, "state.json", split=split) == [{"of": "city"}]

@@ -140,7 +140,7 @@ def test_objects_whose_keys_are_data_are_raw(tmp_path, keys, window):
 @pytest.mark.parametrize("indent", [None, 2])
 def test_a_document_is_one_sample_with_a_warning_until_select_names_its_records(tmp_path, indent):
     document = {"version": "1", "data": [{"q": "a"}, {"q": "b"}]}
-    path = write(tmp_path / "a.json", json.dumps(document, indent=indent))
+    path = write(tmp_path / "a.json", "\n" + json.dumps(document, indent=indent))
     assert warned(path, "a.json", 'select="data"') == [document]
     assert samples(path, select="data") == document["data"]
     assert samples(path, raw="data") == [document]
@@ -151,6 +151,9 @@ def test_a_document_is_one_sample_with_a_warning_until_select_names_its_records(
 def test_a_table_of_columns_is_warned_of(tmp_path):
     path = write(tmp_path / "a.json", '{"a": {"0": 1, "1": 2}}')
     assert len(warned(path, 'orient="records"')) == 1
+    for name in "ab":
+        write(tmp_path / f"{name}.json", '{"text": ["x", "y"], "label": [0, 1]}')
+    assert len(warned(tmp_path, 'orient="records"')) == 2
 
 
 def test_an_empty_shard_gives_no_sample_and_no_other_fingerprint(tmp_path):

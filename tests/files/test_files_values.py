@@ -4,6 +4,7 @@ import argparse
 import datetime
 import itertools
 import pathlib
+import zipfile
 
 import numpy as np
 import pytest
@@ -140,3 +141,41 @@ def test_a_folder_with_a_sample_in_each_file(tmp_path):
         np.savez(tmp_path / f"{label}.npz", image=image, label=label)
     assert 'row_dims="all"' in refusal(tmp_path)
     assert_same(read(tmp_path, row_dims="all"), {"image": images, "label": np.arange(2)})
+
+
+def test_lists_of_tokens_in_listed_records_stay_whole(tmp_path):
+    rows = [{"ids": [1, 2, 3], "tags": [4, 5, 6], "y": 0}, {"ids": [7], "tags": [8], "y": 1}]
+    for columns in ["ids", "tags"], ["ids", "tags", "y"]:
+        expected = [{name: row[name] for name in columns} for row in rows]
+        assert samples(saved(tmp_path, rows), columns=columns) == expected
+    pairs = [(torch.tensor(row["ids"]), row["tags"]) for row in rows]
+    assert samples(saved(tmp_path, pairs), columns=["0", "1"]) == plain(pairs)
+
+
+@pytest.mark.parametrize(
+    "parts", [[X, X + 1, X + 2, X + 3], [X[0], X[1]]], ids=["alike", "vectors"]
+)
+def test_a_tensor_dataset_has_its_own_samples(tmp_path, parts):
+    dataset = torch.utils.data.TensorDataset(*parts)
+    assert samples(saved(tmp_path, dataset)) == plain(list(dataset))
+
+
+def test_vectors_that_make_one_sample_are_warned_of(tmp_path):
+    np.savez(path := tmp_path / "a.npz", user=[1, 2], rating=[0.5, 4])
+    assert len(warned(path, "row_dims=0")) == 1
+    assert samples(path, row_dims=0) == [{"user": 1, "rating": 0.5}, {"user": 2, "rating": 4}]
+
+
+def test_naming_a_dict_reads_its_tensors_and_warns_of_the_rest(tmp_path):
+    path = saved(tmp_path, {"x": X, "meta": {"y": torch.tensor([7, 8]), "count": 2}})
+    assert [row["meta.y"] for row in warned(path, "meta.count", columns=["x", "meta"])] == [7, 8]
+
+
+def test_an_object_array_of_python_2_can_be_left_out(tmp_path):
+    np.save(tmp_path / "x.npy", X.numpy())
+    whole = (tmp_path / "x.npy").read_bytes()
+    with zipfile.ZipFile(path := tmp_path / "a.npz", "w") as archive:
+        archive.writestr("x.npy", whole)
+        archive.writestr("old.npy", whole.replace(b"'<f4'", b"'|O8'"))
+    assert "object array" in refusal(path)
+    assert len(samples(path, columns="x")) == 2

@@ -33,6 +33,7 @@ pub fn of_ignored(
     let smallest = taken.iter().map(|file| file.size).min().unwrap_or(0);
     let is_alike = |path: &Path| format::of(path, format).is_some();
     let is_data = |file: &&Listed| match format::detect(&file.path) {
+        _ if names::is_ambiguous(&file.path) && is_alike(&file.path) => true,
         _ if names::is_description(&file.path) || names::is_cache(&file.path) => false,
         _ if is_alike(&file.path) || names::without_suffix(&file.path).is_some_and(is_alike) => {
             true
@@ -44,7 +45,7 @@ pub fn of_ignored(
     };
     let files = name_some(store, ignored.iter().filter(is_data))?;
     Some(format!(
-        "{files}: it may be data, but is left out for its extension; name the files to read with a \
+        "{files}: it may be data, but is left out for its name; name the files to read with a \
          narrower glob or with Files([...])"
     ))
 }

@@ -10,6 +10,7 @@ use super::{
 };
 use crate::{
     error::{Result, usage},
+    options::Format,
     pattern,
     store::{Listed, Store},
 };
@@ -40,8 +41,7 @@ struct SavedFile {
 /// The YAML at the top of `README.md`.
 #[derive(Deserialize)]
 struct Card {
-    #[serde(default)]
-    configs: Vec<Config>,
+    configs: Option<Vec<Config>>,
 }
 
 #[derive(Deserialize)]
@@ -76,8 +76,13 @@ enum Globs {
 }
 
 /// `None` if there is no manifest. `all` is sorted.
-pub fn splits(store: &Store, all: &[&Listed], is_folder: bool) -> Result<Option<Vec<Split>>> {
-    let folder = Folder { store, all };
+pub fn splits(
+    store: &Store,
+    all: &[&Listed],
+    is_folder: bool,
+    format: Option<Format>,
+) -> Result<Option<Vec<Split>>> {
+    let folder = Folder { store, all, format };
     if let Some(DatasetDict { splits }) = folder.json("dataset_dict.json".as_ref())? {
         let split = |name: String| {
             let files = match folder.saved(name.as_ref())? {
@@ -91,9 +96,7 @@ pub fn splits(store: &Store, all: &[&Listed], is_folder: bool) -> Result<Option<
         return splits.into_iter().map(split).collect::<Result<_>>().map(Some);
     }
     if let Some((files, own)) = folder.saved("".as_ref())? {
-        // A single dataset is `train` too, whichever split it was made from.
-        let names = own.filter(|own| own != "train").into_iter().chain(["train".into()]);
-        return Ok(Some(names.map(|name| Split { name, files: files.clone() }).collect()));
+        return Ok(Some(vec![Split { name: own.unwrap_or("train".into()), files }]));
     }
     let Some(card) = folder.file("README.md".as_ref()).filter(|_| is_folder) else {
         return Ok(None);
@@ -111,12 +114,13 @@ fn parse_card(readme: &[u8]) -> Result<Option<Config>> {
     if !yaml.contains("configs:") {
         return Ok(None);
     }
-    let Card { mut configs } = serde_saphyr::from_str(yaml).map_err(|error| {
+    let Card { configs } = serde_saphyr::from_str(yaml).map_err(|error| {
         usage!(
             "its configs cannot be read: {}",
             error.to_string().lines().next().unwrap_or_default()
         )
     })?;
+    let mut configs = configs.unwrap_or_default();
     match configs.iter().position(|config| config.default || config.config_name == "default") {
         Some(index) => Ok(Some(configs.swap_remove(index))),
         None if configs.len() < 2 => Ok(configs.pop()),
@@ -132,6 +136,7 @@ fn parse_card(readme: &[u8]) -> Result<Option<Config>> {
 struct Folder<'a> {
     store: &'a Store,
     all: &'a [&'a Listed],
+    format: Option<Format>,
 }
 
 impl Folder<'_> {
@@ -182,9 +187,7 @@ impl Folder<'_> {
                 Ok(vec![split(SplitFiles { split: "train".into(), path })?])
             }
             Some(DataFiles::Splits(all)) => all.into_iter().map(split).collect(),
-            None => Ok(splits::by_names(
-                &self.data().filter(|it| it.path.starts_with(within)).collect::<Vec<_>>(),
-            )),
+            None => Ok(splits::by_names(self.all, within, self.format)),
         }
     }
 
@@ -200,7 +203,11 @@ impl Folder<'_> {
                 file.path.strip_prefix(within).is_ok_and(|path| glob.is_match(path))
                     && (splits::is_data(&file.path) || text.ends_with(names::file_name(&file.path)))
             };
+            let before = files.len();
             files.extend(self.all.iter().copied().filter(matches).cloned());
+            if files.len() == before && !pattern::is_glob(text) {
+                return Err(usage!("it lists {text:?}, which is not there"));
+            }
         }
         Ok(files)
     }
@@ -211,6 +218,7 @@ pub fn read_card(readme: &[u8]) -> Result<()> {
     let folder = Folder {
         store: &Store::Local(PathBuf::new()),
         all: &[&Listed::absent("data/a.csv".into())],
+        format: None,
     };
     parse_card(readme)?.map(|config| folder.configured(config)).transpose().map(drop)
 }

@@ -78,18 +78,13 @@ fn join(all: Vec<Listing>) -> Result<Listing> {
 
 fn list_one(source: &str, options: &Options) -> Result<Listing> {
     let (store, pattern) = Store::of(source)?;
-    let listing = search(&store, &pattern).map(|search| {
-        let all = search.named.iter().chain(&search.found).chain(&search.passed_over);
-        (Splits::of(&store, all.collect(), pattern.is_empty()), search)
-    });
-    let listing = match (listing, &options.split) {
-        (Ok((splits, _)), Some(name)) => {
-            splits.files(name).and_then(|files| of_split(store, files, options))
-        }
-        (Ok((splits, search)), None) => of_all(store, search, &splits, options),
-        (Err(error), _) => Err(error),
-    };
-    let mut listing = listing?;
+    let search = search(&store, &pattern)?;
+    let all = search.named.iter().chain(&search.found).chain(&search.passed_over);
+    let splits = Splits::of(&store, all.collect(), pattern.is_empty(), options.format);
+    let mut listing = match &options.split {
+        Some(name) => of_split(store, splits, name, options),
+        None => of_all(store, search, &splits, options),
+    }?;
     listing.store.disconnect();
     listing.order_warning = doubts::of_order(&listing.store, &listing.files);
     // A `.npy` file of tokens is a token file with a header.
@@ -99,16 +94,22 @@ fn list_one(source: &str, options: &Options) -> Result<Listing> {
     Ok(listing)
 }
 
-fn of_split(store: Store, files: Vec<Listed>, options: &Options) -> Result<Listing> {
+fn of_split(store: Store, splits: Splits, name: &str, options: &Options) -> Result<Listing> {
+    let unassigned = (name == "all").then(|| splits.doubt_of_all(&store)).flatten();
+    let files = splits.files(name)?;
     let format = choose(files.iter(), options)?;
-    let is_taken = |file: &Listed| format::of(&file.path, format).is_some();
+    let is_taken = |file: &Listed| {
+        format::of(&file.path, format).is_some() && !names::is_ambiguous(&file.path)
+    };
     let any = files.iter().any(is_taken);
     if !any {
         check_one_extension(&files)?;
     }
     let (files, ignored): (Vec<_>, Vec<_>) = files.into_iter().partition(|it| is_taken(it) == any);
-    let warnings =
-        doubts::of_ignored(&store, &ignored, &files, format, options).into_iter().collect();
+    let warnings = doubts::of_ignored(&store, &ignored, &files, format, options)
+        .into_iter()
+        .chain(unassigned)
+        .collect();
     Ok(Listing { warnings, ..Listing::new(store, files, format, ignored) })
 }
 

@@ -54,6 +54,11 @@ pub fn is_description(path: &Path) -> bool {
     DESCRIPTIONS.contains(&file_name(path))
 }
 
+/// Among JSON data, a file of such a name may be data too.
+pub fn is_ambiguous(path: &Path) -> bool {
+    ["index.json", "state.json"].contains(&file_name(path))
+}
+
 /// `datasets` writes the results of `map` beside the data.
 pub fn is_cache(path: &Path) -> bool {
     file_name(path).starts_with("cache-") && extension(path) == "arrow"

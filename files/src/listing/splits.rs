@@ -1,10 +1,15 @@
 //! Which files of a source make each split, by the rules of Hugging Face's `datasets`.
 
-use std::{collections::HashSet, path::Path};
+use std::{
+    collections::{BTreeMap, HashSet},
+    path::Path,
+};
 
 use super::{doubts::name_some, manifests, names};
 use crate::{
     error::{Result, usage},
+    format,
+    options::Format,
     store::{Listed, Store},
 };
 
@@ -24,16 +29,37 @@ pub struct Splits {
     splits: Result<Vec<Split>>,
     /// A manifest has listed them, so that other files belong to none.
     are_listed: bool,
+    /// The files that could be read.
+    readable: Vec<Listed>,
 }
 
 impl Splits {
     /// `is_folder` if these are all the files of a folder, so that its dataset card applies.
-    pub fn of(store: &Store, mut all: Vec<&Listed>, is_folder: bool) -> Self {
+    pub fn of(
+        store: &Store,
+        mut all: Vec<&Listed>,
+        is_folder: bool,
+        format: Option<Format>,
+    ) -> Self {
         all.sort_by_key(|file| super::bytes(&file.path));
-        match manifests::splits(store, &all, is_folder).transpose() {
-            Some(splits) => Self { splits, are_listed: true },
-            None => Self { splits: Ok(by_names(&all)), are_listed: false },
+        let readable =
+            all.iter().copied().filter(|it| is_data(&it.path) && is_readable(&it.path, format));
+        let listed = manifests::splits(store, &all, is_folder, format).transpose();
+        Self {
+            are_listed: listed.is_some(),
+            splits: listed.unwrap_or_else(|| Ok(by_names(&all, "".as_ref(), format))),
+            readable: readable.cloned().collect(),
         }
+    }
+
+    /// For `all`, where the names of some files put them in no split.
+    pub fn doubt_of_all(&self, store: &Store) -> Option<String> {
+        let splits = self.splits.as_ref().ok().filter(|_| !self.are_listed)?;
+        let taken: HashSet<_> = splits.iter().flat_map(|it| &it.files).map(|it| &it.path).collect();
+        let others = name_some(store, self.readable.iter().filter(|it| !taken.contains(&it.path)))?;
+        Some(format!(
+            "{others}: it is in no split, and is left out; name the files to read with Files([...])"
+        ))
     }
 
     /// Of a name, of several with `+` between them, or of `all`.
@@ -94,14 +120,23 @@ pub fn is_data(path: &Path) -> bool {
     let folders = path.parent().into_iter().flatten().filter_map(|name| name.to_str());
     let is_private =
         |name: &str| name.starts_with("__") || ["_temporary", "_delta_log"].contains(&name);
-    !names::is_description(path) && !names::is_cache(path) && !folders.into_iter().any(is_private)
+    (!names::is_description(path) || names::is_ambiguous(path))
+        && !names::is_cache(path)
+        && !folders.into_iter().any(is_private)
 }
 
-/// By the first rule that gives any: the names of shards, of folders, and of files.
-pub fn by_names(all: &[&Listed]) -> Vec<Split> {
-    let data: Vec<_> = all.iter().copied().filter(|file| is_data(&file.path)).collect();
+fn is_readable(path: &Path, format: Option<Format>) -> bool {
+    format.map_or(format::detect(path).is_some(), |format| format::of(path, format).is_some())
+}
+
+/// By the first rule that gives any files to read: the names of shards, of folders, and of files. Only
+/// what is `within` a folder counts, and only its path from there.
+pub fn by_names(all: &[&Listed], within: &Path, format: Option<Format>) -> Vec<Split> {
+    let data =
+        all.iter().filter(|file| is_data(&file.path)).filter_map(|file| file.seen_from(within));
+    let data: Vec<_> = data.collect();
     let split = |name: &str, has: &dyn Fn(&Path) -> bool| {
-        let files: Vec<_> = data.iter().copied().filter(|file| has(&file.path)).cloned().collect();
+        let files: Vec<_> = data.iter().filter(|file| has(&file.path)).cloned().collect();
         (!files.is_empty()).then(|| Split { name: name.to_owned(), files })
     };
     let by_keywords = |place: fn(&Path, &str) -> Option<u8>| -> Vec<_> {
@@ -115,26 +150,33 @@ pub fn by_names(all: &[&Listed]) -> Vec<Split> {
         };
         KEYWORDS.iter().filter_map(one).collect()
     };
-    let mut sharded: Vec<_> = data.iter().filter_map(|file| split_of_shard(&file.path)).collect();
-    let rank = |name| KEYWORDS.iter().position(|&(own, _)| own == name).unwrap_or(KEYWORDS.len());
-    sharded.sort_by_key(|&name| (rank(name), name));
-    sharded.dedup();
     let rules: [&dyn Fn() -> Vec<Split>; 4] = [
-        &|| {
-            sharded
-                .iter()
-                .filter_map(|&name| split(name, &|path| split_of_shard(path) == Some(name)))
-                .collect()
-        },
+        &|| by_shards(&data),
         &|| by_keywords(place_in_folders),
         &|| by_keywords(place_in_name),
         &|| split("train", &|_| true).into_iter().collect(),
     ];
-    rules.iter().map(|rule| rule()).find(|splits| !splits.is_empty()).unwrap_or_default()
+    // Kaggle has `train.csv` beside a folder `train` of images.
+    let can_read = |file: &Listed| is_readable(&file.path, format);
+    let is_any_readable = data.iter().any(can_read);
+    let counts = |split: &Split| !is_any_readable || split.files.iter().any(can_read);
+    let mut splits =
+        rules.iter().map(|rule| rule()).find(|all| all.iter().any(counts)).unwrap_or_default();
+    for split in &mut splits {
+        split.files = split.files.drain(..).map(|file| file.within(within)).collect();
+    }
+    splits
 }
 
-fn split_of_shard(path: &Path) -> Option<&str> {
-    names::shard(path).filter(|_| path.parent() == Some("data".as_ref())).map(|(split, _)| split)
+fn by_shards(data: &[Listed]) -> Vec<Split> {
+    let mut splits = BTreeMap::<_, Vec<_>>::new();
+    for file in data.iter().filter(|file| file.path.parent() == Some("data".as_ref())) {
+        if let Some((name, _)) = names::shard(&file.path) {
+            let rank = KEYWORDS.iter().position(|&(own, _)| own == name).unwrap_or(KEYWORDS.len());
+            splits.entry((rank, name)).or_default().push(file.clone());
+        }
+    }
+    splits.into_iter().map(|((_, name), files)| Split { name: name.to_owned(), files }).collect()
 }
 
 fn is_separator(char: char) -> bool {

@@ -48,6 +48,11 @@ impl Listed {
         Self { path: folder.join(self.path), ..self }
     }
 
+    /// The reverse, if it is in that folder.
+    pub fn seen_from(&self, folder: &Path) -> Option<Self> {
+        Some(Self { path: self.path.strip_prefix(folder).ok()?.into(), ..self.clone() })
+    }
+
     pub fn is_absent(&self) -> bool {
         (self.size, &self.stamp) == (0, &Stamp::Modified(0, 0))
     }

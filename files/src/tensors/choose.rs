@@ -11,7 +11,7 @@ use crate::{
     limits::{self, Allowance},
     options::{Dimensions, Options, Rows, is_within},
     outline::{Input, Outline},
-    schema::{Kind, Meaning, Number, Style},
+    schema::{Kind, Meaning, Number, Style, Type},
 };
 
 const NAMES_KEPT: usize = 64;
@@ -19,8 +19,12 @@ const NAMES_KEPT: usize = 64;
 struct Chooser<'a> {
     options: &'a Options,
     fields: Fields<'a>,
-    /// Python's own values are read, and not only tensors.
+    /// All of Python's own values are read, and not only those that `columns` names.
     reads_plain: bool,
+    /// A vector has a row for each number.
+    are_columns: bool,
+    /// The lists around the value at hand.
+    lists: usize,
     unwanted: Vec<String>,
     /// Where Python's values are passed over. The name is empty for those outside of any dict.
     left_out: Vec<String>,
@@ -37,11 +41,13 @@ pub fn outline(input: &Input<'_>, root: &Value, locate: Locate<'_>) -> Result<Ou
     let select = options.select.as_deref();
     let (root, select) =
         select.and_then(|key| root.get(key)).map_or((root, select), |it| (it, None));
-    let mut read = |root: &Value, style| choose(input, root, select, style, &mut *locate);
+    let are_columns = matches!(root, Value::Dataset(_));
+    let mut read =
+        |root: &Value, style| choose(input, root, select, (style, are_columns), &mut *locate);
     let Some(records) = tuples::as_records(root).filter(|_| select.is_none()) else {
         return read(root, Style::Tensors);
     };
-    if tuples::are_named(&options.columns) {
+    if are_columns || tuples::are_named(&options.columns) {
         return read(&records, Style::Places);
     }
     match read(root, Style::Tensors) {
@@ -65,14 +71,16 @@ fn choose(
     input: &Input<'_>,
     root: &Value,
     select: Option<&str>,
-    style: Style,
+    (style, are_columns): (Style, bool),
     locate: Locate<'_>,
 ) -> Result<Outline<Contents>> {
     let (options, mut locate) = (input.options, |number| locate(number));
     let mut chooser = Chooser {
         options,
         fields: Fields::new(input, &mut locate),
-        reads_plain: style == Style::Places || !options.columns.is_empty(),
+        reads_plain: style == Style::Places && options.columns.is_empty(),
+        are_columns,
+        lists: 0,
         unwanted: Vec::new(),
         left_out: Vec::new(),
     };
@@ -92,12 +100,15 @@ fn choose(
 }
 
 fn doubt(input: &Input<'_>, outline: &Outline<Contents>, left_out: &[String]) -> Option<String> {
-    let is_one_vector = matches!(&outline.cuts[..], [only] if only.rows == 1)
-        && matches!(outline.schema.kind, Kind::Number(Number { meaning: Meaning::Vector, .. }));
+    let is_vector =
+        |of: &Type| matches!(of.kind, Kind::Number(Number { meaning: Meaning::Vector, .. }));
+    let is_one_row = matches!(&outline.cuts[..], [only] if only.rows == 1);
+    let has_vectors =
+        is_vector(&outline.schema) || outline.schema.fields().iter().any(|(_, it)| is_vector(it));
     match left_out {
-        [] if is_one_vector && input.is_alone && input.options.row_dims.is_none() => Some(
-            "its one vector is read as one sample; pass row_dims=0 if each number is one, seq_len \
-             if they are tokens, or else row_dims=1"
+        [] if is_one_row && has_vectors && input.is_alone && input.options.row_dims.is_none() => Some(
+            "it is read as one sample, since a vector is one row; pass row_dims=0 if each number is \
+             a row, seq_len if they are tokens, or else row_dims=1"
                 .into(),
         ),
         [] => None,
@@ -122,12 +133,20 @@ impl Chooser<'_> {
         match (value, select) {
             (Value::Tensor(view), None) => self.tensor(view, name),
             (Value::Tensor(view), Some(select)) => self.stacked(view, name, select),
-            (Value::List(items) | Value::Tuple(items), None) => {
-                items.iter().try_for_each(|item| self.walk(item, name, None))
+            (Value::List(items) | Value::Tuple(items), _) => {
+                self.lists += 1;
+                for item in items.iter() {
+                    match select {
+                        Some(select) => self.walk(&item.select(select)?, name, None),
+                        None => self.walk(item, name, None),
+                    }?;
+                }
+                self.lists -= 1;
+                Ok(())
             }
-            (Value::List(items) | Value::Tuple(items), Some(select)) => {
-                items.iter().try_for_each(|item| self.walk(&item.select(select)?, name, None))
-            }
+            (Value::Dataset(_), _) => Err(usage!(
+                "a TensorDataset is read only as a whole file, or by select as a key's value"
+            )),
             (Value::Dict(_), _) => self.dict(value, name, select),
             (Value::Refused(error), _) => Err(error.clone()),
             _ => {
@@ -219,7 +238,10 @@ impl Chooser<'_> {
         for (name, value) in &parts {
             match (value, &grid) {
                 _ if !self.wants(name) => note(&mut self.unwanted, name),
-                _ if !value.holds_tensors() => plain::add(&mut self.fields, value, name)?,
+                _ if !value.holds_tensors() => {
+                    let rows = self.plain_rows(value, &heights);
+                    plain::add(&mut self.fields, rows, name)?;
+                }
                 (Value::Tensor(view), Some(grid)) if view.shape().starts_with(grid) => {
                     self.split(view, name, grid.len())?;
                 }
@@ -234,15 +256,18 @@ impl Chooser<'_> {
                 }
             }
         }
+        let lists = self.lists;
         let has_list_of = |size| {
-            parts.iter().any(|(_, it)| it.items().is_some_and(|items| items.len() as u64 == size))
+            let columns = parts.iter().filter(|(_, it)| it.holds_tensors() || lists == 0);
+            columns.filter_map(|(_, it)| it.items()).any(|items| items.len() as u64 == size)
         };
         let has_texts = |size| tensors().any(|view| view.text.is_some() && view.shape() == [size]);
         let added = most.saturating_sub(before);
         for (name, view) in vectors {
             match view.dimensions.first() {
                 Some(&(size, _))
-                    if select.is_none() && (heights.contains(&size) || has_texts(size)) =>
+                    if select.is_none()
+                        && (self.are_columns || heights.contains(&size) || has_texts(size)) =>
                 {
                     self.split(view, name, 1)
                 }
@@ -253,6 +278,21 @@ impl Chooser<'_> {
             }?;
         }
         self.fields.check_even(name)
+    }
+
+    /// A list has a row for each element. But as for tensors, one of numbers within a listed record
+    /// is one row, unless a tensor beside it has that many.
+    fn plain_rows<'v>(&self, value: &'v Value, heights: &[u64]) -> &'v [Value] {
+        let whole = std::slice::from_ref(value);
+        let Some(items) = value.items() else { return whole };
+        let is_vector = items.iter().all(|item| item.items().is_none());
+        let is_column = self.lists == 0 || heights.contains(&(items.len() as u64));
+        match self.options.row_dims {
+            Some(Dimensions::All) => whole,
+            Some(Dimensions::Last(0)) => items,
+            _ if is_vector && !is_column => whole,
+            _ => items,
+        }
     }
 
     fn wants(&self, name: &str) -> bool {
@@ -274,10 +314,13 @@ impl Chooser<'_> {
                     self.flatten(value, &format!("{name}{dot}{key}"), into)?;
                 }
             }
-            _ if value.holds_tensors() || (self.reads_plain && self.options.wants(name)) => {
+            _ if value.holds_tensors()
+                || self.reads_plain
+                || self.options.columns.iter().any(|it| it == name) =>
+            {
                 into.push((name.to_owned(), value));
             }
-            _ if self.reads_plain => note(&mut self.unwanted, name),
+            _ if !self.options.wants(name) => note(&mut self.unwanted, name),
             Value::None => {}
             _ => note(&mut self.left_out, name),
         }

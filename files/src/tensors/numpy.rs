@@ -65,6 +65,10 @@ pub fn array(mut file: impl Read, storage: usize) -> Result<Value> {
     if brackets > 3 {
         return Ok(refused("a structured array, or a header nested beyond the limit"));
     }
+    // The library does not know `|O8`, which Python 2 wrote.
+    if header.windows(3).any(|bytes| bytes == b"'|O") {
+        return Ok(refused("an object array, which is a pickle"));
+    }
     check_size(&header[start..])?;
 
     let parsed = NpyHeader::from_reader(&header[..])?;
@@ -95,7 +99,6 @@ pub fn view(
         TypeChar::Complex => (format!("complex{bits}"), None),
         TypeChar::UnicodeStr if size > 0 => ("uint32".into(), Some(Coding::Utf32)),
         TypeChar::ByteStr if size > 0 => ("uint8".into(), Some(Coding::Bytes)),
-        TypeChar::Object => return Ok(refused("an object array, which is a pickle")),
         _ => (String::new(), None),
     };
     let Some(dtype) = DType::from_name(&name) else {

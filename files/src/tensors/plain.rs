@@ -12,10 +12,8 @@ use crate::{
     schema::Meaning,
 };
 
-/// A list has a row for each element, and any other value is one.
-pub fn add(fields: &mut Fields<'_>, value: &Value, name: &str) -> Result<()> {
-    let rows = value.items().unwrap_or(std::slice::from_ref(value));
-    let dtype = widest(value);
+pub fn add(fields: &mut Fields<'_>, rows: &[Value], name: &str) -> Result<()> {
+    let dtype = widest(rows);
     for row in rows {
         let (mut shape, mut bytes, mut inner) = (vec![1], Vec::new(), row);
         while let Some(items) = inner.items() {
@@ -44,16 +42,15 @@ pub fn add(fields: &mut Fields<'_>, value: &Value, name: &str) -> Result<()> {
     Ok(())
 }
 
-/// The type that holds all its numbers, as `torch.tensor` would choose it, but in 64 bits.
-fn widest(value: &Value) -> DType {
-    let rank = |dtype: &DType| (dtype.size(), *dtype == DType::FLOAT64);
-    match value {
+/// The type that holds all their numbers, as `torch.tensor` would choose it, but in 64 bits.
+fn widest(values: &[Value]) -> DType {
+    let own = |value: &Value| match value {
         Value::Integer(_) => DType::INT64,
         Value::Real(_) => DType::FLOAT64,
-        _ => {
-            value.items().into_iter().flatten().map(widest).max_by_key(rank).unwrap_or(DType::BOOL)
-        }
-    }
+        _ => widest(value.items().unwrap_or_default()),
+    };
+    let rank = |dtype: &DType| (dtype.size(), *dtype == DType::FLOAT64);
+    values.iter().map(own).max_by_key(rank).unwrap_or(DType::BOOL)
 }
 
 /// `None` unless it is numbers of this shape, of which there are some.

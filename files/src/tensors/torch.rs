@@ -48,6 +48,7 @@ pub enum Foreign {
     Encode,
     /// The class, and an object of it that has not got its tensors yet.
     TensorDataset,
+    Tensors(Vec<Item>),
     Numpy(Numpy),
     Value(Value),
 }
@@ -165,7 +166,7 @@ impl Host for Torch {
             (Ok(Foreign::TensorDataset), Some(Object::Dict(attributes))) => {
                 let &[_, tensors] = &attributes[..] else { return Err(malformed()) };
                 let tensors = arena.list(tensors).ok().filter(|all| all.len() <= MOST_TENSORS);
-                Object::Tuple(tensors.ok_or_else(malformed)?.to_vec())
+                Object::Foreign(Foreign::Tensors(tensors.ok_or_else(malformed)?.to_vec()))
             }
             // Attributes, such as the `_metadata` of a state dict.
             _ => return Ok(()),
@@ -245,6 +246,9 @@ fn value(arena: &Arena<Foreign>, item: Item, depth: usize, visits: &mut usize) -
     let mut part = |item| value(arena, item, depth + 1, visits);
     Ok(match arena.get(item) {
         Some(Object::Foreign(Foreign::Value(value))) => value.clone(),
+        Some(Object::Foreign(Foreign::Tensors(items))) => {
+            Value::Dataset(items.iter().copied().map(part).collect::<Result<_>>()?)
+        }
         Some(Object::Text(text, _)) => Value::Text(text.clone()),
         Some(Object::Tuple(items)) => {
             Value::Tuple(items.iter().copied().map(part).collect::<Result<_>>()?)

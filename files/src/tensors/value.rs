@@ -15,6 +15,8 @@ pub enum Value {
     Tensor(Rc<View>),
     List(Rc<[Value]>),
     Tuple(Rc<[Value]>),
+    /// The tensors of a `TensorDataset`.
+    Dataset(Rc<[Value]>),
     /// An integer key is written in decimal.
     Dict(Rc<[(Rc<str>, Value)]>),
     /// An array that cannot be read. It is an error only if it is asked for.
@@ -159,7 +161,7 @@ impl Value {
 
     pub fn holds_tensors(&self) -> bool {
         match self {
-            Self::Tensor(_) | Self::Refused(_) => true,
+            Self::Tensor(_) | Self::Dataset(_) | Self::Refused(_) => true,
             Self::List(items) | Self::Tuple(items) => items.iter().any(Self::holds_tensors),
             Self::Dict(entries) => entries.iter().any(|(_, value)| value.holds_tensors()),
             _ => false,

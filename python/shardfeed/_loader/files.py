@@ -9,6 +9,8 @@ from typing import Any
 from shardfeed._files import Files
 from shardfeed._loader import settings
 
+_DATA_FILE = re.compile(r"s3://.+|\S+\.(jsonl?|parquet|arrow|[ct]sv|np[yz]|pth?|bin|tar|gz|zst)")
+
 
 def first_source(files: Files) -> str:
     return str(files._settings["source"][0])
@@ -54,5 +56,4 @@ def warn_of_paths(source: object) -> None:
 
 
 def _is_path(text: str) -> bool:
-    has_extension = re.fullmatch(r"\S+\.[a-z][a-z0-9]{1,10}", text) is not None
-    return has_extension or text.startswith("s3://") or (len(text) > 1 and os.path.exists(text))
+    return _DATA_FILE.fullmatch(text) is not None or (len(text) > 1 and os.path.exists(text))

@@ -22,8 +22,10 @@ def text(value: object) -> str | None:
     return None if value is None else str(value)
 
 
-def names(value: str | Sequence[str] | None) -> str | list[str] | None:
-    return value if isinstance(value, str | None) else list(value)
+def names(value: str | Sequence[str] | None) -> list[str] | None:
+    if value is None:
+        return None
+    return [value] if isinstance(value, str) else list(value)
 
 
 def type_name(dtype: object) -> str | None:

@@ -162,7 +162,10 @@ fn doubts_of_cells(
     options: &Options,
 ) -> Vec<String> {
     let wanted = || {
-        let all = header.names.iter().zip(columns).zip(oddities);
+        let all = (0..columns.len())
+            .map(|index| column_name(&header.names, index))
+            .zip(columns)
+            .zip(oddities);
         all.filter(|((name, _), _)| options.wants(name))
     };
     // Semicolons are what those who write a decimal comma separate cells with.
@@ -175,7 +178,7 @@ fn doubts_of_cells(
         )
     });
     let texts = wanted().filter(|((_, cells), _)| cells.is_text());
-    comma.into_iter().chain(texts.filter_map(|((name, _), odd)| odd.warning(name))).collect()
+    comma.into_iter().chain(texts.filter_map(|((name, _), odd)| odd.warning(&name))).collect()
 }
 
 fn decode(input: &Input<'_>, header: &[u8], cut: &Cut, into: &mut Column<'_>) -> Result<()> {

@@ -64,13 +64,12 @@ impl Json {
             (Type::default(), Cutter::new(input, offset.is_some(), base));
         let (mut count, mut whole, mut twice) = (0, None, None);
         self.scan(input, Scanner::new(reader), &mut |record| {
-            let Record { members, repeated, line, start, end } = record;
+            let Record { members, repeated, is_listed, line, start, end } = record;
             if let (0, Self::Document) = (count, self) {
                 cutter = Cutter::new(input, offset.is_some(), base + start);
             }
             cutter.row(base + end);
-            // The record of an array starts after a bracket.
-            whole = (count == 0 && start == 0).then(|| doubt_of_whole(input, members)).flatten();
+            whole = (count == 0 && !is_listed).then(|| doubt_of_whole(input, members)).flatten();
             count += 1;
             if let (None, Some(key)) = (&twice, repeated) {
                 twice = Some(format!(
@@ -104,7 +103,8 @@ fn doubt_of_whole(input: &Input<'_>, members: &[Member<'_>]) -> Option<String> {
     }
     let holds_values =
         |member: &Member<'_>| matches!(member.value, Value::Array(_) | Value::Object(_));
-    (input.is_alone && members.iter().any(holds_values)).then(|| {
+    let is_table = members.len() > 1 && members.iter().all(holds_values);
+    (is_table || (input.is_alone && members.iter().any(holds_values))).then(|| {
         "it is read as one sample; if it holds many, write them as an array of objects, as pandas \
          does with orient=\"records\", and if not, name its fields with columns"
             .into()

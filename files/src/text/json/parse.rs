@@ -65,7 +65,7 @@ pub struct Malformed {
 pub fn parse(text: &str) -> Result<Parsed<'_>, Malformed> {
     let mut parser = Parser { text, at: 0, repeated: None };
     let value = parser.value(0).and_then(|value| match parser.peek() {
-        Ok(_) => Err(Cause::Expected("the end")),
+        Ok(_) => Err(Cause::Expected("a line feed")),
         Err(_) => Ok(value),
     });
     match value {

@@ -1,6 +1,9 @@
 //! Finds the records of a JSON file, and holds only one of them at a time.
 
-use std::io::{BufRead, BufReader, Read};
+use std::{
+    io::{BufRead, BufReader, Read},
+    ops::Range,
+};
 
 use super::parse::{Cause, Malformed, Member, Value, is_space, parse};
 use crate::{
@@ -15,6 +18,8 @@ pub struct Record<'a> {
     pub members: &'a [Member<'a>],
     /// A key that one of its objects has twice.
     pub repeated: Option<String>,
+    /// It is an element of an array.
+    pub is_listed: bool,
     /// On which it starts.
     pub line: u64,
     /// The offsets in the text.
@@ -66,7 +71,7 @@ impl<'a> Scanner<'a> {
             // Files that were joined with `cat` have their byte-order marks within.
             let json = self.value.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&self.value);
             if !json.trim_ascii_end().is_empty() {
-                hand_over(json.trim_ascii_end(), line, (start, self.offset), each)?;
+                hand_over(json.trim_ascii_end(), line, start..self.offset, false, each)?;
             }
         }
     }
@@ -95,7 +100,7 @@ impl<'a> Scanner<'a> {
     /// Records up to the end of the text, with or without commas between them.
     pub fn run(&mut self, each: Each<'_>) -> Result<()> {
         while self.peek()?.is_some() {
-            self.record(each)?;
+            self.record(false, each)?;
             self.take(b',')?;
         }
         Ok(())
@@ -107,9 +112,12 @@ impl<'a> Scanner<'a> {
             return Ok(());
         }
         loop {
-            self.record(each)?;
+            self.record(true, each)?;
             if !self.take(b',')? {
                 return self.expect(b']');
+            }
+            if self.peek()? == Some(b']') {
+                return Err(self.lacks("a record after the last comma"));
             }
         }
     }
@@ -161,11 +169,11 @@ impl<'a> Scanner<'a> {
         self.expect(b':').map(|()| key)
     }
 
-    fn record(&mut self, each: Each<'_>) -> Result<()> {
+    fn record(&mut self, is_listed: bool, each: Each<'_>) -> Result<()> {
         self.peek()?;
         let (start, line) = (self.offset, self.line);
         self.pass_value(true)?;
-        hand_over(&self.value, line, (start, self.offset), each)
+        hand_over(&self.value, line, start..self.offset, is_listed, each)
     }
 
     fn read_line(&mut self) -> Result<()> {
@@ -299,10 +307,16 @@ fn no_object(line: u64) -> Error {
     bad!("line {line} has a record that is no JSON object, such as {{\"text\": \"...\"}}")
 }
 
-fn hand_over(json: &[u8], line: u64, (start, end): (u64, u64), each: Each<'_>) -> Result<()> {
+fn hand_over(
+    json: &[u8],
+    line: u64,
+    Range { start, end }: Range<u64>,
+    is_listed: bool,
+    each: Each<'_>,
+) -> Result<()> {
     match value_of(json, line)? {
         (Value::Object(members), repeated) => {
-            each(Record { members: &members, repeated, line, start, end })
+            each(Record { members: &members, repeated, is_listed, line, start, end })
         }
         _ => Err(no_object(line)),
     }
