@@ -57,7 +57,7 @@ def test_the_splits_of_a_repository_are_those_of_datasets(tmp_path, layout):
     expected = theirs(folder, tmp_path / "cache")
     assert len(expected) > 1 or layout == "none"
     assert {name: samples(folder, split=name) for name in expected} == expected
-    assert samples(folder, split="all") == [row for rows in expected.values() for row in rows]
+    assert hear(folder, split="all")[0] == [row for rows in expected.values() for row in rows]
     assert json.dumps(list(expected)) in refusal(folder, split="other")
 
 

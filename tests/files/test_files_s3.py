@@ -3,6 +3,7 @@
 import io
 import os
 import signal
+import struct
 import threading
 from collections import Counter
 
@@ -286,3 +287,26 @@ def test_a_store_that_refuses_connections_is_an_error(use):
         text = refusal(f"{STORE}/set", "--bad-files", "skip")
     assert f"{STORE}/set" in text
     assert has_one_of(text, "refused", "connect")
+
+
+def test_files_reads_a_list_of_objects_before_and_after_a_fork(real):
+    put_parts(real, "listed/a", 1)
+    put_parts(real, "listed/b", 3)
+    files = shardfeed.Files([f"{STORE}/listed/b/part-0{{1,2}}.npy", f"{STORE}/listed/a"])
+    assert ids(files[0][None]) == [10]
+    loader = torch.utils.data.DataLoader(files, 5, num_workers=2, multiprocessing_context="fork")
+    assert flat(map(ids, loader)) == [*range(10, 30), *range(10)]
+    assert ids(files[-1][None]) == [9]
+    with pytest.raises(shardfeed.DatasetError, match="one bucket"):
+        len(shardfeed.Files([f"{STORE}/listed/a", __file__], format="npy"))
+
+
+def test_a_card_and_an_index_beside_tokens_are_read_from_the_store(real):
+    card = "---\nconfigs:\n- data_files:\n  - {split: gold, path: b.bin}\n---\n"
+    real.put("stated/README.md", card.encode())
+    for name, first in ("a", 0), ("b", 70_000):
+        real.put(f"stated/{name}.bin", np.arange(first, first + 2, dtype="<i4").tobytes())
+        real.put(
+            f"stated/{name}.idx", b"MMIDIDX\0\0" + struct.pack("<QBQQiq2q", 1, 4, 1, 2, 2, 0, 0, 1)
+        )
+    assert read(f"{STORE}/stated", split="gold", seq_len=2).tolist() == [[70_000, 70_001]]
