@@ -9,6 +9,7 @@ import signal
 import subprocess
 from contextlib import closing
 
+import numpy as np
 import psutil
 import pytest
 import shardfeed
@@ -112,8 +113,9 @@ def test_an_exception_or_a_print_cannot_forge_a_line(start_server, log_format):
 @pytest.mark.parametrize("log_format", ["text", "json"])
 def test_a_files_name_cannot_forge_a_line(start_server, tmp_path, log_format):
     (folder := tmp_path / "data").mkdir()
-    (folder / "good.jsonl").write_text('{"a": 1}\n')
-    (folder / f"z\n{FORGED}\u2028{FORGED}.jsonl").write_text('{"a": "another type"}\n')
+    # The error names both files, since their rows differ in shape.
+    np.save(folder / "good.npy", np.zeros((1, 2)))
+    np.save(folder / f"z\n{FORGED}\u2028{FORGED}.npy", np.zeros((1, 3)))
     server = start_server(f"rows={folder}", "--log-format", log_format)
     server.stop()
     assert_nothing_is_forged(server.log)
