@@ -32,7 +32,12 @@ pub fn exception(py: Python<'_>, error: &Error) -> PyErr {
         Error::Unauthenticated(_) => ("Unauthenticated", Value::Null),
         _ => ("Error", Value::Null),
     };
-    let arguments = (class, printable(&error.to_string()), attributes.to_string());
+    make(py, class, &error.to_string(), &attributes)
+}
+
+/// One of the classes in `shardfeed._errors`.
+pub fn make(py: Python<'_>, class: &str, text: &str, attributes: &Value) -> PyErr {
+    let arguments = (class, printable(text), attributes.to_string());
     let made =
         py.import("shardfeed._errors").and_then(|errors| errors.call_method1("make", arguments));
     made.map_or_else(|error| error, PyErr::from_value)

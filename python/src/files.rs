@@ -10,13 +10,10 @@ use serde_json::{Value, json};
 use shardfeed_cli::settings::DatasetSettings;
 use shardfeed_files::{Error, Index, Misread, Options, Picked, Picker};
 
-use crate::decode::{Decoder, Held};
-
-fn raise(py: Python<'_>, class: &str, text: String, attributes: &Value) -> PyErr {
-    let errors = py.import("shardfeed._errors");
-    let made = errors.and_then(|it| it.call_method1("make", (class, text, attributes.to_string())));
-    made.map_or_else(|error| error, PyErr::from_value)
-}
+use crate::{
+    decode::{Decoder, Held},
+    errors,
+};
 
 fn parse(settings: &str) -> PyResult<(Vec<String>, Options)> {
     let options = DatasetSettings::from_json(settings).and_then(DatasetSettings::into_options);
@@ -46,8 +43,9 @@ impl FileIndex {
             index.verdict().map(|()| Self(Arc::new(index)))
         });
         index.map_err(|error| {
-            interruption
-                .unwrap_or_else(|| raise(py, "DatasetError", error.to_string(), &Value::Null))
+            interruption.unwrap_or_else(|| {
+                errors::make(py, "DatasetError", &error.to_string(), &Value::Null)
+            })
         })
     }
 
@@ -137,6 +135,6 @@ impl FileReader {
             "message": error.to_string(),
             "traceback": "",
         });
-        raise(py, "SampleError", text, &attributes)
+        errors::make(py, "SampleError", &text, &attributes)
     }
 }
