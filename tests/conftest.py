@@ -15,6 +15,20 @@ for name in [*os.environ]:
 os.environ.update(NO_ALBUMENTATIONS_UPDATE="1", HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    """Keeps the tests out of the user's cache."""
+    os.environ["SHARDFEED_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture
+def cache_dir(tmp_path_factory, monkeypatch):
+    """An empty cache, which this test's loaders and commands use."""
+    folder = tmp_path_factory.mktemp("cache")
+    monkeypatch.setenv("SHARDFEED_CACHE_DIR", str(folder))
+    return folder
+
+
 @pytest.fixture
 def start_server(tmp_path):
     """Starts `shardfeed serve` with these arguments. It must leave no process behind."""

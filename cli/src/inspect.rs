@@ -10,35 +10,38 @@ use anyhow::bail;
 use bytesize::ByteSize;
 use clap::Args;
 use serde_json::json;
-use shardfeed_files::{Index, Summary};
+use shardfeed_files::{FileSource, Index, Summary};
 use shardfeed_options::FileSettings;
 use shardfeed_sys::lines::printable;
 
-use crate::{progress, settings::Source};
+use crate::{
+    progress::Meter,
+    settings::{CacheSettings, Source},
+};
 
 #[derive(Args, Debug)]
 pub struct Flags {
-    /// A file, folder, glob, brace range or s3:// URL
+    /// A file, folder, glob, brace range or URL
     source: String,
     /// Print one line of JSON
     #[arg(long)]
     json: bool,
     #[command(flatten)]
+    cache: CacheSettings,
+    #[command(flatten)]
     files: FileSettings,
 }
 
-pub fn run(Flags { source, json, files }: Flags) -> anyhow::Result<()> {
+pub fn run(Flags { source, json, cache, files }: Flags) -> anyhow::Result<()> {
     let source = match Source::parse(&source)? {
         files @ Source::Files(_) => files.anchored(Path::new("."))?,
         Source::Python(_) => bail!("inspect reads files; serve a Python dataset to see its status"),
     };
-    let (bar, processes) = (progress::indexing_bar(), thread::available_parallelism()?.get());
-    let index = Index::build(&[source], &files.with_defaults(), processes, &mut |done, files| {
-        bar.set_length(files as u64);
-        bar.set_position(done as u64);
-        Ok(())
-    });
-    bar.finish_and_clear();
+    let (options, cache) = (files.with_defaults(), cache.into_options()?);
+    let source = FileSource { paths: vec![source], options, cache };
+    let (mut meter, processes) = (Meter::default(), thread::available_parallelism()?.get());
+    let index = Index::build(&source, processes, &mut |progress| meter.show(progress));
+    drop(meter);
     let index = index?;
     let report = if json { as_json(&index) } else { printable(&as_text(&index)) };
     writeln!(io::stdout(), "{report}")?;

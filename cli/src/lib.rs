@@ -6,6 +6,7 @@ mod init;
 mod inspect;
 pub mod job;
 mod log;
+mod prepare;
 mod progress;
 mod read;
 mod remote;
@@ -71,6 +72,8 @@ enum Command {
     Status(status::Flags),
     /// Show the length, fields and bad files of a source made of files, without a server
     Inspect(Box<inspect::Flags>),
+    /// Index, recode and fetch files into the cache, so that a later start has no need to
+    Prepare(Box<prepare::Flags>),
     /// Read one epoch, and print its count, rate and checksum
     Read(read::Flags),
     /// Exit with 0 if a server is ready, and otherwise with 1
@@ -118,6 +121,7 @@ fn execute(command: Command, host: &Host) -> anyhow::Result<u8> {
         Command::Serve(flags) => return Ok(serve::run(*flags, host)),
         Command::Status(flags) => status::run(&flags)?,
         Command::Inspect(flags) => inspect::run(*flags)?,
+        Command::Prepare(flags) => prepare::run(*flags)?,
         Command::Read(flags) => read::run(&flags)?,
         Command::Health(flags) => health::run(&flags)?,
         Command::Run(flags) => return run::run(flags, host),

@@ -90,7 +90,7 @@ fn as_text(server: &StatusResponse) -> Result<String, std::fmt::Error> {
             write!(text, ", {:.0} samples/s, {bytes}/s", status.samples_per_second)?;
         }
         if let Some(files) = &dataset.files {
-            write!(text, "\n  {} of {} files indexed", files.indexed, files.count)?;
+            write!(text, "\n  {}", crate::progress::describe(files, "indexed"))?;
             if !files.bad_files.is_empty() {
                 write!(text, ", {} left out as bad", files.bad_files.len())?;
             }
@@ -173,6 +173,9 @@ fn dataset_json(status: &DatasetStatus) -> Value {
         "samples": dataset.samples,
         "epoch_bytes": dataset.files.as_ref().map(|files| files.epoch_bytes),
         "decoded_bytes": dataset.files.as_ref().map(|files| files.decoded_bytes),
+        "indexed_bytes": dataset.files.as_ref().map(|files| files.indexed_bytes),
+        "stored_bytes": dataset.files.as_ref().map(|files| files.stored_bytes),
+        "seconds_left": dataset.files.as_ref().and_then(|files| files.seconds_left),
         "lanes": Some(dataset.lanes).filter(|&lanes| lanes > 0),
         "fingerprint": ready.then_some(&dataset.fingerprint),
         "samples_per_second": status.samples_per_second,

@@ -65,6 +65,10 @@ pub fn detect(path: &Path) -> Option<(Format, Certainty)> {
     formats.find_map(|format| Some((format, of(path, format)?)))
 }
 
+pub fn access(format: Format) -> Access {
+    entry(format).access
+}
+
 pub fn when_empty(format: Format) -> Empty {
     entry(format).when_empty
 }

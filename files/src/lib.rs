@@ -7,7 +7,9 @@
 //! Which rows a block has, and what it weighs, decide the shuffle. They are a stored format, and
 //! follow from what the files say, never from how a library holds them in memory.
 
+mod activity;
 mod block;
+mod cache;
 mod column;
 mod error;
 mod format;
@@ -30,10 +32,12 @@ mod tar;
 mod tensors;
 mod text;
 
+pub use activity::Heartbeat;
 pub use block::{Decoded, Row};
+pub use cache::CacheOptions;
 pub use error::Error;
 pub use gather::{Form, Gathered};
-pub use index::{BadFile, Block, Index};
+pub use index::{BadFile, Block, FileSource, Index, Progress, Share, Stage};
 pub use options::{BadFiles, Decimal, Dimensions, Format, Options, Quote, Rows, check_options};
 pub use panics::catching_bugs;
 pub use reader::{Misread, Picked, Picker, Reader};

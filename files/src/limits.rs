@@ -2,7 +2,10 @@
 
 use bytesize::ByteSize;
 
-use crate::error::{Error, Result, bad};
+use crate::{
+    error::{Error, Result, bad},
+    options::Options,
+};
 
 /// Bytes of a line, a row, a header, a footer or a pickle.
 pub const PIECE: u64 = 64 << 20;
@@ -10,6 +13,8 @@ pub const PIECE: u64 = 64 << 20;
 pub const DEPTH: usize = 24;
 pub const FIELDS: usize = 1 << 14;
 pub const ELEMENTS: usize = 1 << 22;
+/// Of the row groups of one file together.
+pub const BLOCKS: u64 = 1 << 22;
 
 const EXPANSION: u64 = 200;
 const BLOCK: u64 = 2 << 30;
@@ -58,7 +63,27 @@ impl Allowance {
     }
 
     pub fn of_block(stored: u64, window: u64) -> Self {
-        Self(Self::of_file(stored, window).0.min(BLOCK.max(window)))
+        Self(Self::of_file(stored, window).0.min(Self::of_any_block(window).0))
+    }
+
+    pub fn of_any_block(window: u64) -> Self {
+        Self(BLOCK.max(window))
+    }
+
+    /// Of a compressed file or a row group. Whoever asks for blocks vouches for the size.
+    pub fn of_run(stored: u64, options: &Options) -> Self {
+        match options.block_bytes {
+            Some(_) => Self(u64::MAX),
+            None => Self::of_file(stored, options.shuffle_window),
+        }
+    }
+
+    pub fn exceeded_by_run(self) -> Error {
+        bad!(
+            "it decodes to more than the limit of {} at once; if that is right, pass \
+             block_bytes=\"4MiB\", or raise shuffle_window above its size",
+            ByteSize(self.0)
+        )
     }
 
     pub fn check(self, decoded: u64) -> Result<()> {

@@ -30,9 +30,36 @@ pub trait FormatReader {
     }
 }
 
+pub type Pieces<'a> = &'a mut dyn FnMut(Vec<u8>) -> Result<bool>;
+
 /// What decoding needs to know of a file.
 pub trait Contents: Any + Send + Sync {
     fn decode(&self, input: &Input<'_>, cut: &Cut, into: &mut Column<'_>) -> Result<()>;
+
+    /// Reads a run from its start, and gives `each` the bytes of its blocks for as long as that
+    /// returns true.
+    fn recode(&self, _input: &Input<'_>, _run: &[&Cut], _each: Pieces<'_>) -> Result<()> {
+        unreachable!("this format has no runs")
+    }
+
+    /// Decodes what [`recode`](Self::recode) has given. Unless a format says otherwise, that is a
+    /// stretch of a file that is not compressed.
+    fn decode_piece(
+        &self,
+        input: &Input<'_>,
+        cut: &Cut,
+        piece: Vec<u8>,
+        into: &mut Column<'_>,
+    ) -> Result<()> {
+        let object = &Object::from(piece);
+        let cut = Cut::new(cut.rows, cut.weight, 0..object.size);
+        self.decode(&Input { object, ..*input }, &cut, into)
+    }
+
+    /// Whether release 0.1 refused such a file.
+    fn is_new(&self) -> bool {
+        false
+    }
 
     /// Bytes that many files have in common, which the index then keeps once.
     fn common(&mut self) -> Option<&mut Arc<[u8]>> {
@@ -117,6 +144,29 @@ pub struct Cut {
     pub weight: u64,
     /// Where it is: in bytes, rows or column chunks, as its format likes.
     pub range: Range<u64>,
+    /// Its place in its *run*, if it cannot be read without the blocks before it.
+    pub piece: Option<u32>,
+}
+
+impl Cut {
+    pub fn new(rows: u64, weight: u64, range: Range<u64>) -> Self {
+        Self { rows, weight, range, piece: None }
+    }
+
+    /// Whether it is in one run with the block before it.
+    pub fn follows(&self) -> bool {
+        self.piece.is_some_and(|piece| piece > 0)
+    }
+
+    /// A whole run as one block.
+    pub fn of_run<'a>(mut run: impl Iterator<Item = &'a Self>) -> Self {
+        let first = Self { piece: None, ..run.next().expect("a run has a block").clone() };
+        run.fold(first, |sum, cut| Self {
+            rows: sum.rows + cut.rows,
+            weight: sum.weight + cut.weight,
+            ..sum
+        })
+    }
 }
 
 /// In lower case, and without that of the compression.

@@ -68,6 +68,7 @@ pub struct Matcher {
     on_the_way: GlobSet,
     /// A pattern asks for names that are otherwise left out.
     hidden_too: bool,
+    literal_starts: Vec<String>,
 }
 
 fn has_name_from(path: &Path, first: u8) -> bool {
@@ -83,6 +84,20 @@ pub fn glob_set(globs: impl IntoIterator<Item = String>) -> Result<GlobSet> {
     set.build().map_err(invalid)
 }
 
+/// With more than a few, one listing of what they have in common is the quicker.
+fn literal_starts(globs: &[String]) -> Vec<String> {
+    const FEW: usize = 16;
+    let literal = |glob: &String| glob.chars().take_while(|&it| !"*?[{\\".contains(it)).collect();
+    let mut starts: Vec<String> = globs.iter().map(literal).collect();
+    starts.sort_unstable();
+    starts.dedup_by(|later, earlier| later.starts_with(&**earlier));
+    if starts.len() > FEW {
+        let pairs = starts[0].chars().zip(starts[starts.len() - 1].chars());
+        return vec![pairs.take_while(|(first, last)| first == last).map(|(it, _)| it).collect()];
+    }
+    starts
+}
+
 impl Matcher {
     pub fn new(globs: &[String]) -> Result<Self> {
         let folders = |glob: &String| -> Vec<_> {
@@ -95,7 +110,13 @@ impl Matcher {
             taken: glob_set(globs.iter().flat_map(with_contents))?,
             on_the_way: glob_set(globs.iter().flat_map(folders))?,
             hidden_too: globs.iter().any(is_hidden),
+            literal_starts: literal_starts(globs),
         })
+    }
+
+    /// Each path that is taken starts with exactly one of these.
+    pub fn literal_starts(&self) -> &[String] {
+        &self.literal_starts
     }
 
     fn sees(&self, path: &Path) -> bool {

@@ -11,7 +11,7 @@ use flate2::bufread::GzDecoder;
 use crate::{
     error::{Error, Result},
     limits::Allowance,
-    outline::{Cut, Input},
+    outline::{Cut, Input, Pieces},
 };
 
 #[derive(Clone, Copy)]
@@ -66,7 +66,7 @@ impl<R: BufRead> Read for Gzip<R> {
 
 /// All of a file's contents, and whether they were compressed.
 pub fn unpack<'a>(input: &Input<'a>) -> Result<(Box<dyn Read + 'a>, bool)> {
-    let mut stored = input.object.cursor(0..input.object.size).greedy();
+    let mut stored = input.object.cursor(0..input.object.size).scanning();
     let unpacked: Box<dyn Read> = match Compression::of(stored.fill_buf()?) {
         None => return Ok((Box::new(stored), false)),
         Some(Compression::Gzip) => Box::new(Gzip(Some(GzDecoder::new(stored)))),
@@ -77,7 +77,13 @@ pub fn unpack<'a>(input: &Input<'a>) -> Result<(Box<dyn Read + 'a>, bool)> {
             Box::new(decoder)
         }
     };
-    Ok((as_one_block(input, unpacked), true))
+    Ok((as_one_run(input, unpacked), true))
+}
+
+/// Fails where the contents expand more than a file may.
+pub fn as_one_run<'a>(input: &Input<'_>, contents: impl Read + 'a) -> Box<dyn Read + 'a> {
+    let allowance = Allowance::of_run(input.object.size, input.options);
+    Box::new(Metered::new(contents, Cell::new(allowance.0), allowance.exceeded_by_run()))
 }
 
 /// Fails where the contents pass what one block may hold.
@@ -113,30 +119,33 @@ impl<R: Seek, C> Seek for Metered<R, C> {
     }
 }
 
-/// Groups rows into blocks. In a file that cannot be entered midway, they all make one, whose range
-/// is empty.
+/// Groups rows into blocks. In a file that cannot be entered midway they make a run, and each one's
+/// range is empty, at its offset in the unpacked contents.
 pub struct Cutter {
     cuts: Vec<Cut>,
     end: u64,
-    /// `None` for one block.
-    block_bytes: Option<u64>,
+    seekable: bool,
+    block_bytes: u64,
 }
 
 impl Cutter {
     pub fn new(input: &Input<'_>, seekable: bool, start: u64) -> Self {
-        let block_bytes = seekable.then(|| input.options.block_bytes());
-        Self { cuts: Vec::new(), end: start, block_bytes }
+        let block_bytes = match seekable {
+            true => input.options.plain_block_bytes(),
+            false => input.options.recoded_block_bytes(),
+        };
+        Self { cuts: Vec::new(), end: start, seekable, block_bytes }
     }
 
     /// The next row ends at this offset.
     pub fn row(&mut self, end: u64) {
-        let full = |cut: &Cut| self.block_bytes.is_some_and(|bytes| cut.weight >= bytes);
-        if self.cuts.last().is_none_or(full) {
-            self.cuts.push(Cut { rows: 0, weight: 0, range: self.end..self.end });
+        if self.cuts.last().is_none_or(|cut| cut.weight >= self.block_bytes) {
+            let piece = (!self.seekable).then_some(self.cuts.len() as u32);
+            self.cuts.push(Cut { piece, ..Cut::new(0, 0, self.end..self.end) });
         }
         let cut = self.cuts.last_mut().expect("there is one");
         (cut.rows, cut.weight, self.end) = (cut.rows + 1, end - cut.range.start, end);
-        if self.block_bytes.is_some() {
+        if self.seekable {
             cut.range.end = end;
         }
     }
@@ -151,4 +160,19 @@ impl Cutter {
 /// The bytes of a block that a [`Cutter`] made, or `None` if it is the whole file.
 pub fn bytes_of(cut: &Cut) -> Option<Range<u64>> {
     Some(cut.range.clone()).filter(|range| !range.is_empty())
+}
+
+/// Cuts a file's unpacked contents where a [`Cutter`] has.
+pub fn recode(mut contents: impl Read, run: &[&Cut], each: Pieces<'_>) -> Result<()> {
+    io::copy(&mut contents.by_ref().take(run[0].range.start), &mut io::sink())?;
+    for cut in run {
+        let mut piece = Vec::with_capacity(cut.weight as usize);
+        contents.by_ref().take(cut.weight).read_to_end(&mut piece)?;
+        if !each(piece)? {
+            return Ok(());
+        }
+    }
+    // The checksum comes last.
+    io::copy(&mut contents, &mut io::sink())?;
+    Ok(())
 }

@@ -161,6 +161,12 @@ table! {
         python_default: "None",
         python_help: "Decoded bytes among which rows are shuffled. By default \"256MiB\".";
 
+    /// Cuts compressed files and large row groups into blocks of about this size
+    block_bytes: Size,
+        if_unset: "4MiB, or whole where release 0.1 read them so",
+        formats: Formats::Only(&[Csv, Jsonl, Tar, Format::Parquet]),
+        python_help: "Cuts compressed files and large row groups into blocks of about this size, such as \"4MiB\".";
+
     /// What a file that is found bad at indexing does: {words}
     bad_files: Word<BadFiles> = "raise",
         fingerprint: Fingerprint::Never,
@@ -168,9 +174,24 @@ table! {
 }
 
 impl FileOptions {
-    /// The size of a block, where a file can be cut anywhere.
-    pub fn block_bytes(&self) -> u64 {
+    /// The size of a block, where a file can be entered anywhere.
+    pub fn plain_block_bytes(&self) -> u64 {
         (self.shuffle_window / 256).max(1 << 10)
+    }
+
+    /// The size of a block, where a file has to be recoded to have any.
+    pub fn recoded_block_bytes(&self) -> u64 {
+        self.block_bytes.unwrap_or(4 << 20).max(1 << 10)
+    }
+
+    /// Whether release 0.1 could not be asked for this, and so has left no order to keep.
+    pub fn are_new(&self) -> bool {
+        self.block_bytes.is_some()
+            || self.split.is_some()
+            || !self.raw.is_empty()
+            || self.header == Some(false)
+            || self.quote.is_some_and(|quote| quote != Quote::Double)
+            || self.decimal.is_some()
     }
 
     pub fn wants(&self, field: &str) -> bool {

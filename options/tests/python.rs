@@ -94,10 +94,10 @@ fn hold(file: &str, general: &[Declaration], before: &str, indent: &str) {
 
 #[test]
 fn load_has_the_keywords_that_the_tables_declare() {
-    hold("_loader/load.py", &GeneralSettings::declarations(), "`s3://` URL.", "");
+    hold("_loader/load.py", &GeneralSettings::declarations(), "free or its own.", "");
 }
 
 #[test]
 fn files_has_the_keywords_of_the_file_options() {
-    hold("_files.py", &[], "Is applied to each sample.", "    ");
+    hold("_files.py", &[], "free or its own.", "    ");
 }

@@ -1,7 +1,14 @@
 //! A dataset made of files, as its order sees it: runs of rows that are decoded together.
 
+use std::ops::Range;
+
+/// A group weighs up to this many of the heaviest run, unless that is less than so many windows.
+const RUNS_IN_GROUP: u64 = 8;
+const WINDOWS_IN_GROUP: u64 = 4;
+
 /// Blocks are numbered in the order of their samples. A block's *weight* is about the bytes that it
-/// decodes to.
+/// decodes to. A *run* is the blocks of one compressed file or row group, which are recoded together.
+/// Any other block is a run by itself.
 #[derive(Debug)]
 pub struct Blocks {
     /// The first sample of each block, and then the dataset's length.
@@ -9,13 +16,44 @@ pub struct Blocks {
     pub(crate) weights: Vec<u64>,
     weight: u64,
     shuffle_window: u64,
+    /// Empty if each block is one.
+    pub(crate) runs: Vec<Range<u32>>,
 }
 
 impl Blocks {
     /// Rows are shuffled among blocks that together weigh about `shuffle_window`.
     pub fn new(rows: &[u64], weights: Vec<u64>, shuffle_window: u64) -> Self {
         let weight = weights.iter().sum();
-        Self { firsts: running_sums(rows.iter().copied()), weights, weight, shuffle_window }
+        Self {
+            firsts: running_sums(rows.iter().copied()),
+            weights,
+            weight,
+            shuffle_window,
+            runs: Vec::new(),
+        }
+    }
+
+    /// `follows` says of each block whether it is in one run with the block before it.
+    pub fn with_runs(self, follows: &[bool]) -> Self {
+        if !follows.contains(&true) {
+            return self;
+        }
+        let lengths = follows.chunk_by(|_, &follows| follows).map(|run| run.len() as u64);
+        let runs = running_sums(lengths).windows(2).map(|it| it[0] as u32..it[1] as u32).collect();
+        Self { runs, ..self }
+    }
+
+    pub(crate) fn weight_of(&self, run: &Range<u32>) -> u64 {
+        self.weights[run.start as usize..run.end as usize].iter().sum()
+    }
+
+    /// Into how many groups of runs a shuffle divides the blocks.
+    pub fn groups(&self) -> u64 {
+        let Some(heaviest) = self.runs.iter().map(|run| self.weight_of(run)).max() else {
+            return 1;
+        };
+        let by_runs = self.weight.div_ceil(heaviest.saturating_mul(RUNS_IN_GROUP).max(1));
+        by_runs.min(self.weight / self.shuffle_window / WINDOWS_IN_GROUP).max(1)
     }
 
     pub fn length(&self) -> u64 {

@@ -7,6 +7,7 @@ const SHUFFLE: u64 = 1;
 const SET_EPOCH: u64 = 2;
 const BATCHES: u64 = 3;
 const PARTS: u64 = 4;
+const GROUPS: u64 = 5;
 
 /// What a reader says about the order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -28,6 +29,11 @@ impl Epoch {
     /// For one of several things that an epoch shuffles.
     pub(crate) fn of_part(self, part: u64) -> Self {
         Self { seed: self.key(PARTS), number: part, ..self }
+    }
+
+    /// For the runs of blocks, which are number 0, or for the blocks in a group of them.
+    pub(crate) fn of_group(self, number: u64) -> Self {
+        Self { seed: self.key(GROUPS), number, ..self }
     }
 
     /// Tells the orders of one dataset apart.

@@ -1,6 +1,9 @@
 //! The order of a dataset made of files: blocks are shuffled, and then the rows within each window of
 //! blocks.
 //!
+//! Where blocks come in runs, those are shuffled first and divided into groups. Blocks are then
+//! shuffled within each group, so that only one group's runs have to be at hand at a time.
+//!
 //! This is part of version 1 of the shuffle, a stored format, and the golden vectors below pin it.
 
 use std::{ops::Range, sync::Arc};
@@ -19,28 +22,78 @@ pub struct Windowed {
     /// The first turn of each window, and then the number of blocks. Without a shuffle, each block is
     /// a window.
     bounds: Vec<u32>,
+    /// In the order in which they are read. Empty if the blocks have no runs.
+    groups: Vec<Group>,
+}
+
+#[derive(Debug)]
+struct Group {
+    turns: Range<u32>,
+    /// The first block of each of its runs that has several.
+    long_runs: Vec<u32>,
+}
+
+fn shuffled<T: Clone>(items: &[T], epoch: Epoch) -> Vec<T> {
+    let count = items.len() as u64;
+    let places = Permutation::new(count, epoch).samples(0..count);
+    places.into_iter().map(|place| items[place as usize].clone()).collect()
+}
+
+/// Divides things of these weights into at most so many stretches that weigh about the same, so that
+/// the last mixes as well as the others. Returns where each starts.
+fn divide(weights: impl Iterator<Item = u64>, parts: impl FnOnce(u64) -> u64) -> Vec<usize> {
+    let offsets = running_sums(weights);
+    let total = offsets[offsets.len() - 1].max(1);
+    let parts = u128::from(parts(total));
+    let part = |index: usize| u128::from(offsets[index]) * parts / u128::from(total);
+    (0..offsets.len() - 1).filter(|&index| index == 0 || part(index) > part(index - 1)).collect()
+}
+
+/// The blocks in their turns, and the groups.
+fn in_groups(blocks: &Blocks, epoch: Epoch) -> (Vec<u32>, Vec<Group>) {
+    let runs = shuffled(&blocks.runs, epoch.of_group(0));
+    let mut starts = match epoch.shuffle {
+        true => divide(runs.iter().map(|run| blocks.weight_of(run)), |_| blocks.groups()),
+        false => (0..runs.len()).collect(),
+    };
+    starts.push(runs.len());
+    let (mut block_at, mut groups) = (Vec::new(), Vec::new());
+    for (bounds, number) in starts.windows(2).zip(1..) {
+        let (runs, first) = (&runs[bounds[0]..bounds[1]], block_at.len() as u32);
+        let own: Vec<_> = runs.iter().cloned().flatten().collect();
+        block_at.extend(shuffled(&own, epoch.of_group(number)));
+        let long_runs = runs.iter().filter(|run| run.len() > 1).map(|run| run.start).collect();
+        groups.push(Group { turns: first..block_at.len() as u32, long_runs });
+    }
+    (block_at, groups)
 }
 
 impl Windowed {
     pub fn new(blocks: Arc<Blocks>, epoch: Epoch) -> Self {
-        let count = blocks.weights.len();
-        let sequence = Permutation::new(count as u64, epoch.of_part(0));
-        let block_at: Vec<_> =
-            sequence.samples(0..count as u64).into_iter().map(|block| block as u32).collect();
-        let mut turn_of = vec![0; count];
+        let count = blocks.weights.len() as u32;
+        let (block_at, groups) = match blocks.runs.is_empty() {
+            true => (shuffled(&Vec::from_iter(0..count), epoch.of_part(0)), Vec::new()),
+            false => in_groups(&blocks, epoch),
+        };
+        let mut turn_of = vec![0; count as usize];
         for (&block, turn) in block_at.iter().zip(0..) {
             turn_of[block as usize] = turn;
         }
 
-        // All windows weigh the same, so that the last mixes as well as the others.
-        let offsets = running_sums(block_at.iter().map(|&block| blocks.weights[block as usize]));
-        let total = u128::from(offsets[count].max(1));
-        let windows = total.div_ceil(blocks.shuffle_window().into());
-        let window = |turn: usize| u128::from(offsets[turn]) * windows / total;
-        let opens = |&turn: &usize| turn == 0 || !epoch.shuffle || window(turn) > window(turn - 1);
-        let bounds = (0..count).filter(opens).chain([count]).map(|turn| turn as u32).collect();
+        let windows_of = |turns: Range<u32>| {
+            let weights =
+                turns.clone().map(|turn| blocks.weights[block_at[turn as usize] as usize]);
+            let starts = divide(weights, |total| total.div_ceil(blocks.shuffle_window()));
+            starts.into_iter().map(move |start| turns.start + start as u32)
+        };
+        let mut bounds: Vec<_> = match (epoch.shuffle, groups.is_empty()) {
+            (false, _) => (0..count).collect(),
+            (true, true) => windows_of(0..count).collect(),
+            (true, false) => groups.iter().flat_map(|it| windows_of(it.turns.clone())).collect(),
+        };
+        bounds.push(count);
         let starts = running_sums(block_at.iter().map(|&block| blocks.rows(block)));
-        Self { epoch, blocks, block_at, turn_of, starts, bounds }
+        Self { epoch, blocks, block_at, turn_of, starts, bounds, groups }
     }
 
     pub fn length(&self) -> u64 {
@@ -103,7 +156,7 @@ impl Windowed {
 
     /// The position from which a turn's block is needed no more.
     pub fn needed_until(&self, turn: u32) -> u64 {
-        self.positions(self.bounds.partition_point(|&first| first <= turn) - 1).end
+        self.positions_of(turn).end
     }
 
     /// The turns of the window that a position is in.
@@ -127,6 +180,30 @@ impl Windowed {
         };
         reach(positions.start)..reach(positions.end)
     }
+
+    /// The runs to recode while these positions are made, by their first blocks. They are spread over
+    /// the first half of this group, so that the next is ready when this one ends.
+    pub fn runs_ahead(&self, positions: Range<u64>, horizon: u32) -> &[u32] {
+        let turn = self.current(positions.start).start;
+        let next = self.groups.partition_point(|group| group.turns.start <= turn);
+        let Some(group) = self.groups.get(next).filter(|it| it.turns.start < horizon) else {
+            return &[];
+        };
+        let own = &self.groups[next - 1].turns;
+        let span = self.starts[own.start as usize]..self.starts[own.end as usize];
+        let reach = |position: u64| {
+            let passed = u128::from(position.saturating_sub(span.start)) * 2;
+            let runs =
+                (passed * group.long_runs.len() as u128).div_ceil((span.end - span.start).into());
+            (runs as usize).min(group.long_runs.len())
+        };
+        &group.long_runs[reach(positions.start)..reach(positions.end)]
+    }
+
+    /// The positions that have rows of a turn's block, or may have.
+    pub fn positions_of(&self, turn: u32) -> Range<u64> {
+        self.positions(self.bounds.partition_point(|&first| first <= turn) - 1)
+    }
 }
 
 #[cfg(test)]
@@ -137,7 +214,12 @@ mod tests {
 
     /// Each row weighs one byte.
     fn windows(rows: &[u64], shuffle_window: u64, seed: u64, shuffle: bool) -> Windowed {
-        let blocks = Blocks::new(rows, rows.to_vec(), shuffle_window);
+        in_runs(rows, 1, shuffle_window, seed, shuffle)
+    }
+
+    fn in_runs(rows: &[u64], run: usize, window: u64, seed: u64, shuffle: bool) -> Windowed {
+        let follows: Vec<_> = (0..rows.len()).map(|block| block % run > 0).collect();
+        let blocks = Blocks::new(rows, rows.to_vec(), window).with_runs(&follows);
         Windowed::new(blocks.into(), Epoch { seed, number: 0, shuffle })
     }
 
@@ -146,8 +228,9 @@ mod tests {
         #[test]
         fn each_row_comes_once_however_the_epoch_is_cut(
             rows in vec(1..20u64, 1..30), window in 1..200u64, seed: u64, shuffle: bool, size in 1..50u64,
+            run in 1..4usize,
         ) {
-            let windows = windows(&rows, window, seed, shuffle);
+            let windows = in_runs(&rows, run, window, seed, shuffle);
             let length = windows.length();
             let mut whole = windows.samples(0..length);
             let cut = (0..length).step_by(size as usize).flat_map(|first| windows.samples(first..first + size));
@@ -166,6 +249,33 @@ mod tests {
     #[test]
     fn the_last_window_is_as_large_as_the_others() {
         assert_eq!(windows(&[1; 102], 50, 0, true).bounds, [0, 34, 68, 102]);
+    }
+
+    #[test]
+    fn a_group_has_eight_runs_and_is_recoded_during_the_one_before() {
+        let order = in_runs(&[2; 32 * 10], 10, 20, 0, true);
+        let runs = |group: u64| {
+            let samples = order.samples(160 * group..160 * (group + 1));
+            let mut runs: Vec<_> = samples.iter().map(|sample| (sample / 20 * 10) as u32).collect();
+            runs.sort_unstable();
+            runs.dedup();
+            runs
+        };
+        for group in 0..4 {
+            assert_eq!(runs(group).len(), 8);
+            let shards = (160 * group..160 * (group + 1)).step_by(4);
+            let mut ahead: Vec<_> =
+                shards.flat_map(|first| order.runs_ahead(first..first + 4, 320)).copied().collect();
+            ahead.sort_unstable();
+            assert_eq!(ahead, if group < 3 { runs(group + 1) } else { Vec::new() });
+        }
+    }
+
+    #[test]
+    fn version_1_of_runs_is_unchanged() {
+        let rows: Vec<_> = (0..50).map(|block| 1 + block % 3).collect();
+        let orders = [0, 1].map(|seed| in_runs(&rows, 2, 6, seed, true).samples(0..99));
+        insta::assert_snapshot!(format!("{:?}\n{:?}", orders[0], orders[1]));
     }
 
     #[test]

@@ -28,6 +28,9 @@ class Files:
     Args:
         source: A file, folder, glob, brace range or URL. Or a list of those, read in that order.
         transform: Is applied to each sample.
+        cache_dir: Keeps indexes, recoded blocks and copies of remote objects. By default
+            `shardfeed` in the user's cache folder. "none" turns it off.
+        cache_size: The most that it holds. By default, half of the space that is free or its own.
         format: The files' format. By default it goes by their extension.
         columns: The fields to read. By default, all.
         split: The split of a folder to read, such as "train". By default, all files.
@@ -48,6 +51,8 @@ class Files:
         decimal: A CSV file's decimal mark. By default it is found from the cells.
         encoding: Of a text file. By default UTF-8. A byte-order mark wins.
         shuffle_window: Decoded bytes among which rows are shuffled. By default "256MiB".
+        block_bytes: Cuts compressed files and large row groups into blocks of about this size,
+            such as "4MiB".
         bad_files: "skip" leaves out the files that are found bad at indexing.
     """
 
@@ -58,6 +63,8 @@ class Files:
         source: str | os.PathLike[str] | Iterable[str | os.PathLike[str]],
         *,
         transform: Callable[[Any], Any] | None = None,
+        cache_dir: str | os.PathLike[str] | None = None,
+        cache_size: int | str | None = None,
         # Written from the tables in options/src, as are their lines in the docstring.
         format: str | None = None,
         columns: str | Sequence[str] | None = None,
@@ -77,6 +84,7 @@ class Files:
         decimal: Literal[".", ","] | None = None,
         encoding: str | None = None,
         shuffle_window: int | str | None = None,
+        block_bytes: int | str | None = None,
         bad_files: Literal["raise", "skip"] = "raise",
     ) -> None:
         if not (transform is None or callable(transform)):
@@ -84,6 +92,8 @@ class Files:
         self.transform = transform
         given = {
             "source": _locate_all(source),
+            "cache_dir": settings.folder(cache_dir),
+            "cache_size": cache_size,
             # Written from the tables in options/src, down to the closing brace.
             "format": format,
             "columns": settings.names(columns),
@@ -103,6 +113,7 @@ class Files:
             "decimal": decimal,
             "encoding": encoding,
             "shuffle_window": shuffle_window,
+            "block_bytes": block_bytes,
             "bad_files": settings.unless_default(bad_files, "raise"),
         }
         self._settings: dict[str, Any] = {

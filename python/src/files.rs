@@ -5,20 +5,36 @@ use std::{
     thread,
 };
 
-use pyo3::{exceptions::PyValueError, prelude::*};
+use pyo3::{
+    exceptions::{PyRuntimeWarning, PyValueError},
+    prelude::*,
+};
 use serde_json::{Value, json};
 use shardfeed_cli::settings::DatasetSettings;
-use shardfeed_files::{Error, Index, Misread, Options, Picked, Picker};
+use shardfeed_files::{Error, FileSource, Index, Misread, Picked, Picker};
 
 use crate::{
     decode::{Decoder, Held},
     errors,
 };
 
-fn parse(settings: &str) -> PyResult<(Vec<String>, Options)> {
-    let options = DatasetSettings::from_json(settings).and_then(DatasetSettings::into_options);
-    let files = options.map_err(|error| PyValueError::new_err(format!("{error:#}")))?.files;
-    Ok(serde_json::from_str(&files.expect("the source is of files")).expect("it was just written"))
+fn parse(settings: &str) -> PyResult<FileSource> {
+    let source = DatasetSettings::from_json(settings).and_then(DatasetSettings::into_files);
+    source.map_err(|error| PyValueError::new_err(format!("{error:#}")))
+}
+
+/// Gives warnings and signals their turn during a long call, and keeps what they raise.
+fn attend(warnings: &[String], raised: &mut Option<PyErr>) -> Result<(), Error> {
+    let attend = |py: Python<'_>| {
+        let (warn, category) =
+            (py.import("warnings")?.getattr("warn")?, py.get_type::<PyRuntimeWarning>());
+        warnings.iter().try_for_each(|text| warn.call1((text, &category)).map(drop))?;
+        py.check_signals()
+    };
+    Python::attach(attend).map_err(|error| {
+        *raised = Some(error);
+        Error::Usage("interrupted".into())
+    })
 }
 
 #[pyclass(frozen, module = "shardfeed._native")]
@@ -29,16 +45,11 @@ impl FileIndex {
     /// `settings` are a dataset's, as JSON.
     #[new]
     fn new(py: Python<'_>, settings: &str) -> PyResult<Self> {
-        let (sources, options) = parse(settings)?;
+        let source = parse(settings)?;
         let (processes, mut interruption) = (thread::available_parallelism()?.get(), None);
         let index = py.detach(|| {
-            let index = Index::build(&sources, &options, processes, &mut |_, _| {
-                interruption = Python::attach(|py| py.check_signals()).err();
-                if interruption.is_some() {
-                    Err(Error::Usage("interrupted".into()))
-                } else {
-                    Ok(())
-                }
+            let index = Index::build(&source, processes, &mut |it| {
+                attend(&it.warnings, &mut interruption)
             })?;
             index.verdict().map(|()| Self(Arc::new(index)))
         });
@@ -101,11 +112,17 @@ impl FileReader {
         samples: Vec<u64>,
     ) -> PyResult<(Vec<Bound<'py, PyAny>>, bool)> {
         assert!(samples.iter().all(|&sample| sample < self.index.samples()));
+        let mut interruption = None;
         let (parts, is_wasteful) = py.detach(|| {
             let mut picker = self.picker.lock().unwrap();
-            (picker.pick(&samples), picker.is_wasteful())
+            (
+                picker.pick(&samples, &mut |it| attend(&it.warnings, &mut interruption)),
+                picker.is_wasteful(),
+            )
         });
-        let parts = parts.map_err(|misread| self.explain(py, &samples, &misread))?;
+        let parts = parts.map_err(|misread| {
+            interruption.unwrap_or_else(|| self.explain(py, &samples, &misread))
+        })?;
         let mut decoder = Decoder::new(self.output.clone(), false);
         let mut rows = vec![py.None().into_bound(py); samples.len()];
         for Picked { offsets, root, payload } in parts {

@@ -49,13 +49,15 @@ impl Service {
         Ok(Self(Arc::new(Local::new(Embedded::new(dataset, recipe, keeper)))))
     }
 
-    /// Whether the dataset is still being built, how many files have been indexed, and how many there are.
-    fn indexing(&self, py: Python<'_>) -> PyResult<(bool, u64, u64)> {
+    /// Whether the dataset is still being built, the bytes that have been indexed, all bytes, and what
+    /// holds indexing up.
+    fn indexing(&self, py: Python<'_>) -> PyResult<(bool, u64, u64, Vec<String>)> {
         let answer = blocking(py, |_| self.0.describe(&DescribeRequest::default()))?;
         let dataset = answer.dataset.unwrap_or_default();
         let (building, files) =
             (dataset.state() == DatasetState::Starting, dataset.files.unwrap_or_default());
-        Ok((building, files.indexed, files.count))
+        let warnings = if building { files.warnings } else { Vec::new() };
+        Ok((building, files.indexed_bytes, files.stored_bytes, warnings))
     }
 
     /// Ends its processes. With `wait`, returns when they are gone.

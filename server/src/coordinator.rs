@@ -19,7 +19,7 @@ use crate::{
     engine::{Engine, Reader},
     ids::DatasetId,
     pool,
-    read::{Caller, Origin, Read, ReadSpec, Registry},
+    read::{Batches, Caller, Origin, Read, ReadSpec, Registry},
     refusal::Refusal,
     status,
 };
@@ -158,7 +158,14 @@ impl Coordinator {
         let spec = self.check(request, Origin::Remote)?;
         let is_revised = !request.revision.is_empty() && request.revision != spec.build.revision;
         let warning = is_revised.then(|| spec.build.revision_warning());
-        Ok(Read::open(&self.engine, &self.registry, spec, request, caller)?.with_warning(warning))
+        let dataset = spec.dataset;
+        let read = Read::open(&self.engine, &self.registry, spec, request, caller)?;
+        let files = self.engine.with(|state, _| {
+            Some((state.datasets[dataset.0].files()?.clone(), state.read_positions(dataset)))
+        });
+        let shortage = files.and_then(|(files, reads)| files.buffer_warning(&reads));
+        shortage.iter().for_each(|text| tracing::warn!("{text}"));
+        Ok(read.with_warning(warning).with_warning(shortage))
     }
 
     /// Opens a read for a trainer in this process. The dataset must have been built.
@@ -170,7 +177,15 @@ impl Coordinator {
         spec.build.check_revision(&revision).map_err(Refusal::Failed)?;
         let warning = (details != spec.build.details).then(|| spec.build.details_warning());
         let caller = Caller { label: String::new(), connection: None };
-        Ok(Read::open(&self.engine, &self.registry, spec, request, caller)?.with_warning(warning))
+        let files = self.engine.with(|state, _| state.datasets[spec.dataset.0].files().cloned());
+        let repeated = match (&spec.batches, files.filter(|_| spec.epoch.shuffle)) {
+            (Batches::Runs(runs), Some(files)) => {
+                runs.first().and_then(|it| files.ranks_warning(it))
+            }
+            _ => None,
+        };
+        let read = Read::open(&self.engine, &self.registry, spec, request, caller)?;
+        Ok(read.with_warning(warning).with_warning(repeated))
     }
 
     fn condition(&self, id: DatasetId) -> Condition {

@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use shardfeed_proto::{
     VERSION,
-    channel::Catalog,
+    channel::{Catalog, Indexing},
     v1::{Dataset, DatasetState, DatasetStatus, Files, StatusResponse, Trainer, Worker},
 };
 
@@ -34,13 +34,21 @@ pub fn dataset(engine: &Engine, state: &State, id: DatasetId, now: Instant) -> D
     if engine.config.datasets[id.0].options.files.is_some() {
         let none = Catalog::default();
         let catalog = known.files().map_or(&none, |files| &files.catalog);
+        let Indexing { bytes_done, bytes, seconds, .. } = known.indexing;
+        let is_indexing = known.files().is_none();
+        let left = (is_indexing && bytes_done > 0)
+            .then(|| seconds * bytes.saturating_sub(bytes_done) as f64 / bytes_done as f64);
         dataset.files = Some(Files {
+            indexed_bytes: bytes_done,
+            stored_bytes: bytes,
+            seconds_left: left,
             indexed: known.indexing.done,
             count: known.indexing.files,
             bad_files: catalog.bad_files.clone(),
             order_warning: catalog.order_warning.clone(),
             shuffle_warning: catalog.shuffle_warning.clone(),
-            warnings: catalog.warnings.clone(),
+            warnings: if is_indexing { &known.indexing.warnings } else { &catalog.warnings }
+                .clone(),
             epoch_bytes: known.files().map_or(0, |files| files.blocks.weight()),
             decoded_bytes: known.files().map_or(0, |files| files.cache.decoded()),
         });

@@ -8,7 +8,9 @@ use std::{
     time::{Duration, Instant},
 };
 
-use shardfeed_files::{Error, Form, Gathered, Index, Misread, Options, Reader, Row, catching_bugs};
+use shardfeed_files::{
+    Error, FileSource, Form, Gathered, Index, Misread, Reader, Row, catching_bugs,
+};
 use shardfeed_order::Blocks;
 use shardfeed_proto::{
     channel::{Catalog, Description, Indexing, Setup, Shard},
@@ -40,23 +42,23 @@ impl Files {
         memory: OwnedFd,
         report: &mut dyn FnMut(Indexing),
     ) -> Result<Self, Error> {
-        let (sources, options): (Vec<String>, Options) =
+        let source: FileSource =
             serde_json::from_str(&setup.files).map_err(|error| Error::Usage(error.to_string()))?;
         let mut next = Instant::now();
-        let index =
-            Index::build(&sources, &options, setup.workers as usize, &mut |done, files| {
-                if Instant::now() >= next || done == files {
-                    next = Instant::now() + PROGRESS_INTERVAL;
-                    report(Indexing { done: done as u64, files: files as u64 });
-                }
-                Ok(())
-            })?;
+        let index = Index::build(&source, setup.workers as usize, &mut |progress| {
+            let (done, files, warnings) = (progress.files_done, progress.files, progress.warnings);
+            if Instant::now() >= next || done == files || !warnings.is_empty() {
+                next = Instant::now() + PROGRESS_INTERVAL;
+                let (bytes_done, bytes) = (progress.bytes_done, progress.bytes);
+                let seconds = progress.elapsed.as_secs_f64();
+                report(Indexing { done, files, bytes_done, bytes, seconds, warnings });
+            }
+            Ok(())
+        })?;
         index.verdict()?;
         let shared =
             (!index.is_direct()).then(|| SharedBlocks::new(File::from(memory), index.blocks.len()));
-        let rows: Vec<_> = index.blocks.iter().map(|block| block.rows()).collect();
-        let weights = index.blocks.iter().map(|block| block.weight()).collect();
-        let blocks = Arc::new(Blocks::new(&rows, weights, index.window()));
+        let blocks = Arc::new(index.order_blocks());
         let description = Description {
             length: Some(index.samples()),
             revision: index.revision(),
@@ -78,6 +80,8 @@ impl Files {
             block_files: blocks.iter().map(|block| block.file).collect(),
             block_rows: blocks.iter().map(|block| block.rows()).collect(),
             block_weights: blocks.iter().map(|block| block.weight()).collect(),
+            block_follows: blocks.iter().map(|block| block.follows()).collect(),
+            remote: self.index.is_remote(),
             shuffle_window: self.index.window(),
             direct: self.shared.is_none(),
             digest: self.index.digest(),
@@ -161,7 +165,10 @@ impl Source for Files {
 
     fn start_shard(&mut self, shard: &Shard, progress: Progress<'_>) {
         match &mut self.shared {
-            Some(shared) => shared.forget(),
+            Some(shared) => {
+                shared.forget();
+                shard.upcoming.iter().for_each(|&first| self.reader.recode_ahead(first as usize));
+            }
             None => shard.upcoming.iter().for_each(|&block| {
                 progress.about_to(Activity::Fetch(block));
                 self.reader.fetch(block as usize);

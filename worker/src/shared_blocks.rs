@@ -4,7 +4,7 @@
 use std::{collections::HashMap, fs::File, io, ops::Range, os::unix::fs::FileExt};
 
 use shardfeed_files::{Misread, Reader, Row};
-use shardfeed_proto::channel::{Need, Places, grant, worker_event::Kind};
+use shardfeed_proto::channel::{Decode, Heartbeat, Need, Places, grant, worker_event::Kind};
 use shardfeed_sys::{shared::Prefix, slot::Activity};
 
 use crate::Progress;
@@ -60,10 +60,17 @@ impl SharedBlocks {
         let (mut say, mut decoded) = (Kind::Need(Need { blocks }), None);
         loop {
             say = match progress.ask(say)? {
-                grant::Kind::Decode(block) => {
+                grant::Kind::Decode(Decode { block, then }) => {
                     let offset = missing.get(&block).copied();
                     progress.about_to(Activity::Sample(offset.unwrap_or(0) as u32));
-                    match (reader.decode(block as usize), offset) {
+                    if !then.is_empty() {
+                        reader.begin([block].into_iter().chain(then).map(|block| block as usize));
+                    }
+                    let result = reader.decode(block as usize, &mut |heartbeat| {
+                        let warnings = heartbeat.warnings;
+                        Ok(progress.tell(Kind::Heartbeat(Heartbeat { warnings }))?)
+                    });
+                    match (result, offset) {
                         (Ok(block), _) => Kind::Decoded(decoded.insert(block).size()),
                         (Err(error), Some(offset)) => return Ok(Some(Misread { offset, error })),
                         // Whoever needs it will report it.

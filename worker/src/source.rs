@@ -137,11 +137,15 @@ pub struct Progress<'a> {
 }
 
 impl Progress<'_> {
+    pub(crate) fn tell(self, event: worker_event::Kind) -> io::Result<()> {
+        self.channel.borrow_mut().send(&work::event(event), Vec::new())
+    }
+
     /// Waits for the coordinator's answer to a request about decoded blocks.
     pub(crate) fn ask(self, request: worker_event::Kind) -> io::Result<grant::Kind> {
-        let mut channel = self.channel.borrow_mut();
-        channel.send(&work::event(request), Vec::new())?;
-        channel.receive::<Grant>()?.kind.ok_or_else(|| io::Error::other("an empty answer"))
+        self.tell(request)?;
+        let grant = self.channel.borrow_mut().receive::<Grant>()?;
+        grant.kind.ok_or_else(|| io::Error::other("an empty answer"))
     }
 
     #[inline]

@@ -9,10 +9,14 @@ use serde::{
     de::{self, MapAccess, Visitor},
 };
 use serde_json::{Map, Value, json};
+use shardfeed_files::FileSource;
 use shardfeed_options::{DatasetOptions, FileSettings, GeneralSettings};
 use shardfeed_server::{DatasetConfig, Template};
 
-use super::source::{MAX_NAME, PythonName, Source, is_name};
+use super::{
+    CacheSettings,
+    source::{MAX_NAME, PythonName, Source, is_name},
+};
 use crate::Host;
 
 const MAX_WORKERS: usize = 4096;
@@ -28,6 +32,9 @@ pub struct DatasetSettings {
     general: GeneralSettings,
     #[command(flatten)]
     pub files: FileSettings,
+    /// It is the server's, or that of a loader with workers of its own.
+    #[arg(skip)]
+    pub cache: CacheSettings,
 }
 
 /// It is written out, since serde's `flatten` would lose the line of an error.
@@ -69,7 +76,17 @@ impl DatasetSettings {
             (settings.source, settings.further_sources) = (sources.next(), sources.collect());
         }
         for (key, value) in all.into_iter().filter(|(_, value)| !value.is_null()) {
-            settings = settings.or(Self::deserialize(json!({&key: value})).context(key)?);
+            let one = json!({&key: value});
+            let own = match key.starts_with("cache_") {
+                true => {
+                    CacheSettings::deserialize(one).map(|cache| Self { cache, ..Self::default() })
+                }
+                false => Self::deserialize(one),
+            };
+            settings = settings.or(own.context(key)?);
+        }
+        if settings.is_of_files() {
+            settings.cache = settings.cache.or(CacheSettings::from_env()?);
         }
         Ok(settings)
     }
@@ -85,6 +102,7 @@ impl DatasetSettings {
             source: self.source.or(other.source),
             general: self.general.or(other.general),
             files: self.files.or(other.files),
+            cache: self.cache.or(other.cache),
         }
     }
 
@@ -126,16 +144,20 @@ impl DatasetSettings {
         Ok(DatasetConfig { name, source, template, options: self.into_options()?, pinned: false })
     }
 
+    /// The source must be of files.
+    pub fn into_files(self) -> anyhow::Result<FileSource> {
+        let options = self.files.with_defaults();
+        shardfeed_files::check_options(&options)?;
+        let paths = self.source.into_iter().chain(self.further_sources).collect();
+        Ok(FileSource { paths, options, cache: self.cache.into_options()? })
+    }
+
     pub fn into_options(self) -> anyhow::Result<DatasetOptions> {
-        let is_of_files = self.is_of_files();
-        let mut options = self.general.with_defaults();
-        if is_of_files {
+        let mut options = self.general.clone().with_defaults();
+        if self.is_of_files() {
             ensure!(options.args.is_empty(), "args are for a Python source, not for files");
             ensure!(options.lanes.is_none(), "lanes are for an iterable dataset, not for files");
-            let files = self.files.with_defaults();
-            shardfeed_files::check_options(&files)?;
-            let sources: Vec<_> = self.source.into_iter().chain(self.further_sources).collect();
-            options.files = Some(serde_json::to_string(&(sources, files))?);
+            options.files = Some(serde_json::to_string(&self.into_files()?)?);
         } else {
             ensure!(
                 self.files == FileSettings::default(),

@@ -7,7 +7,7 @@ use clap::{Args, Command};
 use serde::Deserialize;
 use toml::{Table, Value};
 
-use super::{DatasetSettings, ServerSettings};
+use super::{CacheSettings, DatasetSettings, ServerSettings};
 
 const CONFIG_VERSION: i64 = 1;
 const MAX_BYTES: u64 = 1 << 20;
@@ -15,6 +15,7 @@ const MAX_BYTES: u64 = 1 << 20;
 #[derive(Default)]
 pub struct ConfigFile {
     pub server: ServerSettings,
+    pub cache: CacheSettings,
     pub datasets: BTreeMap<String, DatasetSettings>,
 }
 
@@ -37,10 +38,12 @@ impl ConfigFile {
         let Datasets { mut datasets } = toml::from_str(&text)?;
         let folder = path.parent().unwrap_or(Path::new("."));
         server.anchor(folder);
+        let mut cache: CacheSettings = toml::from_str(&text)?;
+        cache.anchor(folder)?;
         for (name, dataset) in &mut datasets {
             dataset.anchor(folder).with_context(|| format!("dataset {name:?}"))?;
         }
-        Ok(Self { server, datasets })
+        Ok(Self { server, cache, datasets })
     }
 }
 
@@ -60,7 +63,9 @@ fn check_keys(table: &Table) -> anyhow::Result<()> {
             bail!("config_version is {other}, and this shardfeed reads {CONFIG_VERSION}")
         }
     }
-    let server = keys::<ServerSettings>(&["config_version", "datasets"]);
+    let server =
+        [keys::<ServerSettings>(&["config_version", "datasets"]), keys::<CacheSettings>(&[])]
+            .concat();
     let dataset = keys::<DatasetSettings>(&["source"]);
     check_table(table, &server, (&dataset, "under [datasets.NAME]"))?;
     for (name, options) in table.get("datasets").and_then(Value::as_table).into_iter().flatten() {

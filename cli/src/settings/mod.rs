@@ -1,5 +1,6 @@
 //! The settings of `shardfeed serve`. Flags beat `SHARDFEED_*` variables, which beat the file.
 
+mod cache;
 mod dataset;
 mod file;
 mod server;
@@ -21,15 +22,16 @@ use shardfeed_server::{
 };
 use shardfeed_sys::cgroup::memory_allowed;
 
-pub use self::{dataset::DatasetSettings, source::Source};
-use self::{file::ConfigFile, server::ServerSettings};
+pub(crate) use self::file::ConfigFile;
+use self::server::ServerSettings;
+pub use self::{cache::CacheSettings, dataset::DatasetSettings, source::Source};
 use crate::{Host, log::LogFormat};
 
 pub const DEFAULT_GRACE: Duration = Duration::from_secs(5);
 
 #[derive(Args, Debug)]
 pub(crate) struct Flags {
-    /// A file, folder, glob, brace range or s3:// URL. Or python:path/to/file.py:name or
+    /// A file, folder, glob, brace range or URL. Or python:path/to/file.py:name or
     /// python:package.module:name: a dataset, or a callable that returns one. It is served under the
     /// folder's, file's or object's name, unless NAME gives another
     #[arg(value_name = "[NAME=]SOURCE")]
@@ -41,6 +43,9 @@ pub(crate) struct Flags {
 
     #[command(flatten)]
     server: ServerSettings,
+
+    #[command(flatten)]
+    cache: CacheSettings,
 
     #[command(flatten)]
     dataset: DatasetSettings,
@@ -65,6 +70,29 @@ pub fn default_buffer() -> anyhow::Result<u64> {
     Ok(memory_allowed().context("cannot tell how much memory there is")? / 4)
 }
 
+/// Each argument is `[NAME=]SOURCE`, and may give its source to a dataset of the config file.
+pub(crate) fn add_sources(
+    arguments: &[String],
+    datasets: &mut BTreeMap<String, DatasetSettings>,
+) -> anyhow::Result<()> {
+    let mut named = BTreeSet::new();
+    for argument in arguments {
+        let (name, source) = match argument.split_once('=') {
+            // A partition's folder is called like `year=2026`.
+            Some((name, source)) if !name.contains([':', '/']) && !Path::new(argument).exists() => {
+                (name.to_owned(), source)
+            }
+            _ => (Source::parse(argument)?.name(), argument.as_str()),
+        };
+        ensure!(
+            named.insert(name.clone()),
+            "two sources are called {name:?}; write them as NAME=SOURCE, or quote a glob to serve its files as one"
+        );
+        datasets.entry(name).or_default().source = Some(source.to_owned());
+    }
+    Ok(())
+}
+
 impl Flags {
     pub fn log_format(&self) -> LogFormat {
         self.server.log_format.unwrap_or_default()
@@ -74,29 +102,14 @@ impl Flags {
     pub fn with_file(self) -> anyhow::Result<Self> {
         let Some(path) = &self.config else { return Ok(self) };
         let file = ConfigFile::read(path).with_context(|| path.display().to_string())?;
-        Ok(Self { server: self.server.or(file.server), datasets: file.datasets, ..self })
+        let (server, cache) = (self.server.or(file.server), self.cache.or(file.cache));
+        Ok(Self { server, cache, datasets: file.datasets, ..self })
     }
 
     pub fn resolve(self, host: &Host) -> anyhow::Result<Settings> {
         let (log_format, server, mut datasets) = (self.log_format(), self.server, self.datasets);
 
-        let mut named = BTreeSet::new();
-        for argument in &self.sources {
-            let (name, source) = match argument.split_once('=') {
-                // A partition's folder is called like `year=2026`.
-                Some((name, source))
-                    if !name.contains([':', '/']) && !Path::new(argument).exists() =>
-                {
-                    (name.to_owned(), source)
-                }
-                _ => (Source::parse(argument)?.name(), argument.as_str()),
-            };
-            ensure!(
-                named.insert(name.clone()),
-                "two sources are called {name:?}; write them as NAME=SOURCE, or quote a glob to serve its files as one"
-            );
-            datasets.entry(name).or_default().source = Some(source.to_owned());
-        }
+        add_sources(&self.sources, &mut datasets)?;
         ensure!(
             !datasets.is_empty(),
             "there is nothing to serve; give a source such as data/ or python:data.py:train, or --config"
@@ -105,6 +118,7 @@ impl Flags {
         let any_files = datasets.values().any(DatasetSettings::is_of_files);
         let datasets = datasets.into_iter().map(|(name, own)| {
             let mut given = self.dataset.clone();
+            given.cache = self.cache.clone();
             if any_files && !own.is_of_files() {
                 given.files = FileSettings::default();
             }

@@ -26,7 +26,7 @@ pub fn is_name(text: &str) -> bool {
     (1..=MAX_NAME).contains(&text.chars().count()) && text.chars().all(is_allowed)
 }
 
-fn absolute(folder: &Path, path: &str) -> anyhow::Result<String> {
+pub fn absolute(folder: &Path, path: &str) -> anyhow::Result<String> {
     // A quoted pattern has had no help from a shell.
     let home = path.strip_prefix("~/").and_then(|rest| Some(std::env::home_dir()?.join(rest)));
     let path = path::absolute(home.unwrap_or_else(|| folder.join(path)))?;

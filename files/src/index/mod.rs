@@ -1,17 +1,31 @@
 //! A source's files as one dataset: one schema, and a list of blocks.
 
 mod build;
+mod file;
 pub mod partitions;
+mod prepare;
 mod processes;
+mod progress;
+mod room;
+mod sum;
 #[cfg(test)]
 mod tests;
 mod warnings;
 
 use std::path::PathBuf;
 
+use bytesize::ByteSize;
 use sha2::{Digest, Sha256};
+use shardfeed_order::Blocks;
 
+use self::room::Room;
+pub use self::{
+    build::FileSource,
+    prepare::Share,
+    progress::{Progress, Stage},
+};
 use crate::{
+    cache::{self, Cache, Key},
     error::{Error, Result},
     options::{BadFiles, Format, Options},
     outline::{Contents, Cut},
@@ -44,6 +58,8 @@ pub struct Index {
     pub(crate) schema: Type,
     /// Of the good files together.
     revision: Revision,
+    pub(crate) cache: Cache,
+    pub(crate) room: Room,
 }
 
 #[derive(Clone, Debug)]
@@ -62,6 +78,11 @@ impl Block {
     /// About the bytes that it decodes to.
     pub fn weight(&self) -> u64 {
         self.cut.weight
+    }
+
+    /// Whether it is recoded together with the block before it.
+    pub fn follows(&self) -> bool {
+        self.cut.follows()
     }
 }
 
@@ -92,6 +113,25 @@ impl Index {
 
     pub fn window(&self) -> u64 {
         self.options.shuffle_window
+    }
+
+    /// The blocks as an order sees them.
+    pub fn order_blocks(&self) -> Blocks {
+        let rows: Vec<_> = self.blocks.iter().map(Block::rows).collect();
+        let follows: Vec<_> = self.blocks.iter().map(Block::follows).collect();
+        let weights = self.blocks.iter().map(Block::weight).collect();
+        Blocks::new(&rows, weights, self.window()).with_runs(&follows)
+    }
+
+    /// Of the entry that holds the run which starts with this block.
+    pub(crate) fn run_key(&self, first: &Block) -> Option<Key> {
+        let identity = self.store.identity(&self.files[first.file as usize].0)?;
+        let shaping = file::shaping(&self.options, self.format);
+        Some(Key::new(cache::Kind::Blocks, &(identity, shaping, &first.cut.range)))
+    }
+
+    pub fn is_remote(&self) -> bool {
+        !self.store.is_local()
     }
 
     pub fn windows(&self) -> u64 {
@@ -146,7 +186,11 @@ impl Index {
     /// Of the options, and the files' relative paths and sizes. It goes into the fingerprint, and so is
     /// a stored format.
     pub fn digest(&self) -> String {
-        let mut digest = Sha256::new_with_prefix(self.options.facts(self.format));
+        // It counts where it has cut something, whether it was given or is the default.
+        let has_runs = self.blocks.iter().any(Block::follows);
+        let block_bytes = has_runs.then(|| self.options.recoded_block_bytes());
+        let options = Options { block_bytes, ..self.options.clone() };
+        let mut digest = Sha256::new_with_prefix(options.facts(self.format));
         for file in self.good_files() {
             digest.update([b"\0", file.path.as_os_str().as_encoded_bytes(), b"\0"].concat());
             digest.update(file.size.to_le_bytes());
@@ -191,9 +235,16 @@ impl Index {
     pub fn shuffle_warning(&self) -> Option<String> {
         let each = (self.blocks.len() as u64 / self.windows().max(1)).max(1);
         (self.windows() > 1 && each < FEW_BLOCKS).then(|| {
+            let remedy = match self.format {
+                Format::Csv | Format::Jsonl | Format::Tar | Format::Parquet => format!(
+                    "pass block_bytes=\"{}\", which changes the order, or raise shuffle_window",
+                    ByteSize((self.window() / 64).clamp(1 << 10, 4 << 20))
+                ),
+                _ => "raise shuffle_window, or write smaller files or record batches".into(),
+            };
             format!(
-                "a shuffle window holds few blocks, about {each}; if the files are \
-                 sorted, raise shuffle_window, or write smaller row groups or compressed files"
+                "a shuffle window holds few blocks, about {each}, so sorted files mix poorly and \
+                 large ones take much memory; {remedy}"
             )
         })
     }

@@ -2,7 +2,12 @@
 //! thread is left behind in a process that is about to fork workers.
 #![allow(unsafe_code)]
 
-use std::{collections::BTreeMap, io, os::fd::AsFd};
+use std::{
+    collections::{BTreeMap, VecDeque},
+    io,
+    os::fd::AsFd,
+    time::Instant,
+};
 
 use nix::{
     errno::Errno,
@@ -14,27 +19,50 @@ use nix::{
     },
     unistd::{ForkResult, Pid, fork},
 };
-use serde::{Serialize, de::DeserializeOwned};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use shardfeed_sys::{channel::Channel, process::signal_name};
 
-use crate::error::{Error, Result, bad};
+use super::progress::{Progress, Report, Stage};
+use crate::{
+    activity::{self, Heartbeat},
+    error::{Error, Result, bad},
+};
 
 /// A file is not to be left out because somebody else has killed its reader once.
 const TRIES: u32 = 3;
 /// How many outlines may wait for that of a slow file before them.
 const AHEAD: usize = 4096;
 
-type Job<'a, T> = &'a dyn Fn(usize) -> Result<T>;
+/// Is given a file's number, and whether to wait for another process that is at the same file. If it
+/// does not wait, it returns `None`.
+type Job<'a, T> = &'a (dyn Fn(usize, bool) -> Result<Option<T>> + Sync);
+
+#[derive(Clone, Copy)]
+struct Task {
+    /// Among the files that are to be done.
+    place: usize,
+    file: usize,
+    waits: bool,
+    /// From 1.
+    attempt: u32,
+}
+
+#[derive(Deserialize, Serialize)]
+enum Answer<T> {
+    Working(Heartbeat),
+    Done(Result<Option<T>>),
+}
 
 struct Indexer {
     pid: Pid,
     channel: Channel,
-    /// The file that it reads, and which try that is, from 1.
-    task: (usize, u32),
+    task: Task,
+    /// The bytes of its file that it has gone through.
+    scanned: u64,
 }
 
 impl Indexer {
-    fn start<T: Serialize>(job: Job<'_, T>, task: (usize, u32)) -> io::Result<Self> {
+    fn start<T: Serialize + Send>(job: Job<'_, T>, task: Task) -> io::Result<Self> {
         let (channel, theirs) = Channel::pair()?;
         // SAFETY: the child uses no lock or runtime of another thread, and glibc keeps its allocator
         // usable.
@@ -47,15 +75,15 @@ impl Indexer {
                 unsafe { nix::libc::_exit(1) }
             }
         };
-        let mut indexer = Self { pid, channel, task };
+        let mut indexer = Self { pid, channel, task, scanned: 0 };
         indexer.ask(task);
         Ok(indexer)
     }
 
-    fn ask(&mut self, task: (usize, u32)) {
-        self.task = task;
+    fn ask(&mut self, task: Task) {
+        (self.task, self.scanned) = (task, 0);
         // If it is dead, its answer says so.
-        let _ = self.channel.send(&(task.0 as u64), Vec::new());
+        let _ = self.channel.send(&(2 * task.file as u64 + u64::from(task.waits)), Vec::new());
     }
 
     /// Ends it if it is alive, and tells how it has ended.
@@ -70,7 +98,7 @@ impl Indexer {
     }
 }
 
-fn work<T: Serialize>(job: Job<'_, T>, mut channel: Channel) -> io::Result<()> {
+fn work<T: Serialize + Send>(job: Job<'_, T>, mut channel: Channel) -> io::Result<()> {
     prctl::set_pdeathsig(Signal::SIGKILL)?;
     // The handlers of a template, and Rust's own, would let it outlive one of these that is sent.
     for fatal in [Signal::SIGSEGV, Signal::SIGBUS, Signal::SIGABRT] {
@@ -79,30 +107,66 @@ fn work<T: Serialize>(job: Job<'_, T>, mut channel: Channel) -> io::Result<()> {
     }
     shardfeed_sys::procfs::die_first();
     loop {
-        let outline = job(channel.receive::<u64>()? as usize);
-        channel.send(&postcard::to_stdvec(&outline).map_err(io::Error::other)?, Vec::new())?;
+        let task = channel.receive::<u64>()?;
+        let mut send = |answer: Answer<T>| {
+            channel.send(&postcard::to_stdvec(&answer).map_err(io::Error::other)?, Vec::new())
+        };
+        let result = activity::watch(|| job(task as usize / 2, task % 2 == 1), &mut |heartbeat| {
+            Ok(send(Answer::Working(heartbeat))?)
+        });
+        send(Answer::Done(result))?;
     }
 }
 
-/// Does `job` for each number below `files`, and gives `take` the results in that order.
-pub fn run<T: Serialize + DeserializeOwned>(
-    files: usize,
+/// Does `job` for each of the files, which are given by number and size, and gives `take` the results
+/// in that order.
+pub fn run<T: Serialize + DeserializeOwned + Send>(
+    (stage, files): (Stage, &[(usize, u64)]),
     processes: usize,
     job: Job<'_, T>,
     take: &mut dyn FnMut(usize, Result<T>) -> Result<()>,
-    progress: &mut dyn FnMut(usize) -> Result<()>,
+    report: Report<'_>,
 ) -> Result<()> {
     let mut indexers = Indexers { job, busy: Vec::new(), idle: Vec::new() };
     let (mut given, mut taken, mut waiting) = (0, 0, BTreeMap::new());
-    while taken < files {
-        while indexers.busy.len() < processes && given < files.min(taken + AHEAD) {
-            indexers.give((given, 1))?;
-            given += 1;
+    // Files that other processes were at. They are waited for once there is nothing else to do.
+    let mut put_off = VecDeque::new();
+    let bytes = files.iter().map(|(_, size)| size).sum();
+    let mut progress = Progress { stage, files: files.len() as u64, bytes, ..Progress::default() };
+    let start = Instant::now();
+    report(progress.clone())?;
+    while taken < files.len() {
+        while indexers.busy.len() < processes {
+            if given < files.len().min(taken + AHEAD) {
+                indexers.give(Task {
+                    place: given,
+                    file: files[given].0,
+                    waits: false,
+                    attempt: 1,
+                })?;
+                given += 1;
+            } else if let Some(task) = put_off.pop_front() {
+                indexers.give(Task { waits: true, ..task })?;
+            } else {
+                break;
+            }
         }
-        waiting.extend(indexers.answer()?);
-        progress(taken + waiting.len())?;
-        while let Some(outline) = waiting.remove(&taken) {
-            take(taken, outline)?;
+        let mut warnings = Vec::new();
+        if let Some((task, result)) = indexers.answer(&mut warnings)? {
+            match result.transpose() {
+                None => put_off.push_back(task),
+                Some(result) => {
+                    waiting.insert(task.place, result);
+                    progress.files_done += 1;
+                    progress.bytes_done += files[task.place].1;
+                }
+            }
+        }
+        let begun = indexers.busy.iter().map(|it| it.scanned.min(files[it.task.place].1));
+        let bytes_done = progress.bytes_done + begun.sum::<u64>();
+        report(Progress { bytes_done, elapsed: start.elapsed(), warnings, ..progress })?;
+        while let Some(result) = waiting.remove(&taken) {
+            take(files[taken].0, result)?;
             taken += 1;
         }
     }
@@ -115,8 +179,8 @@ struct Indexers<'a, T> {
     idle: Vec<Indexer>,
 }
 
-impl<T: Serialize + DeserializeOwned> Indexers<'_, T> {
-    fn give(&mut self, task: (usize, u32)) -> Result<()> {
+impl<T: Serialize + DeserializeOwned + Send> Indexers<'_, T> {
+    fn give(&mut self, task: Task) -> Result<()> {
         let indexer = match self.idle.pop() {
             Some(mut indexer) => {
                 indexer.ask(task);
@@ -129,8 +193,8 @@ impl<T: Serialize + DeserializeOwned> Indexers<'_, T> {
         Ok(())
     }
 
-    /// Waits for one file's result. `None` if that file is being tried again.
-    fn answer(&mut self) -> Result<Option<(usize, Result<T>)>> {
+    /// Waits for one message. `None` if no task has ended with it.
+    fn answer(&mut self, warnings: &mut Vec<String>) -> Result<Option<(Task, Result<Option<T>>)>> {
         let watch = |indexer| PollFd::new(AsFd::as_fd(indexer), PollFlags::POLLIN);
         let mut watched: Vec<_> = self.busy.iter().map(|indexer| watch(&indexer.channel)).collect();
         match poll(&mut watched, PollTimeout::NONE) {
@@ -141,19 +205,25 @@ impl<T: Serialize + DeserializeOwned> Indexers<'_, T> {
             return Ok(None);
         };
         let mut indexer = self.busy.remove(index);
-        let (file, tries) = indexer.task;
+        let task = indexer.task;
         if let Ok(bytes) = indexer.channel.receive::<Vec<u8>>() {
-            self.idle.push(indexer);
-            return Ok(Some((
-                file,
-                postcard::from_bytes(&bytes).expect("a fork of ours wrote it"),
-            )));
+            return match postcard::from_bytes(&bytes).expect("a fork of ours wrote it") {
+                Answer::Working(heartbeat) => {
+                    (indexer.scanned, *warnings) = (heartbeat.bytes, heartbeat.warnings);
+                    self.busy.push(indexer);
+                    Ok(None)
+                }
+                Answer::Done(result) => {
+                    self.idle.push(indexer);
+                    Ok(Some((task, result)))
+                }
+            };
         }
         let how = indexer.end();
-        if tries < TRIES {
-            return self.give((file, tries + 1)).map(|()| None);
+        if task.attempt < TRIES {
+            return self.give(Task { attempt: task.attempt + 1, ..task }).map(|()| None);
         }
-        Ok(Some((file, Err(bad!("its reader {how} ({TRIES} of {TRIES} attempts)")))))
+        Ok(Some((task, Err(bad!("its reader {how} ({TRIES} of {TRIES} attempts)")))))
     }
 }
 

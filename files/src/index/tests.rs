@@ -37,8 +37,9 @@ fn options() -> Options {
 }
 
 fn index(folder: &TempDir) -> Index {
-    Index::build(&[folder.path().to_str().unwrap().into()], &options(), 1, &mut |_, _| Ok(()))
-        .unwrap()
+    let paths = vec![folder.path().to_str().unwrap().into()];
+    let source = super::FileSource { paths, options: options(), cache: crate::CacheOptions::off() };
+    Index::build(&source, 1, &mut |_| Ok(())).unwrap()
 }
 
 #[test]
@@ -90,7 +91,7 @@ fn our_panic_at_decoding_a_block_cannot_be_skipped() {
     let mut index = index(&folder);
     // The reader relies on indexing to have kept what it needs.
     index.files[0].1 = None;
-    assert_is_bug(&Reader::new(Arc::new(index)).decode(0).err().unwrap());
+    assert_is_bug(&Reader::new(Arc::new(index)).decode(0, &mut |_| Ok(())).err().unwrap());
 }
 
 #[test]

@@ -99,7 +99,10 @@ impl Splits {
         });
         let parts: Vec<_> = parts.filter(|(_, files)| !files.is_empty()).collect();
         let (name, first) = parts.first()?;
-        if let Some((other, second)) = parts.iter().find(|(_, files)| files != first) {
+        let differ = |files: &[&Listed]| {
+            !files.iter().map(|it| &it.path).eq(first.iter().map(|it| &it.path))
+        };
+        if let Some((other, second)) = parts.iter().find(|(_, files)| differ(files)) {
             let [first, second] = [first, second].map(|files| store.name(&files[0].path));
             return Some(format!(
                 "{first:?} of the split {name:?} and {second:?} of {other:?} are read as one dataset; \

@@ -2,17 +2,20 @@
 
 mod direct;
 mod picker;
+mod recoded;
 
 use std::{
     collections::{HashMap, HashSet},
-    sync::Arc,
+    sync::{Arc, Mutex},
 };
 
 use shardfeed_proto::layout::Layout;
 
 pub use self::picker::{Picked, Picker};
+use self::recoded::Spares;
 use crate::{
     Block, Decoded, Form, Format, Gathered, Index, Options, Row,
+    activity::{Listener, Running},
     column::{Column, Room},
     error::{Error, Result, bad},
     index::partitions,
@@ -33,6 +36,17 @@ pub struct Reader {
     /// The blocks that the kernel has been asked to read ahead.
     fetched: HashSet<usize>,
     mappings: Mappings,
+    /// The blocks that threads have begun to decode.
+    begun: HashMap<usize, Running<Decoded>>,
+    shared: Arc<Shared>,
+}
+
+/// What a reader's threads have in common.
+#[derive(Default)]
+struct Shared {
+    /// The objects that the store has been asked about in this epoch.
+    confirmed: Mutex<HashSet<u32>>,
+    spares: Mutex<Spares>,
 }
 
 /// Why a sample cannot be read.
@@ -58,22 +72,48 @@ impl Index {
         self.files[file as usize].1.as_deref().expect("a bad file has no blocks")
     }
 
-    fn decode(&self, Block { file, cut, .. }: &Block, object: &Object) -> Result<Decoded> {
+    fn input<'a>(&'a self, file: u32, object: &'a Object) -> Input<'a> {
+        let (path, options) = (&self.files[file as usize].0.path, &self.options);
+        let (is_alone, store) = (self.files.len() == 1, Some(&self.store));
+        Input { object, path, number: file, is_alone, options, store }
+    }
+
+    /// Opens the file itself, so that any thread can do it.
+    fn decode_apart(&self, number: usize, shared: &Shared) -> Result<Decoded> {
+        let block = &self.blocks[number];
+        let file = &self.files[block.file as usize].0;
+        let decoded = self.store.open(file).and_then(|object| {
+            let piece = block.cut.piece.map(|it| self.piece((number, it), &object, &shared.spares));
+            let decoded = self.decode(block, &object, piece.transpose()?)?;
+            let confirmed = || shared.confirmed.lock().expect("nothing panics under it");
+            if !confirmed().contains(&block.file) {
+                object.confirm()?;
+                confirmed().insert(block.file);
+            }
+            Ok(decoded)
+        });
+        self.store.check_unchanged(file).and(decoded)
+    }
+
+    /// `piece` is the block's bytes, if it is one of a run.
+    fn decode(&self, block: &Block, object: &Object, piece: Option<Vec<u8>>) -> Result<Decoded> {
+        let Block { file, cut, .. } = block;
         // Short values take up to eight times as much here as in a text.
         let Allowance(most) = Allowance::of_block(object.size.min(cut.weight), self.window());
         let room = Room::new(Allowance(most.saturating_add(8 * cut.weight)));
-        let (path, options) = (&self.files[*file as usize].0.path, &self.options);
-        let (is_alone, store) = (self.files.len() == 1, Some(&self.store));
-        let input = Input { object, path, number: *file, is_alone, options, store };
+        let (input, contents) = (self.input(*file, object), self.contents(*file));
         let mut column = Column::new(&self.schema, &room);
-        parsing(|| self.contents(*file).decode(&input, cut, &mut column))?;
+        parsing(|| match piece {
+            Some(piece) => contents.decode_piece(&input, cut, piece, &mut column),
+            None => contents.decode(&input, cut, &mut column),
+        })?;
         if column.rows() != cut.rows {
             return Err(bad!("a block has {} rows in place of {}", column.rows(), cut.rows));
         }
         for &place in &self.partitions {
             let (key, of) = &self.schema.fields()[place];
             column.parts[place] = Column::new(of, &room);
-            partitions::fill(path, key, cut.rows, &mut column.parts[place])?;
+            partitions::fill(input.path, key, cut.rows, &mut column.parts[place])?;
         }
         Ok(column.finish())
     }
@@ -87,12 +127,14 @@ impl Reader {
             reads_ahead: true,
             fetched: HashSet::new(),
             mappings: Mappings::default(),
+            begun: HashMap::new(),
+            shared: Arc::default(),
         }
     }
 
     /// Closes its files, and forgets what it has had read ahead.
     pub fn start_over(&mut self) {
-        (self.open, self.fetched) = Default::default();
+        (self.open, self.fetched, self.begun, self.shared) = Default::default();
     }
 
     /// What `read` makes of a file, if that is still as it was indexed.
@@ -113,12 +155,34 @@ impl Reader {
         Ok(value)
     }
 
-    pub fn decode(&mut self, block: usize) -> Result<Decoded> {
+    fn start(&self, block: usize) -> Result<Running<Decoded>> {
+        let (index, shared) = (self.index.clone(), self.shared.clone());
+        Running::start(move || index.decode_apart(block, &shared))
+    }
+
+    /// Begins on blocks that are about to be asked for, so that their requests are in flight together.
+    pub fn begin(&mut self, blocks: impl Iterator<Item = usize>) {
+        self.begun = blocks.filter_map(|block| Some((block, self.start(block).ok()?))).collect();
+    }
+
+    /// Recodes in the background the run that starts with this block.
+    pub fn recode_ahead(&self, first: usize) {
         let index = self.index.clone();
-        catching_bugs(|| {
-            let block = &index.blocks[block];
-            self.with_file(block.file, |object, _| index.decode(block, object))
-        })?
+        // A fault is reported when a block is read.
+        let _ = Running::start(move || index.recode_ahead(first));
+    }
+
+    pub fn decode(&mut self, number: usize, listener: Listener<'_>) -> Result<Decoded> {
+        let index = self.index.clone();
+        let block = &index.blocks[number];
+        if index.is_remote() || block.cut.piece.is_some() {
+            return self
+                .begun
+                .remove(&number)
+                .map_or_else(|| self.start(number), Ok)?
+                .wait(listener);
+        }
+        catching_bugs(|| self.with_file(block.file, |object, _| index.decode(block, object, None)))?
     }
 }
 
@@ -131,8 +195,9 @@ pub fn read_bytes(
 ) -> Result<Vec<(Layout, Vec<u8>)>> {
     let object = Object::from(bytes.to_vec());
     let (index, mut batches) = (Index::of_bytes(format, &object, options)?, Vec::new());
-    for block in index.blocks.iter().take(4) {
-        let decoded = index.decode(block, &object)?.pieces().concat();
+    for (number, block) in index.blocks.iter().enumerate().take(4) {
+        let piece = block.cut.piece.map(|it| index.piece((number, it), &object, &Mutex::default()));
+        let decoded = index.decode(block, &object, piece.transpose()?)?.pieces().concat();
         let rows = (0..block.rows().min(64) as usize).map(|index| Row { block: &decoded, index });
         let rows: Vec<_> = rows.collect();
         for form in [Form::Collated, Form::Listed] {

@@ -4,8 +4,8 @@ use std::{collections::VecDeque, sync::Arc};
 
 use shardfeed_proto::v1::Node;
 
-use super::{Misread, Reader};
-use crate::{Form, Index, Row, panics::catching_bugs};
+use super::{Misread, Reader, Shared};
+use crate::{Form, Index, Row, activity::Listener, panics::catching_bugs};
 
 /// Reading is wasteful once so many blocks have been dropped, with so many times the rows delivered.
 const DROPPED_BLOCKS: u64 = 8;
@@ -14,6 +14,7 @@ const WASTE: u64 = 10;
 pub struct Picker {
     index: Arc<Index>,
     is_direct: bool,
+    shared: Arc<Shared>,
     /// The least recently used comes first.
     blocks: VecDeque<(usize, Arc<Vec<u8>>)>,
     bytes: u64,
@@ -37,6 +38,7 @@ impl Picker {
         Self {
             is_direct: index.is_direct(),
             index,
+            shared: Arc::default(),
             blocks: VecDeque::new(),
             bytes: 0,
             delivered_rows: 0,
@@ -46,7 +48,11 @@ impl Picker {
     }
 
     /// The indices are within range.
-    pub fn pick(&mut self, samples: &[u64]) -> Result<Vec<Picked>, Misread> {
+    pub fn pick(
+        &mut self,
+        samples: &[u64],
+        listener: Listener<'_>,
+    ) -> Result<Vec<Picked>, Misread> {
         self.delivered_rows += samples.len() as u64;
         if self.is_direct {
             let (block, places) = self.reader().collect(samples, &|_| {})?;
@@ -57,7 +63,7 @@ impl Picker {
         located.sort_unstable();
         let of_block = |own: &[((usize, usize), usize)]| {
             let ((block, _), offset) = own[0];
-            let block = self.block(block).map_err(|error| Misread { offset, error })?;
+            let block = self.block(block, listener).map_err(|error| Misread { offset, error })?;
             let (offsets, rows) = own.iter().map(|&((_, row), offset)| (offset, row)).unzip();
             self.gather(&block, offsets, rows)
         };
@@ -71,7 +77,11 @@ impl Picker {
 
     /// It keeps no file open between calls, so that any thread can make them.
     fn reader(&self) -> Reader {
-        Reader { reads_ahead: false, ..Reader::new(self.index.clone()) }
+        Reader {
+            reads_ahead: false,
+            shared: self.shared.clone(),
+            ..Reader::new(self.index.clone())
+        }
     }
 
     fn gather(
@@ -86,12 +96,16 @@ impl Picker {
         Ok(Picked { offsets, root, payload })
     }
 
-    fn block(&mut self, number: usize) -> crate::error::Result<Arc<Vec<u8>>> {
+    fn block(
+        &mut self,
+        number: usize,
+        listener: Listener<'_>,
+    ) -> crate::error::Result<Arc<Vec<u8>>> {
         let kept = self.blocks.iter().rposition(|(own, _)| *own == number);
         let block = match kept.and_then(|place| self.blocks.remove(place)) {
             Some((_, block)) => block,
             None => {
-                let block = self.reader().decode(number)?.pieces().concat();
+                let block = self.reader().decode(number, listener)?.pieces().concat();
                 self.bytes += block.len() as u64;
                 Arc::new(block)
             }

@@ -120,6 +120,18 @@ impl Type {
         if let Kind::Struct(fields, _) = &self.kind { fields } else { &[] }
     }
 
+    /// Says that all of it was seen in this file.
+    pub fn set_file(&mut self, file: u32) {
+        self.origin.file = file;
+        match &mut self.kind {
+            Kind::List(item, _) => item.set_file(file),
+            Kind::Struct(fields, _) => {
+                fields.iter_mut().for_each(|(_, field)| field.set_file(file))
+            }
+            _ => {}
+        }
+    }
+
     pub fn note_absence(&mut self) {
         (self.nullable, self.optional) = (true, true);
     }

@@ -4,6 +4,23 @@ use std::{
 };
 
 use super::Object;
+use crate::activity;
+
+/// How a cursor reads ahead, in bytes.
+#[derive(Clone, Copy)]
+pub struct Pace {
+    least: u64,
+    most: u64,
+    growth: u64,
+    /// A shorter skip still counts as reading in order.
+    gap: u64,
+}
+
+impl Pace {
+    pub const LOCAL: Self = Self { least: 512, most: 256 << 10, growth: 2, gap: 512 };
+    /// A request costs as much as reading many bytes that may not be needed.
+    pub const REMOTE: Self = Self { least: 16 << 10, most: 32 << 20, growth: 16, gap: 4 << 20 };
+}
 
 /// A range of an object as a file of its own. It reads further ahead the longer it is read in order,
 /// so that neither skipping from header to header nor a whole scan wastes much.
@@ -13,18 +30,23 @@ pub struct Cursor<'a> {
     position: u64,
     buffer: Vec<u8>,
     buffered_from: u64,
-    /// The least and the most that it reads at once.
-    steps: Range<u64>,
+    pace: Pace,
 }
 
 impl<'a> Cursor<'a> {
-    pub(super) fn new(object: &'a Object, range: Range<u64>, steps: Range<u64>) -> Self {
-        Self { object, range, position: 0, buffer: Vec::new(), buffered_from: 0, steps }
+    pub(super) fn new(object: &'a Object, range: Range<u64>, pace: Pace) -> Self {
+        Self { object, range, position: 0, buffer: Vec::new(), buffered_from: 0, pace }
     }
 
     /// For a range that will be read whole.
     pub fn greedy(mut self) -> Self {
-        self.steps.start = self.steps.end;
+        self.pace.least = self.pace.most;
+        self
+    }
+
+    /// For a range that will be read whole, unless its start is enough.
+    pub fn scanning(mut self) -> Self {
+        self.pace.least = self.pace.most.min(2 << 20);
         self
     }
 
@@ -41,9 +63,13 @@ impl BufRead for Cursor<'_> {
             if left == 0 {
                 return Ok(&[]);
             }
-            let onward = self.position >= end && self.position - end < self.steps.start;
-            let step = if onward { 2 * held } else { 0 }.clamp(self.steps.start, self.steps.end);
-            self.buffer = self.object.read(self.range.start + self.position, step.min(left))?;
+            let Pace { least, most, growth, gap } = self.pace;
+            let onward = self.position >= end && self.position - end < gap;
+            let step = if onward { growth * held } else { 0 }.clamp(least, most).min(left);
+            // So that the two are not held together.
+            self.buffer = Vec::new();
+            self.buffer = self.object.read(self.range.start + self.position, step)?;
+            activity::scanned(step + self.position.saturating_sub(end));
             self.buffered_from = self.position;
         }
         Ok(&self.buffer[(self.position - self.buffered_from) as usize..])

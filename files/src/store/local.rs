@@ -5,11 +5,12 @@ use std::{
     io::ErrorKind,
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
+    time::UNIX_EPOCH,
 };
 
 use walkdir::WalkDir;
 
-use super::{Found, Listed, Stamp};
+use super::{Found, Inode, Listed, Stamp};
 use crate::{
     error::{Error, Result},
     pattern::Matcher,
@@ -25,7 +26,17 @@ pub fn split(source: &str) -> (PathBuf, String) {
 
 fn listed(path: &Path, metadata: &Metadata) -> Listed {
     let stamp = Stamp::Modified(metadata.mtime(), metadata.mtime_nsec());
-    Listed { path: path.to_owned(), size: metadata.len(), stamp }
+    let inode =
+        Inode { number: metadata.ino(), changed: (metadata.ctime(), metadata.ctime_nsec()) };
+    // Where times are whole seconds, a file that is this new may change again and keep them.
+    let age = UNIX_EPOCH.elapsed().unwrap_or_default().as_secs() as i64 - inode.changed.0;
+    let inode = Some(inode).filter(|_| inode.changed.1 != 0 || age > 2);
+    Listed { path: path.to_owned(), size: metadata.len(), stamp, inode }
+}
+
+pub fn identity(file: &Listed) -> Option<String> {
+    let Inode { number, changed } = file.inode?;
+    Some(format!("{:?}", (file.path.file_name()?, file.stamp(), number, changed)))
 }
 
 pub fn look_up(root: &Path, name: impl AsRef<Path>) -> Result<Found> {

@@ -1,9 +1,9 @@
-//! Where files lie: in a folder, or under a prefix of a bucket.
+//! Where files lie: in a folder, under a prefix of a bucket, or on a web server.
 
 mod cursor;
 mod local;
+mod remote;
 mod revision;
-mod s3;
 
 use std::{
     fs::File,
@@ -16,31 +16,45 @@ use nix::fcntl::{PosixFadviseAdvice, posix_fadvise};
 use shardfeed_proto::copy;
 use shardfeed_sys::mapped::MappedFile;
 
+use self::cursor::Pace;
 pub use self::{cursor::Cursor, revision::Revision};
 use crate::{
+    cache::Cache,
     error::{Error, Result, bad, truncated, usage},
     pattern::Matcher,
 };
 
 /// A file as it was when it was listed.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug)]
 pub struct Listed {
     /// From the store's root.
     pub path: PathBuf,
     pub size: u64,
     stamp: Stamp,
+    inode: Option<Inode>,
+}
+
+/// What tells a local file from one of the same size and modification time, wherever it is mounted.
+#[derive(Clone, Copy, Debug)]
+struct Inode {
+    number: u64,
+    /// Unlike the modification time, it cannot be set back.
+    changed: (i64, i64),
 }
 
 #[derive(Clone, Debug, PartialEq)]
 enum Stamp {
     Modified(i64, i64),
-    ETag(Option<String>),
+    /// An object's ETag, or what stands for it.
+    Version(Option<String>),
+    /// An object that is listed, but whose key no request can name.
+    Unaddressable,
 }
 
 impl Listed {
     /// One that will fail to open.
     pub fn absent(path: PathBuf) -> Self {
-        Self { path, size: 0, stamp: Stamp::Modified(0, 0) }
+        Self { path, size: 0, stamp: Stamp::Modified(0, 0), inode: None }
     }
 
     /// As a store lists it whose root is further up.
@@ -66,7 +80,7 @@ pub enum Found {
 
 pub enum Store {
     Local(PathBuf),
-    S3(s3::Prefix),
+    Remote(Box<remote::Prefix>),
 }
 
 fn changed() -> Error {
@@ -77,12 +91,8 @@ impl Store {
     /// The deepest folder that a source names without a pattern, and the rest of the source.
     pub fn of(source: &str) -> Result<(Self, String)> {
         match source.split_once("://").filter(|(scheme, _)| !scheme.contains('/')) {
-            Some(("s3", rest)) => {
-                s3::Prefix::of(rest).map(|(prefix, rest)| (Self::S3(prefix), rest))
-            }
-            Some((scheme, _)) => {
-                Err(usage!("{scheme}:// cannot be read; only s3:// and paths can"))
-            }
+            Some((scheme, address)) => remote::Prefix::of(scheme, address)
+                .map(|(prefix, rest)| (Self::Remote(prefix.into()), rest)),
             None => {
                 let (root, rest) = local::split(source);
                 Ok((Self::Local(root), rest))
@@ -92,27 +102,58 @@ impl Store {
 
     /// The deepest folder that holds all of these, and the path of each from there.
     pub fn around<'a>(stores: impl Iterator<Item = &'a Self>) -> Result<(Self, Vec<PathBuf>)> {
-        let roots: Vec<_> = stores.map(|store| store.name("".as_ref())).collect();
+        let stores: Vec<_> = stores.collect();
+        let roots: Vec<_> = stores.iter().map(|store| store.name("".as_ref())).collect();
         let first = roots.first().ok_or_else(|| usage!("the list of sources is empty"))?;
-        let folders = first.rmatch_indices('/').map(|(slash, _)| &first[..=slash]);
-        let common = folders
-            .filter(|folder| !["s3://", "s3:/"].contains(folder))
-            .find(|folder| roots.iter().all(|root| root.starts_with(folder)));
-        let common = common
-            .ok_or_else(|| usage!("the sources have to be all local, or all in one bucket"))?;
-        let paths = roots.iter().map(|root| root[common.len()..].into()).collect();
-        Ok((Self::of(common)?.0, paths))
+        let mut folders = first.rmatch_indices('/').map(|(slash, _)| &first[..=slash]);
+        let apart =
+            || usage!("the sources have to be all local, or all in one bucket or on one server");
+        let common = folders.find(|folder| roots.iter().all(|root| root.starts_with(folder)));
+        let common = common.ok_or_else(apart)?;
+        let store = match stores[0] {
+            Self::Local(_) => Self::of(common)?.0,
+            Self::Remote(prefix) => {
+                if stores
+                    .iter()
+                    .any(|it| matches!(it, Self::Remote(it) if it.query() != prefix.query()))
+                {
+                    return Err(usage!("the web addresses of a list have to have the same query"));
+                }
+                Self::Remote(prefix.ancestor(common).ok_or_else(apart)?.into())
+            }
+        };
+        Ok((store, roots.iter().map(|root| root[common.len()..].into()).collect()))
     }
 
     pub fn is_local(&self) -> bool {
         matches!(self, Self::Local(_))
     }
 
+    /// Whether release 0.1 could not read it.
+    pub fn is_new(&self) -> bool {
+        matches!(self, Self::Remote(prefix) if !prefix.is_s3())
+    }
+
+    /// From now on, what is fetched is kept. `are_scanned` says that indexing reads all of each file.
+    pub fn keep_copies(&mut self, cache: &Cache, are_scanned: bool) {
+        if let Self::Remote(prefix) = self {
+            prefix.copies = remote::Copies { cache: cache.clone(), are_aligned: are_scanned };
+        }
+    }
+
+    /// What no other file has, nor this one after a change. `None` if too little is known for that.
+    pub fn identity(&self, file: &Listed) -> Option<String> {
+        match self {
+            Self::Local(_) => local::identity(file),
+            Self::Remote(prefix) => prefix.identity(file),
+        }
+    }
+
     /// The path or URL, for messages.
     pub fn name(&self, path: &Path) -> String {
         match self {
             Self::Local(root) => root.join(path).display().to_string(),
-            Self::S3(prefix) => prefix.url(path),
+            Self::Remote(prefix) => prefix.url(path),
         }
     }
 
@@ -124,20 +165,20 @@ impl Store {
     pub fn look_up(&self, names: &[String]) -> Result<Vec<Found>> {
         match self {
             Self::Local(root) => names.iter().map(|name| local::look_up(root, name)).collect(),
-            Self::S3(prefix) => prefix.look_up(names),
+            Self::Remote(prefix) => prefix.look_up(names),
         }
     }
 
     pub fn walk(&self, matcher: &Matcher) -> Result<Vec<Listed>> {
         match self {
             Self::Local(root) => local::walk(root, matcher),
-            Self::S3(prefix) => prefix.walk(matcher),
+            Self::Remote(prefix) => prefix.walk(matcher),
         }
     }
 
     /// Ends its threads and connections, as is needed before a fork.
     pub fn disconnect(&self) {
-        if let Self::S3(prefix) = self {
+        if let Self::Remote(prefix) = self {
             prefix.disconnect();
         }
     }
@@ -149,7 +190,7 @@ impl Store {
                 let inode = file.metadata()?.ino();
                 Data::Local(file, inode)
             }
-            Self::S3(prefix) => Data::Remote(Box::new(prefix.open(file)?)),
+            Self::Remote(prefix) => Data::Remote(Box::new(prefix.open(file)?)),
         };
         Ok(Object { data, size: file.size })
     }
@@ -158,12 +199,12 @@ impl Store {
     pub fn check_unchanged(&self, file: &Listed) -> Result<()> {
         match self {
             Self::Local(root) => match local::look_up(root, &file.path)? {
-                Found::File(now) if now == *file => Ok(()),
+                Found::File(now) if (now.size, &now.stamp) == (file.size, &file.stamp) => Ok(()),
                 Found::File(_) => Err(changed()),
                 Found::Folder | Found::Nothing => Err(bad!("it is gone, or is a link to nothing")),
             },
             // Each request has checked the ETag.
-            Self::S3(_) => Ok(()),
+            Self::Remote(_) => Ok(()),
         }
     }
 }
@@ -174,11 +215,13 @@ pub struct Object {
     pub size: u64,
 }
 
+pub type Opener = Box<dyn Fn() -> Result<Object> + Send>;
+
 enum Data {
     /// Each with the file's inode.
     Local(File, u64),
     Mapped(MappedFile, u64),
-    Remote(Box<s3::Object>),
+    Remote(Box<remote::Object>),
     Memory(Vec<u8>),
 }
 
@@ -241,10 +284,41 @@ impl Object {
         }
     }
 
+    /// An object belongs to one thread. This opens it again on any.
+    pub fn opener(&self) -> Result<Opener> {
+        let size = self.size;
+        Ok(match &self.data {
+            Data::Local(file, inode) => {
+                let (file, inode) = (file.try_clone()?, *inode);
+                Box::new(move || Ok(Self { data: Data::Local(file.try_clone()?, inode), size }))
+            }
+            Data::Mapped(..) => unreachable!("blocks are not decoded from mappings"),
+            Data::Remote(object) => {
+                let object = object.clone();
+                Box::new(move || Ok(Self { data: Data::Remote(object.clone()), size }))
+            }
+            Data::Memory(bytes) => {
+                let bytes = bytes.clone();
+                Box::new(move || Ok(bytes.clone().into()))
+            }
+        })
+    }
+
+    /// Fails if a remote object has changed, of which only copies have been read.
+    pub fn confirm(&self) -> Result<()> {
+        if let Data::Remote(object) = &self.data { object.confirm() } else { Ok(()) }
+    }
+
+    /// Makes a remote object's copies the first to leave the cache.
+    pub fn demote_copies(&self) {
+        if let Data::Remote(object) = &self.data {
+            object.demote_copies();
+        }
+    }
+
     pub fn cursor(&self, range: Range<u64>) -> Cursor<'_> {
-        // A request costs as much as reading many bytes that may not be needed.
-        let remote = matches!(self.data, Data::Remote(_));
-        Cursor::new(self, range, if remote { 16 << 10..8 << 20 } else { 512..256 << 10 })
+        let pace = if matches!(self.data, Data::Remote(_)) { Pace::REMOTE } else { Pace::LOCAL };
+        Cursor::new(self, range, pace)
     }
 
     /// Has the kernel read these in the background, and nothing else ahead.

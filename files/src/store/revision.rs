@@ -17,7 +17,8 @@ impl Listed {
     pub fn revision(&self, object: &Object) -> Result<Revision> {
         let mut digest = Sha256::new_with_prefix(self.size.to_le_bytes());
         match &self.stamp {
-            Stamp::ETag(etag) => digest.update(etag.as_deref().unwrap_or_default()),
+            Stamp::Version(etag) => digest.update(etag.as_deref().unwrap_or_default()),
+            Stamp::Unaddressable => {}
             Stamp::Modified(..) if self.size <= RANGES * RANGE_BYTES => {
                 digest.update(object.read(0, self.size)?);
             }
@@ -38,7 +39,8 @@ impl Listed {
     pub fn stamp(&self) -> String {
         match &self.stamp {
             Stamp::Modified(seconds, nanos) => format!("{} {seconds}.{nanos:09}\n", self.size),
-            Stamp::ETag(etag) => format!("{} {etag:?}\n", self.size),
+            Stamp::Version(etag) => format!("{} {etag:?}\n", self.size),
+            Stamp::Unaddressable => String::new(),
         }
     }
 }
@@ -50,7 +52,12 @@ mod tests {
     #[test]
     fn an_object_is_known_by_its_etag_and_is_not_read() {
         let of = |path: &str, etag: &str| {
-            let file = Listed { path: path.into(), size: 9, stamp: Stamp::ETag(Some(etag.into())) };
+            let file = Listed {
+                path: path.into(),
+                size: 9,
+                stamp: Stamp::Version(Some(etag.into())),
+                inode: None,
+            };
             // Any read of this would fail.
             (file.revision(&Vec::new().into()).unwrap(), file.stamp())
         };

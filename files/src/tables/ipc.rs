@@ -253,7 +253,7 @@ fn outline(input: &Input<'_>) -> Result<Outline<Headers>> {
                 }
             })?;
         }
-        cuts.push(Cut { rows, weight, range: offset..envelope.body.end });
+        cuts.push(Cut::new(rows, weight, offset..envelope.body.end));
     }
 
     let probe = |cut: &Cut, sink: Sink<'_>| read(input, &head, &dictionaries, cut, sink);

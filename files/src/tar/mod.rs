@@ -15,7 +15,7 @@ use crate::{
     column::{Column, unexpected},
     error::{Result, bad, truncated},
     limits::{self, Allowance, PIECE},
-    outline::{Access, Contents, Cut, FormatReader, Input, Outline},
+    outline::{Access, Contents, Cut, FormatReader, Input, Outline, Pieces},
     schema::{self, Kind, Origin, Style, Type},
     stream::{self, Compression, Cutter, Metered},
 };
@@ -39,6 +39,10 @@ impl FormatReader for Tar {
 impl Contents for Tar {
     fn decode(&self, input: &Input<'_>, cut: &Cut, into: &mut Column<'_>) -> Result<()> {
         decode(input, cut, into)
+    }
+
+    fn recode(&self, input: &Input<'_>, run: &[&Cut], each: Pieces<'_>) -> Result<()> {
+        stream::recode(stream::unpack(input)?.0, run, each)
     }
 }
 

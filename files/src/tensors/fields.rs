@@ -172,7 +172,7 @@ impl<'a> Fields<'a> {
             Source::Latin1(member) => member.size,
             Source::Deflated(_) => u64::MAX,
         });
-        let block_bytes = unpacked.fold(input.options.block_bytes(), u64::max);
+        let block_bytes = unpacked.fold(input.options.plain_block_bytes(), u64::max);
         let step = (block_bytes / row_bytes).min(rows).max(1);
         Allowance::of_block(input.object.size, input.options.shuffle_window)
             .check(step.min(rows) * row_bytes)?;
@@ -183,7 +183,7 @@ impl<'a> Fields<'a> {
         }
         let cuts = (0..rows).step_by(step as usize).map(|first| {
             let count = step.min(rows - first);
-            Cut { rows: count, weight: count * row_bytes, range: first..first + count }
+            Cut::new(count, count * row_bytes, first..first + count)
         });
 
         let parts =

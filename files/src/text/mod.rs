@@ -36,7 +36,7 @@ impl<'a> Text<'a> {
             return Ok(Self { reader: Box::new(contents), offset: (!compressed).then_some(start) });
         }
         let decoded = DecodeReaderBytesBuilder::new().encoding(Some(encoding)).build(contents);
-        Ok(Self { reader: stream::as_one_block(input, decoded), offset: None })
+        Ok(Self { reader: stream::as_one_run(input, decoded), offset: None })
     }
 
     fn of_block(input: &Input<'a>, cut: &Cut) -> Result<Box<dyn Read + 'a>> {

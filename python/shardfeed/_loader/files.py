@@ -9,7 +9,9 @@ from typing import Any
 from shardfeed._files import Files
 from shardfeed._loader import settings
 
-_DATA_FILE = re.compile(r"s3://.+|\S+\.(jsonl?|parquet|arrow|[ct]sv|np[yz]|pth?|bin|tar|gz|zst)")
+_DATA_FILE = re.compile(
+    r"(s3|gs|az)://.+|\S+\.(jsonl?|parquet|arrow|[ct]sv|np[yz]|pth?|bin|tar|gz|zst)"
+)
 
 
 def first_source(files: Files) -> str:

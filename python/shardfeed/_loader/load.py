@@ -32,6 +32,8 @@ def load(
     output: Literal["torch", "numpy"] | None = None,
     pin_memory: bool = False,
     progress: bool = False,
+    cache_dir: str | os.PathLike[str] | None = None,
+    cache_size: int | str | None = None,
     # Written from the tables in options/src, as are their lines in the docstring.
     workers: int | None = None,
     retries: int = 2,
@@ -61,6 +63,7 @@ def load(
     decimal: Literal[".", ","] | None = None,
     encoding: str | None = None,
     shuffle_window: int | str | None = None,
+    block_bytes: int | str | None = None,
     bad_files: Literal["raise", "skip"] = "raise",
 ) -> Loader:
     """Returns a loader whose workers belong to this process, and end with it.
@@ -69,7 +72,10 @@ def load(
 
     Args:
         source: A dataset, a callable that returns one, or the name of either. Or `Files`, or a
-            file, folder, glob, brace range or `s3://` URL.
+            file, folder, glob, brace range or URL.
+        cache_dir: Keeps indexes, recoded blocks and copies of remote objects. By default
+            `shardfeed` in the user's cache folder. "none" turns it off.
+        cache_size: The most that it holds. By default, half of the space that is free or its own.
         workers: The pool's size. By default, the CPUs allowed to this process.
         retries: Further tries of a sample whose worker died.
         sample_timeout: Seconds, or a time such as "30s", after which a stuck worker is replaced.
@@ -103,6 +109,8 @@ def load(
         decimal: A CSV file's decimal mark. By default it is found from the cells.
         encoding: Of a text file. By default UTF-8. A byte-order mark wins.
         shuffle_window: Decoded bytes among which rows are shuffled. By default "256MiB".
+        block_bytes: Cuts compressed files and large row groups into blocks of about this size,
+            such as "4MiB".
         bad_files: "skip" leaves out the files that are found bad at indexing.
     """
     if queue is not None:
@@ -135,6 +143,8 @@ def load(
     collate, transform = (_locate(part, files=False)[0] for part in (collate, transform))
     given = {
         "source": source if is_files else None,
+        "cache_dir": settings.folder(cache_dir),
+        "cache_size": cache_size,
         # Written from the tables in options/src, down to the closing brace.
         "workers": workers,
         "retries": retries,
@@ -164,6 +174,7 @@ def load(
         "decimal": decimal,
         "encoding": encoding,
         "shuffle_window": shuffle_window,
+        "block_bytes": block_bytes,
         "bad_files": settings.unless_default(bad_files, "raise"),
     }
     if files is not None:

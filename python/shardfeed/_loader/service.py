@@ -64,18 +64,26 @@ class Service:
 
     def wait_for_index(self, progress: bool) -> None:
         """Shows a bar if it is asked for, or on a terminal once indexing has taken a while."""
-        start, bar = time.monotonic(), None
+        start, bar, told = time.monotonic(), None, set[str]()
         with ExitStack() as stack:
             while True:
-                building, done, files = self.native.indexing()
+                building, done, total, remarks = self.native.indexing()
+                for text in set(remarks) - told:
+                    told.add(text)
+                    warnings.warn(text, RuntimeWarning, stacklevel=3)
                 waited = time.monotonic() - start
-                if bar is None and files and (progress or waited > 2):
+                if bar is None and total and (progress or waited > 2):
                     from tqdm.auto import tqdm
 
-                    shown = tqdm(desc="indexing", unit="file", disable=False if progress else None)
+                    shown = tqdm(
+                        desc="indexing",
+                        unit="B",
+                        unit_scale=True,
+                        disable=False if progress else None,
+                    )
                     bar = stack.enter_context(shown)
                 if bar is not None:
-                    bar.total = files
+                    bar.total = total
                     bar.update(done - bar.n)
                 if not building:
                     return

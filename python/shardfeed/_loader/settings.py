@@ -51,3 +51,10 @@ def keywords(value: Mapping[str, Any] | None) -> Any:
 def _stand_in(value: Any) -> str:
     """For the fingerprint, in place of an argument that JSON cannot hold."""
     return os.fspath(value) if isinstance(value, os.PathLike) else type(value).__name__
+
+
+def folder(path: str | os.PathLike[str] | None) -> str | None:
+    """Made absolute now, since the working directory may change. The word "none" stays."""
+    if path is None or (isinstance(path, str) and (path in ("none", "") or "://" in path)):
+        return path
+    return os.path.abspath(os.path.expanduser(path))

@@ -24,6 +24,18 @@ const LIFETIME: Duration = Duration::from_secs(10);
 /// A worker is given the whole of a window this small at once, and so asks only once a shard.
 const SMALL_WINDOW: usize = 1024;
 
+/// Of remote blocks, a worker is given so many at a time, or so many bytes.
+const BATCH: usize = 64;
+const BATCH_WEIGHT: u64 = 32 << 20;
+
+/// When a block is needed.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Need {
+    Now,
+    InThisWindow,
+    Later,
+}
+
 #[derive(Debug)]
 enum State {
     Absent,
@@ -47,16 +59,19 @@ pub struct Cache {
     claims: Claims,
     space: Space,
     weight: u64,
+    window: u64,
     /// What one job needs: this window, the next, and the drift.
     per_job: u64,
     buffer: u64,
     workers: u32,
+    gives_batches: bool,
     /// Blocks whose reading has failed. They are tried again only when they are needed.
     pub troubled: HashSet<u32>,
 }
 
 pub enum Step {
-    Decode(u32),
+    /// With the blocks that it will be given next.
+    Decode(u32, Vec<u32>),
     Places(Places),
     /// Others are decoding what it needs.
     Wait,
@@ -72,6 +87,8 @@ impl Cache {
             claims: Claims::default(),
             space: Space::default(),
             weight: 0,
+            window,
+            gives_batches: false,
             per_job: window.saturating_mul(2).saturating_add(DRIFT),
             buffer,
             workers: workers as u32,
@@ -79,9 +96,20 @@ impl Cache {
         }
     }
 
+    pub(super) fn with_batches(self, gives_batches: bool) -> Self {
+        Self { gives_batches, ..self }
+    }
+
+    /// How many jobs read and what their windows take together, if that is more than they may.
+    pub fn shortage(&self, reads: &ReadPositions, dataset_weight: u64) -> Option<(u64, u64)> {
+        let needed = self.window.saturating_mul(reads.jobs()).min(dataset_weight);
+        (needed > self.buffer.max(self.per_job)).then(|| (reads.jobs(), needed))
+    }
+
     /// The blocks that a shard is to read ahead.
     pub fn upcoming(&self, lease: &Lease) -> Vec<u32> {
-        let blocks = lease.ahead.clone().map(|turn| lease.order.block(turn));
+        let blocks = lease.ahead.clone().filter(|&turn| lease.demand.has(turn));
+        let blocks = blocks.map(|turn| lease.order.block(turn));
         blocks.filter(|block| !self.troubled.contains(block)).collect()
     }
 
@@ -91,7 +119,7 @@ impl Cache {
             blocks.iter().map(|&block| lease.order.turn(block)).collect::<Option<_>>()?;
         lease.covered = 0;
         // Or it could wait for a block that it has given up itself.
-        self.settle(lease, false, true);
+        self.give_up(lease, true);
         for turn in lease.needed.clone() {
             self.pin(lease, turn, now);
         }
@@ -122,6 +150,10 @@ impl Cache {
 
     /// What a worker that has said what it needs is to do next.
     pub fn step(&mut self, lease: &mut Lease, reads: Reads<'_>, now: Instant) -> Step {
+        if let Some(turn) = lease.reserved.pop_front() {
+            lease.decoding = Some((turn, None));
+            return Step::Decode(lease.order.block(turn), Vec::new());
+        }
         let absent = |index: &usize| self.is_absent(lease, lease.needed[*index]);
         // If none is left, all are looked at again: their decoders may have died.
         if let Some(index) =
@@ -129,28 +161,68 @@ impl Cache {
         {
             let turn = lease.needed[index];
             lease.covered = index;
-            self.make_room(lease.order.weight(turn), reads, true);
-            return self.decode(lease, turn, now);
+            self.make_room(lease.order.weight(turn), reads, Need::Now);
+            return self.decode(lease, turn, reads, now);
         }
 
         let waits =
             lease.needed.iter().any(|&turn| matches!(self.state(lease, turn), State::Decoding));
-        let idle = lease.current.start..(lease.current.end + 2 * self.workers).min(lease.horizon);
-        let spare = lease.ahead.clone().chain(idle.filter(|_| waits)).find(|&turn| {
-            self.is_absent(lease, turn) && !self.troubled.contains(&lease.order.block(turn))
+        let is_spare = |&turn: &u32| self.is_spare(lease, turn);
+        let spare = lease.ahead.clone().find(is_spare).or_else(|| match self.gives_batches {
+            _ if !waits => None,
+            true => lease.within_reach().find(is_spare),
+            false => {
+                let end = (lease.current.end + 2 * self.workers).min(lease.horizon);
+                (lease.current.start..end).find(is_spare)
+            }
         });
-        match spare.filter(|&turn| self.make_room(lease.order.weight(turn), reads, false)) {
-            Some(turn) => self.decode(lease, turn, now),
+        match spare.filter(|&turn| self.has_spare_room(lease, turn, reads)) {
+            Some(turn) => self.decode(lease, turn, reads, now),
             None if waits => Step::Wait,
             None => Step::Places(self.places(lease, now)),
         }
     }
 
-    fn decode(&mut self, lease: &mut Lease, turn: u32, now: Instant) -> Step {
+    /// Whether it is worth decoding before it is asked for.
+    fn is_spare(&self, lease: &Lease, turn: u32) -> bool {
+        self.is_absent(lease, turn)
+            && !self.troubled.contains(&lease.order.block(turn))
+            && lease.demand.has(turn)
+    }
+
+    fn has_spare_room(&mut self, lease: &Lease, turn: u32, reads: Reads<'_>) -> bool {
+        let need = if lease.current.contains(&turn) { Need::InThisWindow } else { Need::Later };
+        self.make_room(lease.order.weight(turn), reads, need)
+    }
+
+    fn assign(&mut self, lease: &mut Lease, turn: u32, now: Instant) {
         self.pin(lease, turn, now).state = State::Decoding;
         self.weight += lease.order.weight(turn);
+    }
+
+    fn decode(&mut self, lease: &mut Lease, turn: u32, reads: Reads<'_>, now: Instant) -> Step {
+        self.assign(lease, turn, now);
         lease.decoding = Some((turn, None));
-        Step::Decode(lease.order.block(turn))
+        let block = lease.order.block(turn);
+        // One that may have crashed a worker is decoded alone, so that it is known if it does again.
+        if self.gives_batches && !self.troubled.contains(&block) {
+            let others = lease.needed.iter().copied().chain(lease.within_reach());
+            let others = others.filter(|&turn| self.is_spare(lease, turn)).take(2 * BATCH);
+            let mut weight = lease.order.weight(turn);
+            for turn in others.collect::<Vec<_>>() {
+                if !self.is_absent(lease, turn) {
+                    continue;
+                }
+                weight += lease.order.weight(turn);
+                let is_full = weight > BATCH_WEIGHT || lease.reserved.len() + 1 == BATCH;
+                if is_full || !self.has_spare_room(lease, turn, reads) {
+                    break;
+                }
+                self.assign(lease, turn, now);
+                lease.reserved.push_back(turn);
+            }
+        }
+        Step::Decode(block, lease.reserved.iter().map(|&turn| lease.order.block(turn)).collect())
     }
 
     fn places(&mut self, lease: &mut Lease, now: Instant) -> Places {
@@ -193,8 +265,16 @@ impl Cache {
         0
     }
 
+    fn give_up(&mut self, lease: &mut Lease, stopped: bool) {
+        self.settle(lease, false, stopped);
+        while let Some(turn) = lease.reserved.pop_front() {
+            lease.decoding = Some((turn, None));
+            self.settle(lease, false, stopped);
+        }
+    }
+
     pub fn release(&mut self, mut lease: Lease, stopped: bool) {
-        self.settle(&mut lease, false, stopped);
+        self.give_up(&mut lease, stopped);
         for block in lease.pinned.iter().map(|&turn| lease.order.block(turn)) {
             let entry = self.entries.get_mut(&block).expect("it is pinned");
             entry.pins -= 1;
@@ -204,9 +284,9 @@ impl Cache {
         }
     }
 
-    /// Returns whether there is room. Only for a block that is `needed` now are others dropped that
+    /// Returns whether there is room. Only for a block that is needed now are others dropped that
     /// may be needed again, and that one gets its room in any case.
-    fn make_room(&mut self, weight: u64, reads: Reads<'_>, needed: bool) -> bool {
+    fn make_room(&mut self, weight: u64, reads: Reads<'_>, need: Need) -> bool {
         if self.weight + weight <= self.per_job {
             return true;
         }
@@ -217,8 +297,19 @@ impl Cache {
             self.remove(claim);
         }
 
-        let limit = self.per_job.saturating_mul(reads.reads).min(self.buffer).max(self.per_job);
-        if needed && self.weight + weight > limit {
+        let mut limit = self.per_job.saturating_mul(reads.reads).min(self.buffer).max(self.per_job);
+        let jobs = reads.jobs();
+        if jobs > 1 && self.per_job.saturating_mul(jobs) > limit {
+            // What one job reads ahead would push out the window of another.
+            if need == Need::Later {
+                return false;
+            }
+            // Where their windows just fit, each still has to be able to move on to its next.
+            if self.window.saturating_mul(jobs) <= limit {
+                limit = limit.max(self.window.saturating_mul(jobs + 1) + DRIFT);
+            }
+        }
+        if need == Need::Now && self.weight + weight > limit {
             let unpinned = self.entries.iter().filter(|(_, entry)| entry.pins == 0);
             let mut unused: Vec<_> = unpinned.map(|(&block, entry)| (entry.used, block)).collect();
             unused.sort_unstable();

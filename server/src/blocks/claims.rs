@@ -1,7 +1,7 @@
 //! Which epochs still have a use for which blocks.
 
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::{BTreeMap, HashMap, HashSet},
     time::Instant,
 };
 
@@ -20,6 +20,12 @@ impl ReadPositions {
         self.reads += 1;
         let least = self.least.entry(epoch).or_insert(position);
         *least = position.min(*least);
+    }
+
+    /// How many shuffles are being read, each of which has a window of its own.
+    pub(super) fn jobs(&self) -> u64 {
+        let seeds = self.least.keys().filter(|epoch| epoch.shuffle).map(|epoch| epoch.seed);
+        seeds.collect::<HashSet<_>>().len() as u64
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod cache;
 mod claims;
+mod demand;
 mod lease;
 mod space;
 
@@ -18,7 +19,7 @@ use nix::fcntl::{FallocateFlags, fallocate};
 use tokio::sync::watch;
 
 use self::cache::Cache;
-pub use self::{cache::Step, claims::ReadPositions, lease::Lease};
+pub use self::{cache::Step, claims::ReadPositions, demand::Demand, lease::Lease};
 
 #[derive(Debug)]
 pub struct BlockCache {
@@ -30,9 +31,9 @@ pub struct BlockCache {
 }
 
 impl BlockCache {
-    pub fn new(memory: File, window: u64, buffer: u64, workers: usize) -> Self {
+    pub fn new(memory: File, window: u64, buffer: u64, workers: usize, is_remote: bool) -> Self {
         Self {
-            cache: Cache::new(window, buffer, workers).into(),
+            cache: Cache::new(window, buffer, workers).with_batches(is_remote).into(),
             changed: watch::Sender::new(()),
             memory,
             decoded: AtomicU64::new(0),

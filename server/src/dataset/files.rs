@@ -5,16 +5,20 @@ use std::{
     sync::{Arc, Mutex, Weak},
 };
 
+use bytesize::ByteSize;
 use shardfeed_order::{Blocks, Epoch, Windowed};
-use shardfeed_proto::channel::Catalog;
+use shardfeed_proto::{channel::Catalog, v1::Run};
 
-use crate::blocks::BlockCache;
+use crate::blocks::{BlockCache, ReadPositions};
 
 const MAX_WINDOW_STARTS: u64 = 1 << 16;
+/// Less repeated work among ranks, or fewer ranks, are not worth a word.
+const REPEATED_BYTES: u64 = 1 << 30;
+const MANY_RANKS: u64 = 4;
 
 #[derive(Debug)]
 pub struct Files {
-    /// Without the blocks' rows and weights, which are in `blocks`.
+    /// Without the blocks' rows, weights and runs, which are in `blocks`.
     pub catalog: Catalog,
     pub blocks: Arc<Blocks>,
     pub cache: BlockCache,
@@ -29,10 +33,11 @@ impl Files {
         let weights = std::mem::take(&mut catalog.block_weights);
         let largest = weights.iter().copied().max().unwrap_or(0);
         let window = catalog.shuffle_window.saturating_add(largest);
+        let follows = std::mem::take(&mut catalog.block_follows);
         Self {
-            blocks: Arc::new(Blocks::new(&rows, weights, catalog.shuffle_window)),
+            blocks: Blocks::new(&rows, weights, catalog.shuffle_window).with_runs(&follows).into(),
+            cache: BlockCache::new(memory, window, buffer, workers, catalog.remote),
             catalog,
-            cache: BlockCache::new(memory, window, buffer, workers),
             orders: Mutex::default(),
         }
     }
@@ -53,6 +58,33 @@ impl Files {
             let order = Arc::new(Windowed::new(self.blocks.clone(), epoch));
             orders.push(Arc::downgrade(&order));
             order
+        })
+    }
+
+    /// For a server whose jobs' windows do not fit together.
+    pub fn buffer_warning(&self, reads: &ReadPositions) -> Option<String> {
+        let shortage = self.cache.lock().shortage(reads, self.blocks.weight());
+        let (jobs, needed) = shortage.filter(|_| !self.catalog.direct)?;
+        Some(format!(
+            "{jobs} jobs shuffle with seeds of their own, and their windows do not fit in the \
+             server's buffer, so blocks are decoded again and again; give it --buffer {}MiB or more, \
+             or lower shuffle_window",
+            needed.div_ceil(1 << 20)
+        ))
+    }
+
+    /// For a shuffled read of a rank that has workers of its own.
+    pub fn ranks_warning(&self, run: Run) -> Option<String> {
+        let (ranks, weight) = (run.stride / run.size.max(1), self.blocks.weight());
+        let needs_most =
+            self.blocks.length() / ranks.max(1) >= self.catalog.block_files.len() as u64;
+        let is_much = ranks >= MANY_RANKS && weight.saturating_mul(ranks - 1) >= REPEATED_BYTES;
+        (needs_most && is_much && !self.catalog.direct).then(|| {
+            format!(
+                "a shuffle gives each of the {ranks} ranks rows of most blocks, so each decodes about \
+                 {}; run `shardfeed serve` and have the ranks connect, which decodes each block once",
+                ByteSize(weight)
+            )
         })
     }
 

@@ -16,7 +16,7 @@ pub use self::{
     lane::{Digest, Lane, LanePosition},
     runs::Runs,
 };
-use crate::blocks::Lease;
+use crate::blocks::{Demand, Lease};
 
 #[derive(Debug)]
 pub struct Plan {
@@ -60,8 +60,10 @@ impl Plan {
     /// For a shard of a read of files.
     pub fn lease(&self, batches: &Range<u64>) -> Option<Lease> {
         let (runs, order) = self.windowed()?;
-        let positions = runs.start(batches.start)..runs.start(batches.end);
-        Some(Lease::new(order.clone(), positions, runs.start(u64::MAX) - 1))
+        let (positions, runs) = (runs.start(batches.start)..runs.start(batches.end), runs.clone());
+        let last = runs.start(u64::MAX) - 1;
+        let own = Box::new(move |span| runs.first_within(span));
+        Some(Lease::new(Demand::new(order.clone(), own), positions, last))
     }
 
     /// Gives the keys the numbers from `first` on.

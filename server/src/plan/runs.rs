@@ -61,6 +61,19 @@ impl Runs {
         first..first + run.size
     }
 
+    /// The first of the read's positions in this span that follow each other.
+    pub fn first_within(&self, span: Range<u64>) -> Option<Range<u64>> {
+        let of_run = |(_, run): &(u64, Run)| {
+            let passed = (span.start + 1).saturating_sub(run.first + run.size);
+            let batch = passed.div_ceil(run.stride.max(1));
+            let first = (batch < run.count).then(|| run.first + batch * run.stride)?;
+            let is_dense = run.stride <= run.size;
+            let last = if is_dense { run.first + (run.count - 1) * run.stride } else { first };
+            Some(first.max(span.start)..span.end.min(last + run.size)).filter(|it| !it.is_empty())
+        };
+        self.runs.iter().filter_map(of_run).min_by_key(|own| own.start)
+    }
+
     /// Where a batch starts or, for any after the last, where the read ends.
     pub fn start(&self, batch: u64) -> u64 {
         match self.batches.checked_sub(1) {

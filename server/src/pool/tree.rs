@@ -253,10 +253,18 @@ impl Tree {
         use template_event::Kind;
         match event {
             Kind::Ready(_) => {}
-            Kind::Indexing(progress) => {
-                self.pool
-                    .engine
-                    .with(|state, _| state.datasets[self.pool.dataset.0].indexing = progress);
+            Kind::Indexing(mut progress) => {
+                for warning in &progress.warnings {
+                    tracing::warn!("indexing {:?}: {warning}", self.pool.config().name);
+                }
+                self.pool.engine.with(|state, _| {
+                    let known = &mut state.datasets[self.pool.dataset.0].indexing;
+                    // The last stays, for those who ask later.
+                    if progress.warnings.is_empty() {
+                        progress.warnings = std::mem::take(&mut known.warnings);
+                    }
+                    *known = progress;
+                });
             }
             Kind::Catalog(catalog) => drop(seating.files.set(self.indexed(catalog)?.into())),
             Kind::BuildFailed(reason) => return Some(End::NotBuilt(reason)),

@@ -28,12 +28,11 @@ use shardfeed_proto::{
 use self::{
     bookmark::Bookmarks,
     source::{Event, Source},
-    spec::Batches,
     stream::{Label, Stream},
 };
 pub use self::{
     shared::{Caller, Registry},
-    spec::{Origin, ReadSpec},
+    spec::{Batches, Origin, ReadSpec},
 };
 use crate::{buffers::Data, engine::Engine, ids::DatasetId, refusal::Refusal};
 

@@ -1,42 +1,39 @@
-//! Parquet files. A block is a row group.
+//! Parquet files. A block is a row group, or a stretch of a large one, recoded as Arrow.
 //!
 //! A footer grows with the number of row groups, so it is not read again for each. Indexing keeps
 //! the schema and the places of the wanted column chunks, and decoding makes a footer of those.
 
+mod group;
 mod hybrid;
 mod lists;
 mod odd_types;
+mod paged;
 mod values;
 
 use std::sync::Arc;
 
+use arrow_array::RecordBatch;
+use arrow_ipc::{reader::StreamReader, writer::StreamWriter};
 use arrow_schema::{DataType, Field, FieldRef};
-use bytes::Bytes;
 use parquet::{
-    arrow::{
-        ARROW_SCHEMA_META_KEY, ProjectionMask,
-        arrow_reader::{ArrowReaderMetadata, ParquetRecordBatchReaderBuilder},
-        encode_arrow_schema, parquet_to_arrow_schema,
-    },
+    arrow::{ARROW_SCHEMA_META_KEY, encode_arrow_schema, parquet_to_arrow_schema},
     basic::{CompressionCodec, Type as Physical},
     errors::ParquetError,
-    file::{
-        metadata::{
-            ColumnChunkMetaData, FileMetaData, FooterTail, KeyValue, ParquetMetaData,
-            ParquetMetaDataReader, ParquetMetaDataWriter, RowGroupMetaData,
-        },
-        serialized_reader::SerializedPageReader,
+    file::metadata::{
+        ColumnChunkMetaData, FileMetaData, FooterTail, KeyValue, ParquetMetaData,
+        ParquetMetaDataReader, ParquetMetaDataWriter,
     },
     schema::types::SchemaDescriptor,
 };
 use serde::{Deserialize, Serialize};
 
+use self::group::Group;
 use super::{Sink, tensors, types::Leaf};
 use crate::{
     column::{Column, unexpected},
     error::{Error, Result, bad},
     limits::{self, Allowance},
-    outline::{Access, Contents, Cut, FormatReader, Input, Outline},
+    outline::{Access, Contents, Cut, FormatReader, Input, Outline, Pieces},
     schema,
 };
 
@@ -70,7 +67,31 @@ pub struct Chunks {
 
 impl Contents for Chunks {
     fn decode(&self, input: &Input<'_>, cut: &Cut, into: &mut Column<'_>) -> Result<()> {
-        decode(input, &self.footer, &self.chunks, cut, into)
+        decode(input, &self.footer, chunks_of(&self.chunks, cut), cut, into)
+    }
+
+    fn recode(&self, input: &Input<'_>, run: &[&Cut], each: Pieces<'_>) -> Result<()> {
+        let mut is_enough = false;
+        let sink = &mut |batch: &RecordBatch| {
+            let mut writer = StreamWriter::try_new(Vec::new(), batch.schema_ref())?;
+            writer.write(batch)?;
+            is_enough = !each(writer.into_inner()?)?;
+            if is_enough { Err(bad!("no more is wanted")) } else { Ok(()) }
+        };
+        let (chunks, rows) = (chunks_of(&self.chunks, run[0]), run.iter().map(|it| it.rows).sum());
+        let result = Group::stream(input, (&self.footer, chunks), (rows, run[0].rows), sink);
+        if is_enough { Ok(()) } else { result }
+    }
+
+    fn decode_piece(
+        &self,
+        _: &Input<'_>,
+        cut: &Cut,
+        piece: Vec<u8>,
+        into: &mut Column<'_>,
+    ) -> Result<()> {
+        StreamReader::try_new(&piece[..], None)?.try_for_each(|it| super::append(&it?, into))?;
+        into.end_struct(cut.rows)
     }
 
     fn common(&mut self) -> Option<&mut Arc<[u8]>> {
@@ -80,11 +101,33 @@ impl Contents for Chunks {
 
 /// One column of one row group. A cut's range counts these.
 #[derive(Deserialize, Serialize)]
-struct Chunk {
+pub struct Chunk {
     start: u64,
     size: u64,
     values: i64,
     codec: u8,
+}
+
+fn chunks_of<'a>(all: &'a [Chunk], cut: &Cut) -> &'a [Chunk] {
+    &all[cut.range.start as usize..cut.range.end as usize]
+}
+
+/// How many rows are decoded at a time.
+fn step(cut: &Cut) -> u64 {
+    (STEP.saturating_mul(cut.rows) / cut.weight).clamp(1, 8192)
+}
+
+/// A row group of more than two blocks becomes a run, in which all but the last have as many rows.
+fn split(group: &Cut, block_bytes: u64) -> impl Iterator<Item = Cut> {
+    let is_large = group.weight / 2 > block_bytes && !group.range.is_empty();
+    let each = group.rows.div_ceil(if is_large { group.weight.div_ceil(block_bytes) } else { 1 });
+    let weight =
+        |rows: u64| (u128::from(group.weight) * u128::from(rows) / u128::from(group.rows)) as u64;
+    (0..group.rows).step_by(each as usize).zip(0..).map(move |(first, piece)| {
+        let end = group.rows.min(first + each);
+        let cut = Cut::new(end - first, weight(end) - weight(first), group.range.clone());
+        Cut { piece: Some(piece), ..cut }
+    })
 }
 
 impl From<ParquetError> for Error {
@@ -148,8 +191,9 @@ fn outline(input: &Input<'_>) -> Result<Outline<Chunks>> {
             (stored, decoded) = (stored + size, decoded.saturating_add(weight(column)));
         }
         let weight = decoded.max(rows).max(stored);
-        Allowance::of_block(stored, input.options.shuffle_window).check(weight)?;
-        cuts.push(Cut { rows, weight, range: first as u64..chunks.len() as u64 });
+        let allowance = Allowance::of_run(stored, input.options);
+        allowance.check(weight).map_err(|_| allowance.exceeded_by_run())?;
+        cuts.push(Cut::new(rows, weight, first as u64..chunks.len() as u64));
     }
 
     // Without what differs from file to file, such as pandas's notes.
@@ -172,14 +216,29 @@ fn outline(input: &Input<'_>) -> Result<Outline<Chunks>> {
     ParquetMetaDataWriter::new(&mut footer, &ParquetMetaData::new(bare, Vec::new())).finish()?;
     footer.truncate(footer.len() - TAIL as usize);
 
-    let probe =
-        |cut: &Cut, sink: Sink<'_>| Group::read(input, &footer, &chunks, cut)?.batches(cut, sink);
+    let pieces = cuts.iter().flat_map(|group| split(group, input.options.recoded_block_bytes()));
+    let pieces: Vec<_> = pieces.take(limits::BLOCKS as usize + 1).collect();
+    if pieces.len() as u64 > limits::BLOCKS {
+        return Err(bad!(
+            "it has more blocks than the limit of {}; raise block_bytes",
+            limits::BLOCKS
+        ));
+    }
+    let allowance = Allowance::of_any_block(input.options.shuffle_window);
+    pieces.iter().try_for_each(|piece| allowance.check(piece.weight))?;
+
+    let probe = |cut: &Cut, sink: Sink<'_>| match chunks_of(&chunks, cut) {
+        chunks if cut.weight > limits::PIECE => {
+            Group::stream(input, (&footer, chunks), (cut.rows, step(cut)), sink)
+        }
+        chunks => Group::read(input, &footer, chunks, cut.rows)?.batches(step(cut), sink),
+    };
     let (schema, unwanted) = super::row_type(input, &arrow, leaves, &cuts, probe)?;
     Ok(Outline {
         warnings: super::warnings(input, &arrow),
         schema,
         unwanted,
-        cuts,
+        cuts: pieces,
         contents: Chunks { footer: footer.into(), chunks },
     })
 }
@@ -191,108 +250,23 @@ fn decode(
     cut: &Cut,
     into: &mut Column<'_>,
 ) -> Result<()> {
-    let mut group = Group::read(input, footer, chunks, cut)?;
+    let mut group = Group::read(input, footer, chunks, cut.rows)?;
     let (metadata, mut others) = (group.metadata.clone(), Vec::new());
     for &leaf in &group.leaves {
         let field = metadata.schema().field(metadata.parquet_schema().get_column_root_idx(leaf));
         let index = schema::position(into.of.fields(), field.name(), 0).ok_or_else(unexpected)?;
         let (chunk, column) =
             (metadata.metadata().row_group(0).column(leaf), &mut into.parts[index]);
+        group.check_timestamps(leaf)?;
         let done = match tensors::shape(field) {
             Some(_) => Ok(false),
-            None => odd_types::check_timestamps(&group.stored, chunk, field.data_type(), cut.rows)
-                .and_then(|()| {
-                    lists::append(&group.stored, chunk, field.data_type(), cut.rows, column)
-                }),
+            None => lists::append(&group.stored, chunk, field.data_type(), cut.rows, column),
         };
         if !done.map_err(|error| error.at(format_args!("field {:?}", field.name())))? {
             others.push(leaf);
         }
     }
     group.leaves = others;
-    group.batches(cut, &mut |batch| super::append(batch, into))?;
+    group.batches(step(cut), &mut |batch| super::append(batch, into))?;
     into.end_struct(cut.rows)
-}
-
-/// The wanted chunks of a row group, as a file of their own.
-struct Group {
-    stored: Bytes,
-    metadata: ArrowReaderMetadata,
-    leaves: Vec<usize>,
-}
-
-impl Group {
-    fn read(input: &Input<'_>, footer: &[u8], chunks: &[Chunk], cut: &Cut) -> Result<Self> {
-        let chunks = &chunks[cut.range.start as usize..cut.range.end as usize];
-        let mut stored = vec![0; chunks.iter().map(|chunk| chunk.size as usize).sum()];
-        let mut rest = &mut stored[..];
-        let mut room = |size| rest.split_off_mut(..size as usize).expect("it is their sum");
-        input
-            .object
-            .fill(&mut chunks.iter().map(|c| (c.start, room(c.size))).collect::<Vec<_>>())?;
-
-        let bare = ParquetMetaDataReader::decode_metadata(footer)?;
-        let (file, schema) = (bare.file_metadata(), bare.file_metadata().schema_descr_ptr());
-        let wanted = wanted_leaves(input, &schema);
-        let (mut placed, mut offset) = (wanted.iter().zip(chunks).peekable(), 0);
-        let columns = schema.columns().iter().enumerate().map(|(leaf, descriptor)| {
-            let column = ColumnChunkMetaData::builder(descriptor.clone());
-            let Some((_, chunk)) = placed.next_if(|(own, _)| **own == leaf) else {
-                return column.build();
-            };
-            offset += chunk.size as i64;
-            column
-                .set_data_page_offset(offset - chunk.size as i64)
-                .set_total_compressed_size(chunk.size as i64)
-                .set_num_values(chunk.values)
-                .set_compression_codec(CODECS[chunk.codec as usize])
-                .build()
-        });
-        let group = RowGroupMetaData::builder(schema.clone())
-            .set_num_rows(cut.rows as i64)
-            .set_column_metadata(columns.collect::<Result<_, _>>()?)
-            .build()?;
-        let hint = file.key_value_metadata().cloned();
-        let file =
-            FileMetaData::new(file.version(), cut.rows as i64, None, hint, schema.clone(), None);
-        let metadata = Arc::new(ParquetMetaData::new(file, vec![group]));
-        let metadata = ArrowReaderMetadata::try_new(metadata, Default::default())?;
-        Ok(Self { stored: stored.into(), metadata, leaves: wanted })
-    }
-
-    fn check_dictionaries(&self, leaf: usize) -> Result<()> {
-        let group = self.metadata.metadata().row_group(0);
-        let (stored, rows) = (Arc::new(self.stored.clone()), group.num_rows() as usize);
-        values::check_dictionaries(&mut SerializedPageReader::new(
-            stored,
-            group.column(leaf),
-            rows,
-            None,
-        )?)
-    }
-
-    fn batches(self, cut: &Cut, sink: Sink<'_>) -> Result<()> {
-        if self.leaves.is_empty() {
-            return Ok(());
-        }
-        self.leaves.iter().try_for_each(|&leaf| self.check_dictionaries(leaf))?;
-        let projection = ProjectionMask::leaves(self.metadata.parquet_schema(), self.leaves);
-        let batches =
-            ParquetRecordBatchReaderBuilder::new_with_metadata(self.stored, self.metadata)
-                .with_projection(projection)
-                .with_batch_size((STEP * cut.rows / cut.weight).clamp(1, 8192) as usize)
-                .build()?;
-        let mut rows = 0;
-        for batch in batches {
-            let batch = batch?;
-            rows += batch.num_rows() as u64;
-            sink(&batch)?;
-        }
-        match rows == cut.rows {
-            true => Ok(()),
-            false => {
-                Err(bad!("it is damaged: a row group has {rows} rows in place of {}", cut.rows))
-            }
-        }
-    }
 }

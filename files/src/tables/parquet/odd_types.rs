@@ -3,12 +3,13 @@
 use std::sync::Arc;
 
 use arrow_schema::{DataType, TimeUnit};
-use bytes::Bytes;
 use parquet::{
     basic::{LogicalType, Type as Physical},
     column::{page::PageReader, reader::ColumnReaderImpl},
     data_type::{Int96, Int96Type},
-    file::{metadata::ColumnChunkMetaData, serialized_reader::SerializedPageReader},
+    file::{
+        metadata::ColumnChunkMetaData, reader::ChunkReader, serialized_reader::SerializedPageReader,
+    },
     schema::types::{Type, TypePtr},
 };
 
@@ -47,7 +48,7 @@ pub fn without_unknown_types(of: &TypePtr) -> Result<TypePtr> {
 
 /// The library gives Spark's INT96 as nanoseconds, and lets those wrap around.
 pub fn check_timestamps(
-    stored: &Bytes,
+    stored: &(impl ChunkReader + Clone + 'static),
     chunk: &ColumnChunkMetaData,
     arrow: &DataType,
     rows: u64,

@@ -26,7 +26,7 @@ use crate::{
     error::{Error, Result, bad},
     limits::FIELDS,
     options::Options,
-    outline::{Access, Contents, Cut, Empty, FormatReader, Input, Outline, extension},
+    outline::{Access, Contents, Cut, Empty, FormatReader, Input, Outline, Pieces, extension},
     schema::{self, Kind, Origin, Style, Type},
     stream::{self, Cutter},
 };
@@ -53,6 +53,10 @@ pub struct PackedHeader(Arc<[u8]>);
 impl Contents for PackedHeader {
     fn decode(&self, input: &Input<'_>, cut: &Cut, into: &mut Column<'_>) -> Result<()> {
         decode(input, &self.0, cut, into)
+    }
+
+    fn recode(&self, input: &Input<'_>, run: &[&Cut], each: Pieces<'_>) -> Result<()> {
+        stream::recode(Text::open(input)?.reader, run, each)
     }
 
     fn common(&mut self) -> Option<&mut Arc<[u8]>> {

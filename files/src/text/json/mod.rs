@@ -19,7 +19,9 @@ use crate::{
     column::{Column, unexpected},
     error::Result,
     limits,
-    outline::{Access, Certainty, Contents, Cut, Empty, FormatReader, Input, Outline, extension},
+    outline::{
+        Access, Certainty, Contents, Cut, Empty, FormatReader, Input, Outline, Pieces, extension,
+    },
     schema::{self, Kind, Origin, Type},
     stream::{self, Cutter},
 };
@@ -119,6 +121,14 @@ impl Contents for Json {
             (Self::Document, Some(_)) => scanner.take(b',').and_then(|_| scanner.run(each)),
             _ => self.scan(input, scanner, each),
         }
+    }
+
+    fn recode(&self, input: &Input<'_>, run: &[&Cut], each: Pieces<'_>) -> Result<()> {
+        stream::recode(Text::open(input)?.reader, run, each)
+    }
+
+    fn is_new(&self) -> bool {
+        matches!(self, Self::Document)
     }
 }
 

@@ -22,7 +22,12 @@ fn reads(windows: &Windowed, positions: &[u64]) -> ReadPositions {
 
 /// A lease for a quarter of a window, whose worker needs all of that window's blocks.
 fn lease(cache: &mut Cache, windows: &Arc<Windowed>, position: u64) -> Lease {
-    let mut lease = Lease::new(windows.clone(), position..position + BLOCK, windows.length() - 1);
+    let all = Box::new(|span: Range<u64>| Some(span).filter(|span| !span.is_empty()));
+    let mut lease = Lease::new(
+        crate::blocks::Demand::new(windows.clone(), all),
+        position..position + BLOCK,
+        windows.length() - 1,
+    );
     let blocks: Vec<_> = windows.current(position).map(|turn| windows.block(turn)).collect();
     cache.need(&mut lease, &blocks, Instant::now()).unwrap();
     lease
@@ -32,7 +37,7 @@ fn lease(cache: &mut Cache, windows: &Arc<Windowed>, position: u64) -> Lease {
 fn work(cache: &mut Cache, mut lease: Lease, reads: &ReadPositions) -> u64 {
     for decoded in 0.. {
         match cache.step(&mut lease, &|| reads.clone(), Instant::now()) {
-            Step::Decode(_) => {
+            Step::Decode(..) => {
                 cache.room(&mut lease, BLOCK).unwrap();
                 cache.settle(&mut lease, true, true);
             }
@@ -83,12 +88,12 @@ fn a_dead_workers_block_goes_to_one_that_waits_and_its_room_is_not_used_while_it
         (Arc::new(windows(&[BLOCK], WINDOW, 1, true)), Cache::new(WINDOW, u64::MAX, 2));
     let (reads, now) = (reads(&windows, &[0]), Instant::now());
     let [mut dying, mut waiting] = [0, 0].map(|position| lease(&mut cache, &windows, position));
-    assert!(matches!(cache.step(&mut dying, &|| reads.clone(), now), Step::Decode(0)));
+    assert!(matches!(cache.step(&mut dying, &|| reads.clone(), now), Step::Decode(0, _)));
     assert_eq!(cache.room(&mut dying, BLOCK), Some(0));
     assert!(matches!(cache.step(&mut waiting, &|| reads.clone(), now), Step::Wait));
 
     cache.release(dying, false);
-    assert!(matches!(cache.step(&mut waiting, &|| reads.clone(), now), Step::Decode(0)));
+    assert!(matches!(cache.step(&mut waiting, &|| reads.clone(), now), Step::Decode(0, _)));
     assert_eq!(cache.room(&mut waiting, BLOCK), Some(BLOCK));
 }
 

@@ -2,7 +2,7 @@
 
 use std::{io, time::Instant};
 
-use shardfeed_proto::channel::{Grant, grant, worker_event::Kind};
+use shardfeed_proto::channel::{Decode, Grant, grant, worker_event::Kind};
 
 use super::Worker;
 use crate::{
@@ -28,6 +28,14 @@ impl Worker<'_> {
                 return Ok(());
             }
             Kind::Stored(stored) => cache.settle(lease, stored),
+            Kind::Heartbeat(heartbeat) => {
+                self.watchdog.reset();
+                let stream = self.assignment.as_ref().ok_or_else(out_of_turn)?.shard.stream;
+                for warning in &heartbeat.warnings {
+                    self.pass_on(stream, warning);
+                }
+                return Ok(());
+            }
             _ => return Err(out_of_turn()),
         }
         self.grant();
@@ -44,19 +52,21 @@ impl Worker<'_> {
         let step = files.cache.lock().step(lease, &reads, Instant::now());
         self.waiting = matches!(step, Step::Wait).then_some(changes);
         let kind = match step {
-            Step::Decode(block) => grant::Kind::Decode(block),
+            Step::Decode(block, then) => grant::Kind::Decode(Decode { block, then }),
             Step::Places(places) => grant::Kind::Places(places),
             Step::Wait => return,
         };
         self.link.send(&Grant { kind: Some(kind) }, Vec::new());
     }
 
-    /// Returns the blocks to read ahead, if the worker reads rows straight from the files.
+    /// Returns the blocks that the worker is to have fetched or recoded in the background.
     pub(super) fn start_lease(&mut self, assignment: &Assignment) -> Vec<u32> {
         self.lease = assignment.plan.lease(&assignment.shard.batches);
-        let direct = self.seat.files().filter(|files| files.catalog.direct);
-        let Some((files, lease)) = direct.zip(self.lease.as_ref()) else { return Vec::new() };
-        files.cache.lock().upcoming(lease)
+        match self.seat.files().zip(self.lease.as_ref()) {
+            Some((files, lease)) if files.catalog.direct => files.cache.lock().upcoming(lease),
+            Some((_, lease)) => lease.runs_ahead(),
+            None => Vec::new(),
+        }
     }
 
     /// `doing` is what the worker has left unfinished. `stopped` says that it is sure to write no more.

@@ -193,7 +193,9 @@ impl<'a> Worker<'a> {
                 self.finish(done).map_err(garbled)?;
                 self.measure().await?;
             }
-            Ok(Some(request @ (Kind::Need(_) | Kind::Decoded(_) | Kind::Stored(_)))) => {
+            Ok(Some(
+                request @ (Kind::Need(_) | Kind::Decoded(_) | Kind::Stored(_) | Kind::Heartbeat(_)),
+            )) => {
                 return self.hear_of_blocks(request).map_err(garbled);
             }
             Ok(_) => return Err(garbled(io::Error::other("a message out of turn"))),

@@ -1,0 +1,68 @@
+//! `shardfeed prepare`
+
+use std::{
+    io::{self, Write},
+    path::{Path, PathBuf},
+    thread,
+};
+
+use anyhow::{Context, ensure};
+use bytesize::ByteSize;
+use clap::Args;
+use shardfeed_files::{Index, Share};
+use shardfeed_options::FileSettings;
+use shardfeed_sys::lines::printable;
+
+use crate::{
+    progress::Meter,
+    settings::{CacheSettings, ConfigFile, add_sources},
+};
+
+#[derive(Args, Debug)]
+pub struct Flags {
+    /// A file, folder, glob, brace range or URL. Give the options that it will be read with
+    #[arg(value_name = "[NAME=]SOURCE")]
+    sources: Vec<String>,
+    /// The TOML file of serve, whose datasets of files are prepared
+    #[arg(long, env = "SHARDFEED_CONFIG", value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// Do only every Nth file, where N commands share the cache and I counts them from 0
+    #[arg(long, value_name = "I/N", default_value = "0/1", value_parser = share)]
+    shard: Share,
+    #[command(flatten)]
+    cache: CacheSettings,
+    #[command(flatten)]
+    files: FileSettings,
+}
+
+fn share(text: &str) -> Result<Share, &'static str> {
+    let numbers = text.split_once('/').and_then(|(i, n)| i.parse().ok().zip(n.parse().ok()));
+    let share = numbers.map(|(number, count)| Share { number, count });
+    share.filter(|it| it.number < it.count).ok_or("it is I/N, where I is from 0 to N-1, as in 0/8")
+}
+
+pub fn run(flags: Flags) -> anyhow::Result<()> {
+    let read = |path: &PathBuf| ConfigFile::read(path).with_context(|| path.display().to_string());
+    let ConfigFile { cache, mut datasets, .. } =
+        flags.config.as_ref().map(read).transpose()?.unwrap_or_default();
+    add_sources(&flags.sources, &mut datasets)?;
+    datasets.retain(|_, dataset| dataset.is_of_files());
+    ensure!(!datasets.is_empty(), "there are no files to prepare; give a source such as data/");
+    let (cache, processes) = (flags.cache.or(cache), thread::available_parallelism()?.get());
+    for (name, mut dataset) in datasets {
+        (dataset.files, dataset.cache) = (flags.files.clone().or(dataset.files), cache.clone());
+        let index = dataset.anchor(Path::new(".")).and_then(|()| {
+            let (source, mut meter) = (dataset.into_files()?, Meter::default());
+            Ok(Index::prepare(&source, flags.shard, processes, &mut |it| meter.show(it))?)
+        });
+        let index = index.with_context(|| format!("dataset {name:?}"))?;
+        let ((files, bytes), samples) = (index.extent(), index.samples());
+        let mut lines =
+            vec![format!("{name}: {files} files, {}, {samples} samples", ByteSize(bytes))];
+        let bad =
+            index.bad_files.iter().map(|bad| format!("  bad   {:?}: {}", bad.file, bad.message));
+        lines.extend(bad.chain(index.remarks().iter().map(|text| format!("  note  {text}"))));
+        writeln!(io::stdout(), "{}", printable(&lines.join("\n")))?;
+    }
+    Ok(())
+}

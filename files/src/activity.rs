@@ -1,0 +1,118 @@
+//! Signs of life from long reads, so that a slow one can be told from one that hangs.
+//!
+//! They are counted for the whole process. The read runs on a thread of its own, while the thread that
+//! waits for it passes them on.
+
+use std::{
+    io, mem,
+    sync::{
+        Mutex,
+        atomic::{AtomicU64, Ordering::Relaxed},
+        mpsc::{self, Receiver, RecvTimeoutError},
+    },
+    thread,
+    time::Duration,
+};
+
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    cache,
+    error::{Error, Result},
+    panics::catching_bugs,
+};
+
+const INTERVAL: Duration = Duration::from_millis(100);
+/// As much as a main thread has.
+const STACK_BYTES: usize = 8 << 20;
+const MOST_WARNINGS: usize = 8;
+
+static STEPS: AtomicU64 = AtomicU64::new(0);
+static SCANNED: AtomicU64 = AtomicU64::new(0);
+static WARNINGS: Mutex<Vec<String>> = Mutex::new(Vec::new());
+
+/// Says that a read is still getting somewhere.
+#[derive(Default, Deserialize, Serialize)]
+pub struct Heartbeat {
+    /// The bytes of files that it has gone through since the wait began.
+    pub bytes: u64,
+    pub warnings: Vec<String>,
+}
+
+/// An error ends the wait.
+pub type Listener<'a> = &'a mut dyn FnMut(Heartbeat) -> Result<()>;
+
+/// Bytes have come, or a wait has begun that will end by itself.
+pub fn step() {
+    STEPS.fetch_add(1, Relaxed);
+    cache::renew_claims();
+}
+
+pub fn scanned(bytes: u64) {
+    SCANNED.fetch_add(bytes, Relaxed);
+    step();
+}
+
+pub fn warn(text: String) {
+    // After a fork, the thread that holds the lock may be gone.
+    if let Ok(mut warnings) = WARNINGS.try_lock()
+        && warnings.len() < MOST_WARNINGS
+    {
+        warnings.push(text);
+    }
+}
+
+/// What reads in this process have had to say since the last call.
+fn take_warnings() -> Vec<String> {
+    WARNINGS.try_lock().map(|mut warnings| mem::take(&mut *warnings)).unwrap_or_default()
+}
+
+fn builder() -> thread::Builder {
+    thread::Builder::new().name("shardfeed-read".into()).stack_size(STACK_BYTES)
+}
+
+fn no_thread(error: io::Error) -> Error {
+    Error::Unreachable(format!("cannot start a thread: {error}"))
+}
+
+/// A job on a thread of its own. If this is dropped, the job runs on unheard.
+pub struct Running<T>(Receiver<Result<T>>);
+
+impl<T: Send + 'static> Running<T> {
+    pub fn start(job: impl FnOnce() -> Result<T> + Send + 'static) -> Result<Self> {
+        let (sender, receiver) = mpsc::channel();
+        builder()
+            .spawn(move || sender.send(catching_bugs(job).and_then(|result| result)))
+            .map_err(no_thread)?;
+        Ok(Self(receiver))
+    }
+}
+
+impl<T> Running<T> {
+    pub fn wait(self, listener: Listener<'_>) -> Result<T> {
+        let (mut steps, start) = (STEPS.load(Relaxed), SCANNED.load(Relaxed));
+        loop {
+            let answer = self.0.recv_timeout(INTERVAL);
+            let warnings = take_warnings();
+            let has_moved = mem::replace(&mut steps, STEPS.load(Relaxed)) != steps;
+            if (has_moved && answer.is_err()) || !warnings.is_empty() {
+                listener(Heartbeat { bytes: SCANNED.load(Relaxed) - start, warnings })?;
+            }
+            match answer {
+                Ok(result) => return result,
+                Err(RecvTimeoutError::Timeout) => {}
+                Err(RecvTimeoutError::Disconnected) => unreachable!("a job's panic is caught"),
+            }
+        }
+    }
+}
+
+/// Does a job that borrows, and leaves no thread behind.
+pub fn watch<T: Send>(job: impl FnOnce() -> Result<T> + Send, listener: Listener<'_>) -> Result<T> {
+    let (sender, receiver) = mpsc::channel();
+    thread::scope(|scope| {
+        let job = move || sender.send(catching_bugs(job).and_then(|result| result));
+        builder().spawn_scoped(scope, job).map_err(no_thread)?;
+        Running(receiver).wait(listener)
+    })
+}

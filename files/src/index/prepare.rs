@@ -1,0 +1,71 @@
+//! Fills the cache before anybody reads.
+
+use bytesize::ByteSize;
+
+use super::{
+    Block, FileSource, Index, processes,
+    progress::{Progress, Report, Stage},
+};
+use crate::{
+    cache::Cache,
+    error::{Result, usage},
+};
+
+/// One of several commands that divide the files among them.
+#[derive(Clone, Copy, Debug)]
+pub struct Share {
+    /// From 0.
+    pub number: usize,
+    pub count: usize,
+}
+
+impl Index {
+    /// Indexes a share of the files. If the cache can hold all files, it also recodes their runs and
+    /// copies what is read of remote ones.
+    pub fn prepare(
+        source: &FileSource,
+        share: Share,
+        processes: usize,
+        report: Report<'_>,
+    ) -> Result<Self> {
+        let cache = Cache::new(&source.cache);
+        let capacity = cache.capacity().ok_or_else(|| match cache.folder() {
+            Some(folder) => usage!("cache_dir {folder:?} cannot be written"),
+            None => usage!("there is no cache to fill; name a folder with cache_dir"),
+        })?;
+        let chosen = |number| number % share.count == share.number;
+        let index = Self::of_some(source, &chosen, processes, report)?;
+        index.verdict()?;
+
+        let is_kept = |own: &&[Block]| {
+            !index.store.is_local() || own.iter().any(|block| block.cut.piece.is_some())
+        };
+        let files: Vec<_> =
+            index.blocks.chunk_by(|a, b| a.file == b.file).filter(is_kept).collect();
+        let size = |own: &[Block]| index.files[own[0].file as usize].0.size;
+        let copies = |own: &&[Block]| {
+            let whole = own.iter().filter(|it| it.cut.piece.is_none() && !index.store.is_local());
+            whole.map(Block::weight).sum::<u64>().min(size(own))
+        };
+        let needed = index.room.all_runs + files.iter().map(copies).sum::<u64>();
+        let needed = needed.saturating_mul(share.count as u64);
+        if needed > capacity {
+            let warning = format!(
+                "only the index is kept: the data needs about {} in the cache, and cache_size is {}",
+                ByteSize(needed),
+                ByteSize(capacity)
+            );
+            report(Progress { warnings: vec![warning], ..Progress::default() })?;
+            return Ok(index);
+        }
+
+        let sizes: Vec<_> = files.iter().map(|own| size(own)).enumerate().collect();
+        let job = |number: usize, _| index.keep(files[number]).map(Some);
+        let take = &mut |number: usize, done: Result<()>| {
+            done.map_err(|error| error.at(index.name(files[number][0].file)))
+        };
+        let processes = if index.store.is_local() { processes } else { processes.max(16) };
+        processes::run((Stage::Filling, &sizes), processes, &job, take, report)?;
+        Ok(index)
+    }
+}

@@ -1,0 +1,199 @@
+//! Object stores and web servers, through `object_store`.
+
+mod aws;
+mod aws_credentials;
+mod azure;
+mod client;
+mod google;
+mod keys;
+mod object;
+mod transport;
+
+use std::{
+    mem,
+    path::Path,
+    process,
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicU32, Ordering::Relaxed},
+    },
+    thread,
+};
+
+use futures_util::{StreamExt, TryStreamExt, stream};
+use object_store::{ObjectMeta, ObjectStoreExt, path::Path as Key};
+use percent_encoding::percent_decode_str;
+
+use self::client::{Client, REQUESTS, Service};
+pub use self::object::{Copies, Object};
+use super::{Found, Listed, Stamp};
+use crate::{
+    error::{Result, bad, usage},
+    pattern::Matcher,
+};
+
+/// A folder of a bucket, a container or a web server.
+pub struct Prefix {
+    service: Service,
+    /// As `s3://bucket` or `https://host:port`.
+    origin: String,
+    /// Empty, or with a slash at its end.
+    root: String,
+    /// Of a web address, with its `?`. It may be a signature, and so is never shown.
+    query: String,
+    pub copies: Copies,
+    /// With the process that it belongs to.
+    client: Mutex<Option<(u32, Arc<Client>)>>,
+    /// The process that has locked `client` last.
+    locker: AtomicU32,
+}
+
+impl Prefix {
+    /// Also returns the pattern below the prefix.
+    pub fn of(scheme: &str, address: &str) -> Result<(Self, String)> {
+        let service = Service::of(scheme)?;
+        let is_web = service == Service::Web;
+        let (address, query) =
+            address.split_at(address.find('?').filter(|_| is_web).unwrap_or(address.len()));
+        let (host, key) = address.split_once('/').unwrap_or((address, ""));
+        if host.contains('@') {
+            return Err(usage!("a name or password before an @ would show in logs; leave it out"));
+        }
+        let key = if is_web { percent_decode_str(key).decode_utf8_lossy() } else { key.into() };
+        let plain = key.find(['*', '?', '[', '{']);
+        let end = key[..plain.unwrap_or(key.len())].rfind('/').map_or(0, |slash| slash + 1);
+        let (root, rest) = key.split_at(end);
+        let mut prefix = Self::new(service, format!("{scheme}://{host}"), root, query);
+        if plain.is_none() && !rest.is_empty() && !is_web {
+            let found = prefix.look_up(&[rest.into()]);
+            prefix.disconnect();
+            if let [Found::Folder] = found?[..] {
+                prefix.root = format!("{key}/");
+                return Ok((prefix, String::new()));
+            }
+        }
+        Ok((prefix, rest.trim_end_matches('/').into()))
+    }
+
+    fn new(service: Service, origin: String, root: &str, query: &str) -> Self {
+        let (root, query, copies) = (root.into(), query.into(), Copies::default());
+        Self { service, origin, root, query, copies, client: None.into(), locker: 0.into() }
+    }
+
+    /// The folder above it that has this URL, unless that is above the bucket.
+    pub fn ancestor(&self, url: &str) -> Option<Self> {
+        let root = url.strip_prefix(&self.origin)?.strip_prefix('/')?;
+        Some(Self::new(self.service, self.origin.clone(), root, &self.query))
+    }
+
+    pub fn query(&self) -> &str {
+        &self.query
+    }
+
+    pub fn is_s3(&self) -> bool {
+        self.service == Service::S3
+    }
+
+    pub fn url(&self, path: &Path) -> String {
+        format!("{}/{}{}", self.origin, self.root, path.display())
+    }
+
+    /// Tells this version of this object from all others, if the store says enough for that.
+    pub fn identity(&self, file: &Listed) -> Option<String> {
+        let Stamp::Version(Some(version)) = &file.stamp else { return None };
+        // An ETag of a web server may be only a time and a size, and the query may choose the file.
+        let (url, endpoint) = (self.url(&file.path), self.service.endpoint());
+        Some(format!("{:?}", (endpoint, url, &self.query, file.size, version)))
+    }
+
+    fn key(&self, path: &Path) -> Result<Key> {
+        Key::parse(format!("{}{}", self.root, path.display())).map_err(|error| usage!("{error}"))
+    }
+
+    pub fn disconnect(&self) {
+        if let Ok(mut kept) = self.client.try_lock() {
+            kept.take_if(|(pid, _)| *pid == process::id());
+        }
+    }
+
+    fn client(&self) -> Result<Arc<Client>> {
+        let connect = || Client::new(self.service, &self.origin, &self.query).map(Arc::new);
+        let mut kept = loop {
+            match self.client.try_lock() {
+                Ok(kept) => break kept,
+                // After a fork, the thread that holds the lock is gone.
+                Err(_) if self.locker.load(Relaxed) != process::id() => return connect(),
+                Err(_) => thread::sleep(crate::cache::POLL / 10),
+            }
+        };
+        self.locker.store(process::id(), Relaxed);
+        // A fork has none of the threads and must touch none of the connections, even to close them.
+        mem::forget(kept.take_if(|(pid, _)| *pid != process::id()));
+        if kept.is_none() {
+            *kept = Some((process::id(), connect()?));
+        }
+        Ok(kept.as_ref().expect("it was just made").1.clone())
+    }
+
+    fn listed(&self, object: &ObjectMeta) -> Listed {
+        let (key, stamp) = match keys::unmask(object.location.as_ref()) {
+            Some(key) => (key, Stamp::Unaddressable),
+            None => (object.location.to_string(), Stamp::Version(object::version(object))),
+        };
+        let path = key.strip_prefix(&self.root).unwrap_or(&key).trim_start_matches('/').into();
+        Listed { path, size: object.size, stamp, inode: None }
+    }
+
+    pub fn look_up(&self, names: &[String]) -> Result<Vec<Found>> {
+        let client = self.client()?;
+        let one = async |name: &String| {
+            let key = self.key(name.as_ref())?;
+            let failed = |error| client.explain(error).at(self.url(name.as_ref()));
+            match client.store.head(&key).await {
+                // Some stores answer for a folder as for an empty object.
+                Ok(object) if object.size > 0 => Ok(Found::File(self.listed(&object))),
+                // An answer to HEAD has no body to give a refusal's cause, and a listing has.
+                answer => match (client.has_any(&format!("{key}/")).await, answer) {
+                    (Ok(true), _) => Ok(Found::Folder),
+                    (_, Ok(object)) => Ok(Found::File(self.listed(&object))),
+                    (Ok(false), Err(object_store::Error::NotFound { .. })) => Ok(Found::Nothing),
+                    (Err(error), _) | (_, Err(error)) => Err(failed(error)),
+                },
+            }
+        };
+        client.runtime.block_on(stream::iter(names).map(one).buffered(REQUESTS).try_collect())
+    }
+
+    pub fn walk(&self, matcher: &Matcher) -> Result<Vec<Listed>> {
+        if self.service == Service::Web {
+            return Err(usage!(
+                "a web server cannot be listed; name a file, or a range such as part-{{00..15}}.tar"
+            ));
+        }
+        let (client, mut files) = (self.client()?, Vec::new());
+        for start in matcher.literal_starts() {
+            let take = |page: &[ObjectMeta]| {
+                let listed =
+                    page.iter().filter(|it| !keys::is_marker(it)).map(|it| self.listed(it));
+                files.extend(listed.filter(|file| matcher.takes(&keys::tidy(&file.path))));
+                true
+            };
+            let done =
+                client.runtime.block_on(client.list(&(self.root.clone() + start), None, take));
+            done.map_err(|error| client.explain(error).at(self.url(Path::new(""))))?;
+        }
+        Ok(files)
+    }
+
+    pub fn open(&self, file: &Listed) -> Result<Object> {
+        let Stamp::Version(version) = &file.stamp else {
+            return Err(bad!(
+                "its key cannot be asked for, since it has //, a part . or .., or a control \
+                 character; rename it"
+            ));
+        };
+        let copies = self.identity(file).filter(|_| self.copies.cache.is_on());
+        let copies = copies.map(|identity| (self.copies.clone(), identity));
+        Ok(Object::new(self.client()?, self.key(&file.path)?, file.size, version.clone(), copies))
+    }
+}

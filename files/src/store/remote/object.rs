@@ -1,0 +1,178 @@
+//! Reads ranges of a remote object, many at a time, through the copies in the cache.
+
+use std::{
+    ops::Range,
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+};
+
+use bytes::Bytes;
+use futures_util::{StreamExt, TryStreamExt, stream};
+use object_store::{GetOptions, GetResult, ObjectMeta, path::Path};
+
+use super::client::{Client, REQUESTS};
+use crate::{
+    activity,
+    cache::{self, Cache, Key, Kind, Lookup},
+    error::{Error, Result},
+    store::changed,
+};
+
+/// The most that one request asks for, and one copy holds.
+const PART: u64 = 2 << 20;
+/// An object of this size costs no more than a range of it, so it is fetched whole and kept.
+const SMALL: u64 = 128 << 10;
+
+#[derive(Clone, Default)]
+pub struct Copies {
+    pub cache: Cache,
+    /// The objects are read whole at indexing, and by other ranges later. So their copies are cut at
+    /// fixed offsets. Otherwise a copy is just the range that was asked for.
+    pub are_aligned: bool,
+}
+
+#[derive(Clone)]
+pub struct Object {
+    client: Arc<Client>,
+    key: Path,
+    size: u64,
+    version: Option<String>,
+    /// With the object's identity.
+    copies: Option<(Copies, String)>,
+    whole: OnceLock<Bytes>,
+    /// The store has said that it still has this version.
+    is_confirmed: Arc<AtomicBool>,
+}
+
+/// The ETag or, from a web server that gives none, the time of the last change.
+pub fn version(object: &ObjectMeta) -> Option<String> {
+    let time = Some(object.last_modified).filter(|time| time.timestamp() != 0);
+    object.e_tag.clone().or_else(|| Some(format!("W/{}", time?.timestamp())))
+}
+
+/// Azure lists an ETag without the quotes that its headers have.
+fn bare(version: &str) -> &str {
+    version.trim_start_matches("W/").trim_matches('"')
+}
+
+impl Object {
+    pub fn new(
+        client: Arc<Client>,
+        key: Path,
+        size: u64,
+        version: Option<String>,
+        copies: Option<(Copies, String)>,
+    ) -> Self {
+        let (whole, is_confirmed) = Default::default();
+        Self { client, key, size, version, copies, whole, is_confirmed }
+    }
+
+    /// The ranges to fetch for this one.
+    fn parts(&self, Range { start, end }: Range<u64>) -> impl Iterator<Item = Range<u64>> + use<> {
+        let is_aligned = self.copies.as_ref().is_some_and(|(copies, _)| copies.are_aligned);
+        let (start, end) = match (self.size <= SMALL, is_aligned) {
+            _ if start == end => (0, 0),
+            (true, _) => (0, self.size),
+            (_, true) => (start - start % PART, end.next_multiple_of(PART).min(self.size)),
+            _ => (start, end),
+        };
+        (start..end).step_by(PART as usize).map(move |start| start..end.min(start + PART))
+    }
+
+    pub fn fill(&self, reads: &mut [(u64, &mut [u8])]) -> Result<()> {
+        let mut wanted = Vec::new();
+        for (start, into) in reads {
+            let (mut start, mut into) = (*start, &mut **into);
+            for part in self.parts(start..start + into.len() as u64) {
+                let length = into.len().min(part.end.saturating_sub(start) as usize);
+                let own = into.split_off_mut(..length).expect("it is no longer");
+                wanted.push(((start - part.start) as usize, part, own));
+                start += length as u64;
+            }
+            if !into.is_empty() {
+                return Err(crate::error::truncated());
+            }
+        }
+        let all = stream::iter(wanted).map(async |(offset, part, into)| {
+            into.copy_from_slice(&self.part(part).await?[offset..][..into.len()]);
+            Ok(())
+        });
+        let at_once = if self.size <= SMALL { 1 } else { REQUESTS };
+        self.client.runtime.block_on(all.buffer_unordered(at_once).try_collect())
+    }
+
+    fn copy_of(&self, part: &Range<u64>) -> Option<(&Cache, Key)> {
+        let (copies, identity) = self.copies.as_ref()?;
+        Some((&copies.cache, Key::new(Kind::Copy, &(identity, part))))
+    }
+
+    async fn part(&self, part: Range<u64>) -> Result<Bytes> {
+        if let Some(whole) = self.whole.get() {
+            return Ok(whole.clone());
+        }
+        let _request = self.client.requests.acquire().await;
+        let lookup = loop {
+            let Some((cache, key)) = self.copy_of(&part) else { break Lookup::Missing(None) };
+            activity::step();
+            match cache.look_up(&key, 0) {
+                Some(lookup) => break lookup,
+                None => tokio::time::sleep(cache::POLL).await,
+            }
+        };
+        let bytes = match lookup {
+            Lookup::Found(bytes) => bytes.into(),
+            Lookup::Missing(writer) => {
+                let bytes = self.download(part).await?;
+                writer.into_iter().for_each(|writer| writer.put(&bytes));
+                bytes
+            }
+        };
+        if self.size <= SMALL {
+            self.whole.get_or_init(|| bytes.clone());
+        }
+        Ok(bytes)
+    }
+
+    async fn download(&self, part: Range<u64>) -> Result<Bytes> {
+        let options = GetOptions { range: Some(part.clone().into()), ..GetOptions::default() };
+        let bytes = self.ask(options).await?.bytes().await.map_err(|e| self.client.explain(e))?;
+        match bytes.len() as u64 == part.end - part.start {
+            true => Ok(bytes),
+            false => Err(Error::Unreachable(
+                "the store did not send the bytes that it was asked for".into(),
+            )),
+        }
+    }
+
+    async fn ask(&self, options: GetOptions) -> Result<GetResult> {
+        // A weak ETag never matches, and some servers ignore the condition. So the answer is checked.
+        let if_match = self.version.clone().filter(|version| !version.starts_with("W/"));
+        let answer =
+            self.client.store.get_opts(&self.key, GetOptions { if_match, ..options }).await;
+        let answer = answer.map_err(|error| self.client.explain(error))?;
+        let is_other = |(own, now): (&str, String)| bare(own) != bare(&now);
+        let versions = self.version.as_deref().zip(version(&answer.meta));
+        if answer.meta.size != self.size || versions.is_some_and(is_other) {
+            return Err(changed());
+        }
+        self.is_confirmed.store(true, Relaxed);
+        Ok(answer)
+    }
+
+    /// Asks the store whether the object is still the same, unless a download has shown that.
+    pub fn confirm(&self) -> Result<()> {
+        if self.is_confirmed.load(Relaxed) {
+            return Ok(());
+        }
+        let head = self.ask(GetOptions { head: true, ..GetOptions::default() });
+        self.client.runtime.block_on(head).map(drop)
+    }
+
+    /// The object has been recoded, so its copies are of little use.
+    pub fn demote_copies(&self) {
+        let copies = self.parts(0..self.size).filter_map(|part| self.copy_of(&part));
+        copies.for_each(|(cache, key)| cache.demote(&key));
+    }
+}
