@@ -10,7 +10,7 @@ use std::{
         atomic::{AtomicU64, Ordering::Relaxed},
         mpsc::{self, Receiver, RecvTimeoutError},
     },
-    thread,
+    thread::{self, JoinHandle},
     time::Duration,
 };
 
@@ -76,43 +76,46 @@ fn no_thread(error: io::Error) -> Error {
 }
 
 /// A job on a thread of its own. If this is dropped, the job runs on unheard.
-pub struct Running<T>(Receiver<Result<T>>);
+pub struct Running<T>(Receiver<Result<T>>, JoinHandle<()>);
 
 impl<T: Send + 'static> Running<T> {
     pub fn start(job: impl FnOnce() -> Result<T> + Send + 'static) -> Result<Self> {
         let (sender, receiver) = mpsc::channel();
-        builder()
-            .spawn(move || sender.send(catching_bugs(job).and_then(|result| result)))
-            .map_err(no_thread)?;
-        Ok(Self(receiver))
+        let thread = builder().spawn(move || drop(sender.send(catching_bugs(job).flatten())));
+        Ok(Self(receiver, thread.map_err(no_thread)?))
     }
-}
 
-impl<T> Running<T> {
+    /// Unless the listener ends the wait, the thread is gone afterwards, so that a fork is safe.
     pub fn wait(self, listener: Listener<'_>) -> Result<T> {
-        let (mut steps, start) = (STEPS.load(Relaxed), SCANNED.load(Relaxed));
-        loop {
-            let answer = self.0.recv_timeout(INTERVAL);
-            let warnings = take_warnings();
-            let has_moved = mem::replace(&mut steps, STEPS.load(Relaxed)) != steps;
-            if (has_moved && answer.is_err()) || !warnings.is_empty() {
-                listener(Heartbeat { bytes: SCANNED.load(Relaxed) - start, warnings })?;
-            }
-            match answer {
-                Ok(result) => return result,
-                Err(RecvTimeoutError::Timeout) => {}
-                Err(RecvTimeoutError::Disconnected) => unreachable!("a job's panic is caught"),
-            }
-        }
+        let result = listen(&self.0, listener)?;
+        let _ = self.1.join();
+        result
     }
 }
 
-/// Does a job that borrows, and leaves no thread behind.
+/// Does a job that borrows, and so cannot be left behind.
 pub fn watch<T: Send>(job: impl FnOnce() -> Result<T> + Send, listener: Listener<'_>) -> Result<T> {
     let (sender, receiver) = mpsc::channel();
     thread::scope(|scope| {
-        let job = move || sender.send(catching_bugs(job).and_then(|result| result));
+        let job = move || drop(sender.send(catching_bugs(job).flatten()));
         builder().spawn_scoped(scope, job).map_err(no_thread)?;
-        Running(receiver).wait(listener)
+        listen(&receiver, listener)?
     })
+}
+
+fn listen<T>(receiver: &Receiver<T>, listener: Listener<'_>) -> Result<T> {
+    let (mut steps, start) = (STEPS.load(Relaxed), SCANNED.load(Relaxed));
+    loop {
+        let answer = receiver.recv_timeout(INTERVAL);
+        let warnings = take_warnings();
+        let has_moved = mem::replace(&mut steps, STEPS.load(Relaxed)) != steps;
+        if (has_moved && answer.is_err()) || !warnings.is_empty() {
+            listener(Heartbeat { bytes: SCANNED.load(Relaxed) - start, warnings })?;
+        }
+        match answer {
+            Ok(result) => return Ok(result),
+            Err(RecvTimeoutError::Timeout) => {}
+            Err(RecvTimeoutError::Disconnected) => unreachable!("a job's panic is caught"),
+        }
+    }
 }

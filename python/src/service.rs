@@ -20,6 +20,8 @@ pub fn workers(described: Vec<Worker>) -> Workers {
 #[pyclass(frozen, module = "shardfeed._native")]
 pub struct Service(pub Arc<Local>);
 
+type Fraction = (u64, u64);
+
 #[derive(FromPyObject)]
 #[pyo3(from_item_all)]
 struct Arguments {
@@ -49,15 +51,20 @@ impl Service {
         Ok(Self(Arc::new(Local::new(Embedded::new(dataset, recipe, keeper)))))
     }
 
-    /// Whether the dataset is still being built, the bytes that have been indexed, all bytes, and what
-    /// holds indexing up.
-    fn indexing(&self, py: Python<'_>) -> PyResult<(bool, u64, u64, Vec<String>)> {
+    /// Whether the dataset is still being built, the bytes and the files that have been indexed of
+    /// all, and what holds indexing up.
+    fn indexing(&self, py: Python<'_>) -> PyResult<(bool, Fraction, Fraction, Vec<String>)> {
         let answer = blocking(py, |_| self.0.describe(&DescribeRequest::default()))?;
         let dataset = answer.dataset.unwrap_or_default();
         let (building, files) =
             (dataset.state() == DatasetState::Starting, dataset.files.unwrap_or_default());
         let warnings = if building { files.warnings } else { Vec::new() };
-        Ok((building, files.indexed_bytes, files.stored_bytes, warnings))
+        Ok((
+            building,
+            (files.indexed_bytes, files.stored_bytes),
+            (files.indexed, files.count),
+            warnings,
+        ))
     }
 
     /// Ends its processes. With `wait`, returns when they are gone.

@@ -172,3 +172,44 @@ def test_four_workers_read_little_more_than_four_ranks_need(
     assert has_mapped == maps_files
     # The lower bound shows that the count sees the reads.
     assert 0.8 < ratio <= 1.25
+
+
+def write_rows(path, mebibytes):
+    """Rows of 4 KiB, each of which starts with its number."""
+    path.write_text(
+        "".join(f'{{"id": {n}, "text": "{"x" * 4070}"}}\n' for n in range(mebibytes << 8))
+    )
+    return path
+
+
+def test_one_rank_of_many_decodes_only_its_blocks_or_is_told_of_serve(tmp_path, start_server):
+    path = write_rows(tmp_path / "a.jsonl", 32)
+    server = start_server(path, "--workers", 2, "--shuffle-window", "4MiB")
+    assert len(list(server.connect(batch_size=2, rank=5, world_size=1024))) == 4
+    dataset = server.status()["datasets"][0]
+    assert 0 < dataset["decoded_bytes"] < dataset["epoch_bytes"] / 100
+
+    options = {"shuffle": True, "rank": 5, "world_size": 64, "workers": 1}
+    with shardfeed.load(path, **options) as loader, pytest.warns(RuntimeWarning) as heard:
+        for number in 0, 1:
+            loader.set_epoch(number)
+            list(loader)
+    assert ["shardfeed serve" in str(warning.message) for warning in heard] == [True]
+
+
+@pytest.mark.parametrize("buffer", ["300MiB", "64MiB"])
+def test_jobs_decode_once_each_while_their_windows_fit(tmp_path, start_server, recwarn, buffer):
+    path = write_rows(tmp_path / "a.jsonl", 384)
+    server = start_server(path, "--workers", 2, "--shuffle-window", "96MiB", "--buffer", buffer)
+    jobs = [server.connect(batch_size=256, shuffle=True, seed=seed) for seed in range(3)]
+    steps = zip(*jobs, strict=True)
+    if buffer == "64MiB":
+        next(steps)
+        assert any("--buffer 290MiB" in str(warning.message) for warning in recwarn)
+        return
+    # The next epoch is begun ahead of time, so the count is taken before this one ends.
+    for _ in range(len(jobs[0]) * 7 // 8):
+        next(steps)
+    dataset = server.status()["datasets"][0]
+    assert dataset["decoded_bytes"] <= 3 * dataset["epoch_bytes"]
+    assert not recwarn

@@ -22,6 +22,7 @@ use shardfeed_sys::slot::Activity;
 use crate::{Fault, Loaded, Output, Progress, Source, Task, shared_blocks::SharedBlocks};
 
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
+const FEW_FILES: u64 = 1000;
 const BAD_FILES_LISTED: usize = 1000;
 /// A message may quote a name from a file, which may be of any length.
 const MESSAGE_BYTES: usize = 1000;
@@ -47,7 +48,9 @@ impl Files {
         let mut next = Instant::now();
         let index = Index::build(&source, setup.workers as usize, &mut |progress| {
             let (done, files, warnings) = (progress.files_done, progress.files, progress.warnings);
-            if Instant::now() >= next || done == files || !warnings.is_empty() {
+            // Each of a few files may take long, and be the last news for a while.
+            let is_news = files <= FEW_FILES || done == files || !warnings.is_empty();
+            if is_news || Instant::now() >= next {
                 next = Instant::now() + PROGRESS_INTERVAL;
                 let (bytes_done, bytes) = (progress.bytes_done, progress.bytes);
                 let seconds = progress.elapsed.as_secs_f64();

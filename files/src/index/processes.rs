@@ -193,17 +193,23 @@ impl<T: Serialize + DeserializeOwned + Send> Indexers<'_, T> {
         Ok(())
     }
 
-    /// Waits for one message. `None` if no task has ended with it.
-    fn answer(&mut self, warnings: &mut Vec<String>) -> Result<Option<(Task, Result<Option<T>>)>> {
+    /// Waits for an indexer that has said something, or has died.
+    fn ready(&self) -> Result<Option<usize>> {
+        if let Some(index) = self.busy.iter().position(|indexer| indexer.channel.has_unread()) {
+            return Ok(Some(index));
+        }
         let watch = |indexer| PollFd::new(AsFd::as_fd(indexer), PollFlags::POLLIN);
         let mut watched: Vec<_> = self.busy.iter().map(|indexer| watch(&indexer.channel)).collect();
         match poll(&mut watched, PollTimeout::NONE) {
             Ok(_) | Err(Errno::EINTR) => {}
             Err(errno) => return Err(io::Error::from(errno).into()),
         }
-        let Some(index) = watched.iter().position(|one| one.any() != Some(false)) else {
-            return Ok(None);
-        };
+        Ok(watched.iter().position(|one| one.any() != Some(false)))
+    }
+
+    /// Waits for one message. `None` if no task has ended with it.
+    fn answer(&mut self, warnings: &mut Vec<String>) -> Result<Option<(Task, Result<Option<T>>)>> {
+        let Some(index) = self.ready()? else { return Ok(None) };
         let mut indexer = self.busy.remove(index);
         let task = indexer.task;
         if let Ok(bytes) = indexer.channel.receive::<Vec<u8>>() {

@@ -44,9 +44,21 @@ pub struct Reader {
 /// What a reader's threads have in common.
 #[derive(Default)]
 struct Shared {
-    /// The objects that the store has been asked about in this epoch.
-    confirmed: Mutex<HashSet<u32>>,
+    /// For each object, whether the store has said in this epoch that it is unchanged.
+    confirmed: Mutex<HashMap<u32, Arc<Mutex<bool>>>>,
     spares: Mutex<Spares>,
+}
+
+impl Shared {
+    fn confirm(&self, file: u32, object: &Object) -> Result<()> {
+        let own = self.confirmed.lock().unwrap().entry(file).or_default().clone();
+        let mut is_confirmed = own.lock().unwrap();
+        if !*is_confirmed {
+            object.confirm()?;
+            *is_confirmed = true;
+        }
+        Ok(())
+    }
 }
 
 /// Why a sample cannot be read.
@@ -85,11 +97,7 @@ impl Index {
         let decoded = self.store.open(file).and_then(|object| {
             let piece = block.cut.piece.map(|it| self.piece((number, it), &object, &shared.spares));
             let decoded = self.decode(block, &object, piece.transpose()?)?;
-            let confirmed = || shared.confirmed.lock().expect("nothing panics under it");
-            if !confirmed().contains(&block.file) {
-                object.confirm()?;
-                confirmed().insert(block.file);
-            }
+            shared.confirm(block.file, &object)?;
             Ok(decoded)
         });
         self.store.check_unchanged(file).and(decoded)

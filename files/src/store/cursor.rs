@@ -7,7 +7,7 @@ use super::Object;
 use crate::activity;
 
 /// How a cursor reads ahead, in bytes.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub struct Pace {
     least: u64,
     most: u64,
@@ -19,7 +19,8 @@ pub struct Pace {
 impl Pace {
     pub const LOCAL: Self = Self { least: 512, most: 256 << 10, growth: 2, gap: 512 };
     /// A request costs as much as reading many bytes that may not be needed.
-    pub const REMOTE: Self = Self { least: 16 << 10, most: 32 << 20, growth: 16, gap: 4 << 20 };
+    pub const REMOTE: Self = Self { least: 16 << 10, most: 32 << 20, growth: 2, gap: 16 << 10 };
+    const REMOTE_SCAN: Self = Self { least: 2 << 20, growth: 16, gap: 4 << 20, ..Self::REMOTE };
 }
 
 /// A range of an object as a file of its own. It reads further ahead the longer it is read in order,
@@ -45,9 +46,14 @@ impl<'a> Cursor<'a> {
     }
 
     /// For a range that will be read whole, unless its start is enough.
-    pub fn scanning(mut self) -> Self {
-        self.pace.least = self.pace.most.min(2 << 20);
-        self
+    pub fn scanning(self) -> Self {
+        if self.pace == Pace::REMOTE { self.skimming() } else { self.greedy() }
+    }
+
+    /// For a range of which only headers are read. Across a network, what lies between them costs
+    /// less than a request for each.
+    pub fn skimming(self) -> Self {
+        if self.pace == Pace::REMOTE { Self { pace: Pace::REMOTE_SCAN, ..self } } else { self }
     }
 
     fn size(&self) -> u64 {

@@ -162,7 +162,7 @@ fn outline(input: &Input<'_>) -> Result<Outline<Tar>> {
     };
     let Scanned { end, size, warning } = match compressed {
         true => scan(Forward(stream::unpack(input)?.0, 0), each),
-        false => scan(input.object.cursor(0..input.object.size), each),
+        false => scan(input.object.cursor(0..input.object.size).skimming(), each),
     }?;
     // A shard closes with records of zeros.
     if end.saturating_add(RECORD) > size {

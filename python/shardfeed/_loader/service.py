@@ -67,12 +67,12 @@ class Service:
         start, bar, told = time.monotonic(), None, set[str]()
         with ExitStack() as stack:
             while True:
-                building, done, total, remarks = self.native.indexing()
+                building, (done, total), (indexed, files), remarks = self.native.indexing()
                 for text in set(remarks) - told:
                     told.add(text)
                     warnings.warn(text, RuntimeWarning, stacklevel=3)
                 waited = time.monotonic() - start
-                if bar is None and total and (progress or waited > 2):
+                if bar is None and files and (progress or waited > 2):
                     from tqdm.auto import tqdm
 
                     shown = tqdm(
@@ -84,6 +84,7 @@ class Service:
                     bar = stack.enter_context(shown)
                 if bar is not None:
                     bar.total = total
+                    bar.set_postfix_str(f"{indexed}/{files} files", refresh=False)
                     bar.update(done - bar.n)
                 if not building:
                     return

@@ -41,7 +41,8 @@ const WARNING_INTERVAL: Duration = Duration::from_secs(60);
 
 /// A bit for each host that has answered this process or its parents, by the host's checksum.
 static ANSWERED: AtomicU64 = AtomicU64::new(0);
-static WARNED: Mutex<Option<Instant>> = Mutex::new(None);
+/// With the process, since a fork warns other listeners.
+static WARNED: Mutex<Option<(u32, Instant)>> = Mutex::new(None);
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Transport {
@@ -167,9 +168,9 @@ fn pause(tries: u32, answer: &Result<HttpResponse, HttpError>) -> Duration {
 
 fn warn(host: &str, trouble: &str) {
     if let Ok(mut last) = WARNED.try_lock()
-        && last.is_none_or(|last| last.elapsed() > WARNING_INTERVAL)
+        && last.is_none_or(|(pid, time)| pid != process::id() || time.elapsed() > WARNING_INTERVAL)
     {
-        *last = Some(Instant::now());
+        *last = Some((process::id(), Instant::now()));
         let minutes = PATIENCE.as_secs() / 60;
         activity::warn(format!(
             "the store at {host} {trouble}; retrying for up to {minutes} minutes"

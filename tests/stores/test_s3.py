@@ -1,10 +1,12 @@
-"""Files in an object store: a real one, and one that misbehaves."""
+"""What is tested on S3 alone, since the other stores share its code."""
 
 import io
 import os
+import random
 import signal
 import struct
 import threading
+import time
 from collections import Counter
 
 import numpy as np
@@ -12,11 +14,12 @@ import pytest
 import s3
 import shardfeed
 import torch
-from formats import FORMATS, ids, inspect, read, values
-from harness import cli, digests, flat, wait_until
+from formats import FORMATS, ids, inspect, read, values, write_tar
+from harness import digests, flat, python_command, wait_until
+from uploads import has_one_of, npy, put_parts, refusal, upload
 
 STORE = f"s3://{s3.BUCKET}"
-TRIES = 5
+TRIES = 3
 # Each fault of the mock, and words of which an error has one.
 CAUSES = {
     "silent": ("timed out", "timeout", "silent"),
@@ -27,118 +30,11 @@ CAUSES = {
 }
 
 
-@pytest.fixture
-def use(monkeypatch):
-    """Makes these the only AWS settings of the processes that the test starts."""
-    for name in [name for name in os.environ if name.startswith("AWS_")]:
-        monkeypatch.delenv(name)
-
-    def set_all(**settings):
-        for name, value in settings.items():
-            monkeypatch.setenv(name, value)
-
-    return set_all
-
-
-@pytest.fixture(scope="module")
-def seaweed(tmp_path_factory):
-    with s3.seaweed(tmp_path_factory.mktemp("seaweed")) as store:
-        yield store
-
-
-@pytest.fixture
-def real(seaweed, use):
-    use(**seaweed.settings)
-    return seaweed
-
-
-@pytest.fixture
-def mock(use):
-    with s3.Mock() as store:
-        use(**store.settings)
-        yield store
-
-
-def npy(numbers):
-    np.save(stream := io.BytesIO(), values(numbers))
-    return stream.getvalue()
-
-
-def put_parts(store, prefix, count, rows=10):
-    """Returns the numbers of all the rows."""
-    for part in range(count):
-        store.put(f"{prefix}/part-{part:02}.npy", npy(range(part * rows, (part + 1) * rows)))
-    return list(range(count * rows))
-
-
-def upload(store, folder):
-    for path in folder.iterdir():
-        store.put(f"{folder.name}/{path.name}", path.read_bytes())
-    return f"{STORE}/{folder.name}"
-
-
-def refusal(source, *options):
-    """What `inspect` says of a source that cannot be served."""
-    done = cli("inspect", source, *options)
-    assert done.returncode == 1, done.stdout + done.stderr
-    assert s3.SECRET not in done.stdout + done.stderr
-    return done.stdout + done.stderr
-
-
-def has_one_of(text, *words):
-    return any(word in str(text).lower() for word in words)
-
-
-def be_impatient_with(fault, use):
-    if fault in ("silent", "stall"):
-        use(AWS_READ_TIMEOUT="300ms")
-
-
-def test_every_format_reads_as_it_does_locally(real, tmp_path):
-    for name, write in FORMATS.items():
-        folder, options = write(tmp_path / name, [23, 1, 36])
-        options.update(batch_size=16, shuffle=True, workers=1, output="numpy")
-        with (
-            shardfeed.load(folder, **options) as local,
-            shardfeed.load(upload(real, tmp_path / name), **options) as remote,
-        ):
-            batches = list(remote)
-            assert sorted(flat(map(ids, batches))) == list(range(60)), name
-            assert digests(batches) == digests(local), name
-            # The data may be moved between a checkpoint and the resume.
-            assert remote.state_dict() == local.state_dict(), name
-
-
-def test_a_url_names_a_prefix_a_glob_a_brace_or_one_object(real):
-    put_parts(real, "urls/a", 3, rows=2)
-    real.put("urls/a/z/é +%20&.npy", npy([6]))
-    real.put("urls/a/_SUCCESS", b"")
-    real.put("urls/a/.hidden.npy", npy([99]))
-    real.put("urls/ab/part-00.npy", npy([7]))
-    for path, expected in {
-        "a": range(7),
-        "a/": range(7),
-        "a/*.npy": range(6),
-        "a/part-0[02].npy": [0, 1, 4, 5],
-        "*/part-?0.npy": [0, 1, 7],
-        "**/*.npy": range(8),
-        "a/part-{01..02}.npy": range(2, 6),
-        "{a,ab}/part-00.npy": [0, 1, 7],
-        "a/part-01.npy": [2, 3],
-        "a/z/é +%20&.npy": [6],
-    }.items():
-        assert ids(read(f"{STORE}/urls/{path}")) == list(expected), path
-
-    assert "part-03.npy" in refusal(f"{STORE}/urls/a/part-{{00..03}}.npy")
-    assert f"{STORE}/urls/absent" in refusal(f"{STORE}/urls/absent")
-    assert "s3://absent" in refusal("s3://absent/urls")
-
-
-def test_a_real_store_refuses_a_replaced_object_and_wrong_keys(real, use, start_server):
-    put_parts(real, "guarded", 3)
+def test_a_real_store_refuses_a_replaced_object_and_wrong_keys(seaweed, use, start_server):
+    put_parts(seaweed, "guarded", 3)
     server = start_server(f"{STORE}/guarded", "--workers", 1)
     # It has the same size and header, so only its ETag tells.
-    real.put("guarded/part-01.npy", npy(range(90, 100)))
+    seaweed.put("guarded/part-01.npy", npy(range(90, 100)))
     with pytest.raises(shardfeed.SampleError) as raised:
         list(server.connect(batch_size=10))
     assert raised.value.file.endswith("part-01.npy")
@@ -190,14 +86,6 @@ def test_a_lambda_transforms_samples_in_forked_workers(mock):
     assert np.array_equal(batch, values(numbers) + offset)
 
 
-def test_a_listing_is_followed_through_its_pages(mock):
-    numbers = put_parts(mock, "set", 11, rows=2)
-    mock.page_size = 3
-    mock.fault = lambda request: "busy" if len(mock.requests) == 2 else None
-    assert ids(read(f"{STORE}/set")) == numbers
-    assert len(mock.requests_for(None)) >= 4
-
-
 def test_without_keys_requests_are_anonymous(mock, monkeypatch):
     put_parts(mock, "set", 2)
     monkeypatch.delenv("AWS_ACCESS_KEY_ID")
@@ -207,31 +95,14 @@ def test_without_keys_requests_are_anonymous(mock, monkeypatch):
 
 
 @pytest.mark.parametrize("fault", CAUSES)
-def test_a_fault_that_passes_changes_nothing(mock, use, start_server, fault):
-    numbers = put_parts(mock, "set", 2)
-    be_impatient_with(fault, use)
-    seen = Counter()
-
-    def once_for_each_key(request):
-        seen[request.key] += 1
-        return fault if seen[request.key] == 1 else None
-
-    mock.fault = once_for_each_key
-    server = start_server(f"{STORE}/set", "--workers", 2)
-    seen.clear()
-    loader = server.connect(batch_size=7)
-    assert flat(map(ids, loader)) == numbers
-    assert not loader.failures
-    # The listing failed once, and each object when it was indexed and when it was read.
-    failed = Counter(request.key for request in mock.requests if request.fault)
-    assert failed >= Counter({None: 1, "set/part-00.npy": 2, "set/part-01.npy": 2})
-
-
-@pytest.mark.parametrize("fault", CAUSES)
 def test_a_fault_that_lasts_is_an_error_until_it_ends(mock, use, start_server, background, fault):
     numbers = put_parts(mock, "read", 2)
     put_parts(mock, "indexed", 2)
-    be_impatient_with(fault, use)
+    use(
+        AWS_MAX_ATTEMPTS=TRIES,
+        SHARDFEED_CACHE_DIR="none",
+        AWS_READ_TIMEOUT="300ms" if fault in ("silent", "stall") else "",
+    )
     server = start_server(f"{STORE}/read", "--workers", 1, "--bad-files", "skip")
     mock.fault = lambda request: fault if str(request.key).endswith("01.npy") else None
 
@@ -252,7 +123,7 @@ def test_a_fault_that_lasts_is_an_error_until_it_ends(mock, use, start_server, b
 
 def test_expired_credentials_are_named_but_not_shown(mock, use, start_server):
     put_parts(mock, "set", 2)
-    use(AWS_SESSION_TOKEN="IQoJb3JpZ2luX2Vj/token+5be07c14==")
+    use(SHARDFEED_CACHE_DIR="none", AWS_SESSION_TOKEN="IQoJb3JpZ2luX2Vj/token+5be07c14==")
     server = start_server(f"{STORE}/set", "--workers", 1)
 
     mock.fault = lambda request: "expired"
@@ -269,6 +140,7 @@ def test_expired_credentials_are_named_but_not_shown(mock, use, start_server):
 
 
 def test_skipping_leaves_out_a_bad_object_but_never_an_unreachable_one(mock, use, tmp_path):
+    use(AWS_MAX_ATTEMPTS=TRIES, SHARDFEED_CACHE_DIR="none")
     FORMATS["parquet"](tmp_path / "set", [10, 10])
     (tmp_path / "set" / "part-002.parquet").write_bytes(b"PAR1 and no more")
     source = upload(mock, tmp_path / "set")
@@ -289,9 +161,9 @@ def test_a_store_that_refuses_connections_is_an_error(use):
     assert has_one_of(text, "refused", "connect")
 
 
-def test_files_reads_a_list_of_objects_before_and_after_a_fork(real):
-    put_parts(real, "listed/a", 1)
-    put_parts(real, "listed/b", 3)
+def test_files_reads_a_list_of_objects_before_and_after_a_fork(seaweed):
+    put_parts(seaweed, "listed/a", 1)
+    put_parts(seaweed, "listed/b", 3)
     files = shardfeed.Files([f"{STORE}/listed/b/part-0{{1,2}}.npy", f"{STORE}/listed/a"])
     assert ids(files[0][None]) == [10]
     loader = torch.utils.data.DataLoader(files, 5, num_workers=2, multiprocessing_context="fork")
@@ -301,12 +173,104 @@ def test_files_reads_a_list_of_objects_before_and_after_a_fork(real):
         len(shardfeed.Files([f"{STORE}/listed/a", __file__], format="npy"))
 
 
-def test_a_card_and_an_index_beside_tokens_are_read_from_the_store(real):
+def test_a_card_and_an_index_beside_tokens_are_read_from_the_store(seaweed):
     card = "---\nconfigs:\n- data_files:\n  - {split: gold, path: b.bin}\n---\n"
-    real.put("stated/README.md", card.encode())
+    seaweed.put("stated/README.md", card.encode())
     for name, first in ("a", 0), ("b", 70_000):
-        real.put(f"stated/{name}.bin", np.arange(first, first + 2, dtype="<i4").tobytes())
-        real.put(
+        seaweed.put(f"stated/{name}.bin", np.arange(first, first + 2, dtype="<i4").tobytes())
+        seaweed.put(
             f"stated/{name}.idx", b"MMIDIDX\0\0" + struct.pack("<QBQQiq2q", 1, 4, 1, 2, 2, 0, 0, 1)
         )
     assert read(f"{STORE}/stated", split="gold", seq_len=2).tolist() == [[70_000, 70_001]]
+
+
+def test_seconds_of_throttling_are_waited_out_with_a_warning(mock, use):
+    numbers = put_parts(mock, "set", 4)
+    use(SHARDFEED_CACHE_DIR="none")
+
+    def throttle():
+        end = time.monotonic() + 3
+        mock.fault = lambda request: "busy" if time.monotonic() < end else None
+
+    throttle()
+    with pytest.warns(RuntimeWarning, match="answers 503.*retrying"):
+        loader = shardfeed.load(f"{STORE}/set", batch_size=10, workers=1, sample_timeout=1)
+    with loader, pytest.warns(RuntimeWarning, match="answers 503.*retrying"):
+        throttle()
+        assert flat(map(ids, loader)) == numbers
+        assert not loader.failures
+    # The pauses grow: with the first alone there would be 40.
+    assert 2 <= sum(r.fault is not None for r in mock.requests_for("set/part-03.npy")) <= 7
+
+
+def test_a_slow_fetch_is_no_hang_but_a_silent_one_is(mock, use):
+    numbers = put_parts(mock, "set", 1)
+    use(SHARDFEED_CACHE_DIR="none")
+    options = {"batch_size": 10, "workers": 1, "sample_timeout": 1, "retries": 0}
+    with shardfeed.load(f"{STORE}/set", **options) as loader:
+        mock.fault = lambda request: "slow"
+        assert flat(map(ids, loader)) == numbers
+        assert not loader.failures
+    with shardfeed.load(f"{STORE}/set", **options) as loader:
+        mock.fault = lambda request: "silent"
+        with pytest.raises(shardfeed.WorkerDied) as raised:
+            list(loader)
+        assert raised.value.timed_out
+
+
+@pytest.mark.parametrize("cache", ["on", "off"])
+def test_small_objects_are_fetched_many_at_a_time_by_one_worker(mock, use, cache):
+    numbers = put_parts(mock, "set", 96, rows=1)
+    use(**({"SHARDFEED_CACHE_DIR": "none"} if cache == "off" else {}))
+    mock.latency = 0.5
+    with shardfeed.load(f"{STORE}/set", batch_size=4, shuffle=True, workers=1) as loader:
+        assert mock.most_in_flight >= 16
+        mock.most_in_flight = 0
+        assert sorted(flat(map(ids, loader))) == numbers
+        assert mock.most_in_flight >= 16
+    gets = Counter(r.key for r in mock.requests if r.key and r.sent)
+    assert set(gets.values()) == {1 if cache == "on" else 2}
+
+
+def test_a_shard_of_photos_takes_a_few_requests_and_is_fetched_once(mock, tmp_path):
+    photos = [
+        {"__key__": f"{n:04}", "jpg": random.Random(n).randbytes(100_000)} for n in range(200)
+    ]
+    write_tar(path := tmp_path / "photos.tar", photos)
+    mock.put("photos.tar", path.read_bytes())
+    batch = read(f"{STORE}/photos.tar")
+    assert batch["jpg"] == [photo["jpg"] for photo in photos]
+    assert len(mock.requests) < 20
+    assert mock.downloaded() == path.stat().st_size
+
+
+@pytest.mark.parametrize("name", ["tar-zst", "jsonl", "parquet", "npy"])
+def test_eight_ranks_that_start_together_download_each_object_once(mock, spawn, tmp_path, name):
+    FORMATS[name](tmp_path / "set", [1000] * 4)
+    source, mock.latency = upload(mock, tmp_path / "set"), 0.02
+    script = """
+        import sys, shardfeed
+        options = {"block_bytes": "64KiB"} if sys.argv[3] == "tar-zst" else {}
+        with shardfeed.load(sys.argv[1], batch_size=50, shuffle=True, rank=int(sys.argv[2]),
+                            world_size=8, workers=1, output="numpy", **options) as loader:
+            print(sum(1 for _ in loader))
+    """
+    ranks = [spawn(python_command(script, source, rank, name)) for rank in range(8)]
+    assert [rank.communicate()[0] for rank in ranks] == ["10\n"] * 8
+    ranges = Counter((r.key, r.headers["range"]) for r in mock.requests if r.key and r.sent)
+    assert set(ranges.values()) == {1}
+    assert mock.downloaded() < 1.3 * sum(len(data) for data, _ in mock.objects.values())
+
+
+def test_one_rank_of_many_fetches_only_its_blocks(mock):
+    tokens = np.arange(8 << 20, dtype="<u4")
+    mock.put("tokens.bin", tokens.tobytes())
+    options = {"dtype": "uint32", "seq_len": 256, "shuffle_window": "4MiB", "output": "numpy"}
+    for shuffle, size in (False, 8), (True, 1):
+        mock.requests.clear()
+        ranks = {"rank": 5, "world_size": 1024, "batch_size": size, "shuffle": shuffle}
+        with shardfeed.load(f"{STORE}/tokens.bin", workers=2, **ranks, **options) as loader:
+            rows = np.concatenate(list(loader))
+            assert np.array_equal(rows, rows[:, :1] + np.arange(256)) and len(rows) == 32
+        # A block has 16 KiB, and the next epoch may have been begun.
+        assert mock.downloaded() <= (2 * 32 + 2) * (16 << 10)
