@@ -47,7 +47,7 @@ def _activations_folder() -> Path:
         entries = [torch.from_numpy(chance.random(shape, np.float32)) for shape in shapes]
         torch.save([entry.bfloat16() for entry in entries], path)
 
-    return _written("activations", [f"group_{number:02}.pt" for number in range(32)], write)
+    return written("activations", [f"group_{number:02}.pt" for number in range(32)], write)
 
 
 def _tokens_folder() -> Path:
@@ -57,7 +57,7 @@ def _tokens_folder() -> Path:
         column = pa.FixedSizeListArray.from_arrays(values.astype(np.int32), SEQUENCE)
         pq.write_table(pa.table({"tokens": column}), path, 1024, compression="snappy")
 
-    return _written("tokens", [f"part-{number:02}.parquet" for number in range(16)], write)
+    return written("tokens", [f"part-{number:02}.parquet" for number in range(16)], write)
 
 
 def _linked_tokens_folder() -> Path:
@@ -68,10 +68,10 @@ def _linked_tokens_folder() -> Path:
         os.link(originals / path.name.partition("-")[2], path)
 
     names = [f"{copy}-{path.name}" for copy in range(TOKEN_COPIES) for path in originals.iterdir()]
-    return _written("tokens-linked", names, link)
+    return written("tokens-linked", names, link)
 
 
-def _written(
+def written(
     name: str, files: list[str], write: Callable[[Path, np.random.Generator], None]
 ) -> Path:
     folder = DATA / name

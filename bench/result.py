@@ -86,3 +86,11 @@ def no_growth(subject: str, grown: Series, base: Series, at_most: float) -> Find
 
 def under(subject: str, value: float, unit: str, limit: float) -> Finding:
     return Finding(subject, f"{rounded(value)} {unit}", f"at most {limit:,} {unit}", value <= limit)
+
+
+def faster(subject: str, ours: Series, peer: Series, target: float) -> Finding:
+    """Of two series of times, which were measured in turn."""
+    ratio = peer.median / ours.median
+    each = [theirs / own for own, theirs in zip(ours.values, peer.values, strict=True)]
+    figure = f"{ratio:.2g}{TIMES} ({min(each):.2g} to {max(each):.2g})"
+    return Finding(subject, figure, f"at least {target}{TIMES}", ratio >= target)

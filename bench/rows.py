@@ -2,6 +2,7 @@
 
 from typing import Protocol
 
+from bench import remote
 from bench.feeds import LOCAL, NATIVE, REMOTE
 from bench.files import ACTIVATIONS_ALL, ACTIVATIONS_LAST, TOKENS, UNCACHED_TOKENS
 from bench.latency import Length, Respawn, Resume
@@ -14,9 +15,11 @@ from bench.peers.tfdata import TF_DATA
 from bench.peers.threads import NODES, SPDL, SPDL_CONTINUOUS
 from bench.race import Race
 from bench.reads import ManyReads
+from bench.remote import FromStore
 from bench.result import Result
 from bench.scaling import Scaling
 from bench.service import ManyTrainers, Replicas
+from bench.shards import Shards
 from bench.workloads import FASHION, JPEG, LARGE, STRAGGLER, TINY
 
 COORDINATOR_MB = 50
@@ -65,4 +68,8 @@ CHECKS: dict[str, Check] = {
     ),
     "files-scaling-pt": Scaling(ACTIVATIONS_ALL, "`.pt`"),
     "files-scaling-parquet": Scaling(TOKENS, "Parquet"),
+    "store-small": FromStore(remote.SMALL, target=0.6),
+    "store-photos": FromStore(remote.PHOTOS, target=0.6),
+    "store-tokens": FromStore(remote.TOKENS, target=0.6),
+    "shards": Shards(target=3, second_start_at_most=0.05),
 }

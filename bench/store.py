@@ -16,7 +16,7 @@ from bench import DATA
 from bench.result import Comparison, Finding, Pace, Result, Series
 
 FOLDER = DATA / "results"
-PEERS = "torch", "torchdata", "spdl", "tensorflow-cpu", "pyarrow", "ray"
+PEERS = "torch", "torchdata", "datasets", "spdl", "tensorflow-cpu", "pyarrow", "ray"
 
 
 @dataclass(frozen=True)

@@ -36,6 +36,10 @@ services:
     command: [serve, "spirals=python:/app/data.py:Spirals", --workers, "2"]
     environment:
       SHARDFEED_TOKEN_FILE: /run/secrets/token
+      SHARDFEED_CACHE_DIR: /var/cache/shardfeed
+      # Docker gives a volume no limit of its own.
+      SHARDFEED_CACHE_SIZE: 10GiB
+    volumes: ["./example:/app:ro", "cache:/var/cache/shardfeed"]
     restart: on-failure
     deploy:
       replicas: 3
@@ -54,6 +58,10 @@ services:
     environment:
       <<: *job
       RANK: "1"
+
+volumes:
+  # The replicas share it.
+  cache:
 
 networks:
   default:

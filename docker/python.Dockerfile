@@ -29,6 +29,8 @@ RUN MATURIN_PEP517_ARGS=--locked python3 -m pip install --root /out .
 
 FROM ${BASE_IMAGE}
 COPY --from=build /out /
+# A new volume that is mounted here takes its owner.
+RUN install -d -o 65534 -g 65534 /var/cache/shardfeed
 ENV SHARDFEED_LISTEN=0.0.0.0:7461 SHARDFEED_ADMIN=0.0.0.0:7462
 EXPOSE 7461 7462
 # Debian's `nobody`, by number so that Kubernetes can tell that it is not root. Unlike a number of

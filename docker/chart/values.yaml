@@ -33,6 +33,13 @@ resources:
     memory: 8Gi
 # Of /tmp, which is writable for the sake of your dataset's code. The root is not.
 tmpSize: 1Gi
+# Keeps indexes, recoded blocks and copies of remote objects.
+cache:
+  # The volume's limit in GiB, of which the cache takes nine tenths. With 0 there is no volume, and
+  # `cache_dir` and `cache_size` in `config` count.
+  sizeGi: 10
+  # A PersistentVolumeClaim that replicas and `shardfeed prepare` share, in place of the node's disk.
+  claim: ""
 
 # How many replicas may be evicted at a time: a number or a percentage.
 disruptionBudget:

@@ -342,3 +342,15 @@ def test_secrets_are_rotated_without_a_restart(start_pod, network, tmp_path):
     for stale in ["TOKEN"], ["TLS_CA"], ["TLS_CERT", "TLS_KEY"]:
         parts = {f"SHARDFEED_{key}": old[f"SHARDFEED_{key}"] for key in stale}
         assert status({**new, **parts}).returncode == 1, stale
+
+
+def test_the_cache_stays_within_its_volume(render):
+    def cache(**values):
+        objects = render({"image": "feed", "config": "# none", "insecure": True, **values})
+        volumes = {volume.pop("name"): volume for volume in template(objects)["spec"]["volumes"]}
+        flags = [flag for flag in container(objects)["args"] if flag.startswith("--cache-size")]
+        return volumes.get("shardfeed-cache"), flags
+
+    assert cache() == ({"emptyDir": {"sizeLimit": "10Gi"}}, ["--cache-size=9210MiB"])
+    assert cache(cache={"claim": "mine"})[0] == {"persistentVolumeClaim": {"claimName": "mine"}}
+    assert cache(cache={"sizeGi": 0}) == (None, [])

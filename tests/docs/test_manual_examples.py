@@ -12,6 +12,7 @@ from contextlib import closing
 import numpy as np
 import pytest
 import yaml
+from formats import FORMATS
 from harness import ROOT, flat, source
 from manual import PAGES, names
 from manual_reader import Reader
@@ -154,6 +155,24 @@ def test_the_files_page(reader):
     reader.python(LAST_ROWS)
     assert "samples  48\n" in inspected
     assert reader.shell("shardfeed read 127.0.0.1:7461 acts").startswith("48 samples")
+
+
+@follows("docs/large-data.md")
+def test_the_large_data_page(reader):
+    FORMATS["jsonl-zst"](reader.folder / "corpus", [8] * 16)
+    for path in (reader.folder / "corpus").iterdir():
+        path.rename(str(path).replace("ndjson", "jsonl"))
+    reader.python("import shardfeed")
+    reader.env.update(SLURM_ARRAY_TASK_ID="7", SLURM_ARRAY_TASK_COUNT="8")
+    _, whole, of_slurm, _ = reader.follow()
+    assert reader.python("print(len(list(loader)))") == "2\n"
+    assert whole.startswith("corpus: 16 files") and of_slurm.startswith("corpus: 2 files")
+
+    job = yaml.safe_load((reader.folder / "prepare.yaml").read_text())["spec"]
+    command = shlex.join(["shardfeed", *job["template"]["spec"]["containers"][0]["args"]])
+    for there, here in {"s3://data/": "", "=/": "=", "$(INDEX)": job["completions"] - 1}.items():
+        command = command.replace(there, str(here))
+    assert reader.shell(command).startswith("corpus: 2 files")
 
 
 @follows("docs/streams.md")

@@ -7,6 +7,7 @@
 {{- if and $clientCa (not $tls) }}
   {{- fail "clientCa.secret needs tls.secret" }}
 {{- end }}
+{{- $cacheGi := int .Values.cache.sizeGi }}
 {{- $grace := int .Values.graceSeconds -}}
 apiVersion: apps/v1
 kind: Deployment
@@ -43,6 +44,10 @@ spec:
             - {{ printf "--admin=%s:7462" .Values.listenHost | toJson }}
             - --grace={{ $grace }}s
             - {{ printf "--log-format=%s" .Values.logFormat | toJson }}
+            {{- if $cacheGi }}
+            - --cache-dir=/var/cache/shardfeed
+            - --cache-size={{ mul $cacheGi 921 }}MiB
+            {{- end }}
             {{- if $token }}
             - --token-file=/etc/shardfeed/token/token
             {{- end }}
@@ -90,6 +95,9 @@ spec:
           # Whole folders: a file mounted by subPath would not follow its Secret.
           volumeMounts:
             - {name: shardfeed-tmp, mountPath: /tmp}
+            {{- if $cacheGi }}
+            - {name: shardfeed-cache, mountPath: /var/cache/shardfeed}
+            {{- end }}
             - {name: shardfeed-config, mountPath: /etc/shardfeed/config, readOnly: true}
             {{- if $token }}
             - {name: shardfeed-token, mountPath: /etc/shardfeed/token, readOnly: true}
@@ -107,6 +115,16 @@ spec:
         - name: shardfeed-tmp
           emptyDir:
             sizeLimit: {{ toJson .Values.tmpSize }}
+        {{- if $cacheGi }}
+        - name: shardfeed-cache
+          {{- with .Values.cache.claim }}
+          persistentVolumeClaim:
+            claimName: {{ toJson . }}
+          {{- else }}
+          emptyDir:
+            sizeLimit: {{ $cacheGi }}Gi
+          {{- end }}
+        {{- end }}
         - name: shardfeed-config
           configMap:
             name: {{ include "shardfeed.name" . | toJson }}

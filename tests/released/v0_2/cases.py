@@ -32,6 +32,8 @@ ORDERS = {
     "row-dims": order_of("grid.npy", row_dims=1),
     "stated-tokens": order_of("tokens.bin", seq_len=3),
     "tuple": order_of("pair.pt", field=0),
+    "cut-shards": order_of("shards", field="a", block_bytes="1KiB"),
+    "cut-row-groups": order_of("groups.parquet", field="a", block_bytes="1KiB"),
     "pickled-arrays": order_of("arrays.pt", field="a"),
     "pickled-labels": order_of("labels.pt", field="a", columns=["a", "b"]),
 }

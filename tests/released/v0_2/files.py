@@ -1,9 +1,12 @@
 """Writes what data.zip holds."""
 
+import gzip
 import json
 import struct
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import torch
 
 ROWS = 300
@@ -30,3 +33,11 @@ def write(folder):
     torch.save((torch.arange(ROWS), torch.zeros(ROWS, 2)), folder / "pair.pt")
     torch.save({"a": numbers[:ROWS], "b": np.zeros((ROWS, 2))}, folder / "arrays.pt")
     torch.save({"a": list(range(ROWS)), "b": torch.zeros(ROWS, 2)}, folder / "labels.pt")
+
+    (folder / "shards").mkdir()
+    for shard in range(20):
+        lines = (json.dumps({"a": 250 * shard + n}) for n in range(100 + 7 * shard))
+        (folder / f"shards/{shard:02}.jsonl.gz").write_bytes(
+            gzip.compress("\n".join(lines).encode())
+        )
+    pq.write_table(pa.table({"a": np.arange(5000)}), folder / "groups.parquet", row_group_size=480)
