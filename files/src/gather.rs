@@ -157,7 +157,11 @@ impl<'a> Gathered<'a> {
                 alone.unwrap_or_else(|| self.tensor(number.dtype, number.shape.clone(), [bytes]))
             }
             Kind::Text => {
-                Value::Text(String::from_utf8_lossy(&row.values(of)[row.extent(of)]).into()).into()
+                let bytes = &row.values(of)[row.extent(of)];
+                // The strict check is several times as fast.
+                let text = str::from_utf8(bytes)
+                    .map_or_else(|_| String::from_utf8_lossy(bytes), Into::into);
+                Value::Text(text.into()).into()
             }
             Kind::Json(_) => json::node(&row.values(of)[row.extent(of)]),
             Kind::Bytes => {

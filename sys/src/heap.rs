@@ -16,3 +16,13 @@ pub fn keep_freed_memory() {
         libc::mallopt(libc::M_TRIM_THRESHOLD, 64 << 20);
     }
 }
+
+/// Has all threads share two heaps. Many threads that live for one block each would otherwise take
+/// fresh pages, and each heap would keep its own freed memory.
+pub fn share_among_threads() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: this call only sets a limit.
+    unsafe {
+        libc::mallopt(libc::M_ARENA_MAX, 2);
+    }
+}

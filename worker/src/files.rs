@@ -45,6 +45,7 @@ impl Files {
     ) -> Result<Self, Error> {
         let source: FileSource =
             serde_json::from_str(&setup.files).map_err(|error| Error::Usage(error.to_string()))?;
+        shardfeed_sys::heap::share_among_threads();
         let mut next = Instant::now();
         let index = Index::build(&source, setup.workers as usize, &mut |progress| {
             let (done, files, warnings) = (progress.files_done, progress.files, progress.warnings);

@@ -27,7 +27,7 @@ use crate::{
 const REMOTE_INDEXERS: usize = 48;
 /// The scan of a larger one has many requests in flight by itself, and a buffer for them.
 const LARGE_OBJECT: u64 = 4 << 20;
-const REMOTE_SCANNERS: usize = 4;
+const REMOTE_SCANNERS: usize = 8;
 
 /// Files, and how to read them.
 #[derive(Clone, Debug, Deserialize, Serialize)]

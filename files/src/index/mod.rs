@@ -14,7 +14,6 @@ mod warnings;
 
 use std::path::PathBuf;
 
-use bytesize::ByteSize;
 use sha2::{Digest, Sha256};
 use shardfeed_order::Blocks;
 
@@ -237,8 +236,8 @@ impl Index {
         (self.windows() > 1 && each < FEW_BLOCKS).then(|| {
             let remedy = match self.format {
                 Format::Csv | Format::Jsonl | Format::Tar | Format::Parquet => format!(
-                    "pass block_bytes=\"{}\", which changes the order, or raise shuffle_window",
-                    ByteSize((self.window() / 64).clamp(1 << 10, 4 << 20))
+                    "pass block_bytes=\"{}KiB\", which changes the order, or raise shuffle_window",
+                    ((self.window() / 64) >> 10).clamp(1, 4096)
                 ),
                 _ => "raise shuffle_window, or write smaller files or record batches".into(),
             };

@@ -106,6 +106,7 @@ fn work<T: Serialize + Send>(job: Job<'_, T>, mut channel: Channel) -> io::Resul
         unsafe { signal(fatal, SigHandler::SigDfl) }?;
     }
     shardfeed_sys::procfs::die_first();
+    shardfeed_sys::heap::keep_freed_memory();
     loop {
         let task = channel.receive::<u64>()?;
         let mut send = |answer: Answer<T>| {

@@ -19,7 +19,7 @@ pub struct Pace {
 impl Pace {
     pub const LOCAL: Self = Self { least: 512, most: 256 << 10, growth: 2, gap: 512 };
     /// A request costs as much as reading many bytes that may not be needed.
-    pub const REMOTE: Self = Self { least: 16 << 10, most: 32 << 20, growth: 2, gap: 16 << 10 };
+    pub const REMOTE: Self = Self { least: 16 << 10, most: 16 << 20, growth: 2, gap: 16 << 10 };
     const REMOTE_SCAN: Self = Self { least: 2 << 20, growth: 16, gap: 4 << 20, ..Self::REMOTE };
 }
 
@@ -72,9 +72,13 @@ impl BufRead for Cursor<'_> {
             let Pace { least, most, growth, gap } = self.pace;
             let onward = self.position >= end && self.position - end < gap;
             let step = if onward { growth * held } else { 0 }.clamp(least, most).min(left);
-            // So that the two are not held together.
-            self.buffer = Vec::new();
-            self.buffer = self.object.read(self.range.start + self.position, step)?;
+            // It stays empty if the read fails.
+            let (mut buffer, start) =
+                (std::mem::take(&mut self.buffer), self.range.start + self.position);
+            self.object.range(start, step)?;
+            buffer.resize(step as usize, 0);
+            self.object.fill(&mut [(start, &mut buffer)])?;
+            self.buffer = buffer;
             activity::scanned(step + self.position.saturating_sub(end));
             self.buffered_from = self.position;
         }

@@ -11,6 +11,9 @@ const DEEPEST: usize = 200;
 const MOST_DIGITS: usize = 4300;
 /// Up to this many keys are searched one by one.
 const FEW_KEYS: usize = 16;
+/// The bytes of a string that are searched at once.
+const WORD: usize = 16;
+const USUAL_STRING: usize = 8 << 10;
 
 #[derive(Debug, PartialEq)]
 pub enum Value<'a> {
@@ -76,6 +79,10 @@ pub fn parse(text: &str) -> Result<Parsed<'_>, Malformed> {
 
 pub fn is_space(byte: u8) -> bool {
     matches!(byte, b' ' | b'\t' | b'\n' | b'\r')
+}
+
+fn is_special(byte: u8) -> bool {
+    (byte == b'"') | (byte == b'\\') | (byte < b' ')
 }
 
 struct Parser<'a> {
@@ -187,28 +194,54 @@ impl<'a> Parser<'a> {
 
     fn string(&mut self) -> Result<Chars<'a>, Cause> {
         self.at += 1;
-        let mut chars = Cow::Borrowed(&[][..]);
+        let plain = self.plain();
+        if self.ends_string()? {
+            return Ok(Cow::Borrowed(plain));
+        }
+        // No string is longer than its text, but what follows may be many more strings.
+        let mut chars = Vec::with_capacity(plain.len() + self.rest().len().min(USUAL_STRING));
+        chars.extend_from_slice(plain);
         loop {
-            let rest = self.rest();
-            let plain = &rest[..memchr::memchr2(b'"', b'\\', rest).unwrap_or(rest.len())];
-            // A search that does not stop early is vectorized.
-            if plain.iter().fold(false, |found, &byte| found | (byte < b' ')) {
-                self.at += plain.iter().take_while(|&&byte| byte >= b' ').count();
-                return Err(Cause::Control);
-            }
-            match chars.is_empty() {
-                true => chars = Cow::Borrowed(plain),
-                false => chars.to_mut().extend_from_slice(plain),
-            }
-            self.at += plain.len();
-            match self.rest().first() {
-                None => return Err(Cause::End),
-                Some(b'\\') => push(chars.to_mut(), self.escape()?),
-                Some(_) => {
-                    self.at += 1;
-                    return Ok(chars);
+            push(&mut chars, self.escape()?);
+            chars.extend_from_slice(self.plain());
+            if self.ends_string()? {
+                if chars.len() < chars.capacity() / 4 {
+                    chars.shrink_to_fit();
                 }
+                return Ok(Cow::Owned(chars));
             }
+        }
+    }
+
+    /// Passes the bytes of a string that stand for themselves.
+    #[inline]
+    fn plain(&mut self) -> &'a [u8] {
+        let rest = self.rest();
+        let (words, tail) = rest.as_chunks::<WORD>();
+        let found = words.iter().enumerate().find_map(|(index, word)| {
+            // With no early end, this becomes a few vector instructions.
+            let marks =
+                u128::from_le_bytes(word.map(|byte| if is_special(byte) { 0xFF } else { 0 }));
+            (marks != 0).then(|| WORD * index + marks.trailing_zeros() as usize / 8)
+        });
+        let in_tail =
+            || WORD * words.len() + tail.iter().take_while(|&&it| !is_special(it)).count();
+        let length = found.unwrap_or_else(in_tail);
+        self.at += length;
+        &rest[..length]
+    }
+
+    /// After its plain bytes. Otherwise an escape comes next.
+    #[inline]
+    fn ends_string(&mut self) -> Result<bool, Cause> {
+        match self.rest().first() {
+            None => Err(Cause::End),
+            Some(b'\\') => Ok(false),
+            Some(b'"') => {
+                self.at += 1;
+                Ok(true)
+            }
+            Some(_) => Err(Cause::Control),
         }
     }
 
@@ -283,8 +316,10 @@ impl<'a> Parser<'a> {
     }
 }
 
+#[inline]
 fn push(chars: &mut Vec<u8>, point: u32) {
     match char::from_u32(point) {
+        Some(char) if char.is_ascii() => chars.push(char as u8),
         Some(char) => chars.extend(char.encode_utf8(&mut [0; 4]).as_bytes()),
         None => chars.extend([0xED, 0x80 | (point >> 6 & 0x3F) as u8, 0x80 | (point & 0x3F) as u8]),
     }
