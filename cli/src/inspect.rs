@@ -3,20 +3,22 @@
 use std::{
     io::{self, Write},
     path::Path,
+    sync::Arc,
     thread,
 };
 
-use anyhow::bail;
+use anyhow::{bail, ensure};
 use bytesize::ByteSize;
 use clap::Args;
 use serde_json::json;
-use shardfeed_files::{FileSource, Index, Summary};
-use shardfeed_options::FileSettings;
+use shardfeed_files::{Index, Summary};
+use shardfeed_options::{FileSettings, SelectionSettings};
 use shardfeed_sys::lines::printable;
+use shardfeed_worker::Choice;
 
 use crate::{
     progress::Meter,
-    settings::{CacheSettings, Source},
+    settings::{CacheSettings, DatasetSettings, Source},
 };
 
 #[derive(Args, Debug)]
@@ -29,46 +31,54 @@ pub struct Flags {
     #[command(flatten)]
     cache: CacheSettings,
     #[command(flatten)]
+    selection: SelectionSettings,
+    #[command(flatten)]
     files: FileSettings,
 }
 
-pub fn run(Flags { source, json, cache, files }: Flags) -> anyhow::Result<()> {
+pub fn run(Flags { source, json, cache, selection, files }: Flags) -> anyhow::Result<()> {
     let source = match Source::parse(&source)? {
         files @ Source::Files(_) => files.anchored(Path::new("."))?,
         Source::Python(_) => bail!("inspect reads files; serve a Python dataset to see its status"),
     };
-    let (options, cache) = (files.with_defaults(), cache.into_options()?);
-    let source = FileSource { paths: vec![source], options, cache };
+    ensure!(selection.filter.is_none(), "inspect runs no Python code, so it cannot apply a filter");
+    let choice = Choice::new(&selection.clone().with_defaults()).map_err(anyhow::Error::msg)?;
+    let mut settings = DatasetSettings::of_source(source);
+    (settings.cache, settings.selection, settings.files) = (cache, selection, files);
+    let source = settings.into_files()?;
     let (mut meter, processes) = (Meter::default(), thread::available_parallelism()?.get());
     let index = Index::build(&source, processes, &mut |progress| meter.show(progress));
     drop(meter);
-    let index = index?;
-    let report = if json { as_json(&index) } else { printable(&as_text(&index)) };
+    let index = Arc::new(index?);
+    let slice = choice.of(index.samples()).map_err(anyhow::Error::msg)?;
+    let warning = choice.warning((index.samples(), &slice), |samples| index.labels(samples));
+    let slice = (slice.length(), warning);
+    let report = if json { as_json(&index, slice) } else { printable(&as_text(&index, slice)) };
     writeln!(io::stdout(), "{report}")?;
     Ok(index.verdict()?)
 }
 
-fn as_json(index: &Index) -> String {
+fn as_json(index: &Index, (samples, warning): (u64, Option<String>)) -> String {
     let (files, bytes) = index.extent();
     json!({
         "format": index.format,
         "files": files,
         "bytes": bytes,
-        "samples": index.samples(),
+        "samples": samples,
         "blocks": index.blocks.len(),
         "windows": index.windows(),
         "ignored_files": index.ignored.len(),
         "fields": index.fields(),
         "bad_files": index.bad_files,
-        "warnings": index.all_warnings(),
+        "warnings": index.all_warnings().into_iter().chain(warning).collect::<Vec<_>>(),
     })
     .to_string()
 }
 
-fn as_text(index: &Index) -> String {
+fn as_text(index: &Index, (samples, warning): (u64, Option<String>)) -> String {
     let (files, bytes) = index.extent();
     let mut lines = vec![
-        format!("samples  {}", index.samples()),
+        format!("samples  {samples}"),
         format!("files    {files} {}, {}", index.format, ByteSize(bytes)),
         format!("blocks   {}", index.blocks.len()),
         format!("windows  {} of up to {}", index.windows(), ByteSize(index.window())),
@@ -89,6 +99,8 @@ fn as_text(index: &Index) -> String {
     lines.extend(
         index.bad_files.iter().map(|bad| format!("bad      {:?}: {}", bad.file, bad.message)),
     );
-    lines.extend(index.remarks().into_iter().map(|remark| format!("note     {remark}")));
+    lines.extend(
+        index.remarks().into_iter().chain(warning).map(|remark| format!("note     {remark}")),
+    );
     lines.join("\n")
 }

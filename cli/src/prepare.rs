@@ -10,7 +10,7 @@ use anyhow::{Context, ensure};
 use bytesize::ByteSize;
 use clap::Args;
 use shardfeed_files::{Index, Share};
-use shardfeed_options::FileSettings;
+use shardfeed_options::{FileSettings, SelectionSettings};
 use shardfeed_sys::lines::printable;
 
 use crate::{
@@ -32,6 +32,8 @@ pub struct Flags {
     #[command(flatten)]
     cache: CacheSettings,
     #[command(flatten)]
+    selection: SelectionSettings,
+    #[command(flatten)]
     files: FileSettings,
 }
 
@@ -51,6 +53,7 @@ pub fn run(flags: Flags) -> anyhow::Result<()> {
     let (cache, processes) = (flags.cache.or(cache), thread::available_parallelism()?.get());
     for (name, mut dataset) in datasets {
         (dataset.files, dataset.cache) = (flags.files.clone().or(dataset.files), cache.clone());
+        dataset.selection = flags.selection.clone().or(dataset.selection);
         let index = dataset.anchor(Path::new(".")).and_then(|()| {
             let (source, mut meter) = (dataset.into_files()?, Meter::default());
             Ok(Index::prepare(&source, flags.shard, processes, &mut |it| meter.show(it))?)

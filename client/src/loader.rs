@@ -162,7 +162,7 @@ impl Loader {
                 tell(watch, Some(&warning))?;
             }
         }
-        for text in files.warnings {
+        for text in files.warnings.into_iter().chain(dataset.warnings) {
             tell(watch, Some(&Warning::Other(text)))?;
         }
         let of_order =

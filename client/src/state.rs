@@ -124,7 +124,7 @@ impl State {
             (extent(self), extent(own))
         } else if self.fingerprint != own.fingerprint {
             let saved = format!(
-                "another version, or other files, args or options (fingerprint {})",
+                "another version, or other files, args, options, split or filter (fingerprint {})",
                 self.fingerprint
             );
             (saved, format!("fingerprint {}", own.fingerprint))

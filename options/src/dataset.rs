@@ -6,7 +6,7 @@ use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Fingerprint,
+    Fingerprint, SelectionOptions,
     kinds::{Callable, Choice, Count, Keywords, Text, Whole},
     table::table,
     units::{Size, Timeout},
@@ -31,6 +31,7 @@ table! {
         /// For a source made of files: where they are and how to read them. Only the template
         /// interprets it.
         files: Option<String>,
+        selection: SelectionOptions,
     },
 
     /// Worker processes

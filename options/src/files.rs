@@ -56,7 +56,12 @@ table! {
     heading: "File options",
     /// What a user has written of how files are to be read.
     settings: FileSettings,
-    options: FileOptions {},
+    options: FileOptions {
+        /// The name of the split whose files are read.
+        split: Option<String>,
+        /// A split or a filter is given.
+        has_selection: bool,
+    },
 
     /// {words}
     format: Word<Format>,
@@ -71,12 +76,6 @@ table! {
         if_unset: "all",
         formats: Formats::Except(&[Npy, Tokens, Format::Text]),
         python_help: "The fields to read. By default, all.";
-
-    /// The split of a folder to read, such as train
-    split: Text,
-        if_unset: "all files",
-        value_name: "NAME",
-        python_help: "The split of a folder to read, such as \"train\". By default, all files.";
 
     /// Fields of JSON records that arrive as they are written, separated by commas
     raw: Names => Vec::new(),
@@ -187,7 +186,7 @@ impl FileOptions {
     /// Whether release 0.1 could not be asked for this, and so has left no order to keep.
     pub fn are_new(&self) -> bool {
         self.block_bytes.is_some()
-            || self.split.is_some()
+            || self.has_selection
             || !self.raw.is_empty()
             || self.header == Some(false)
             || self.quote.is_some_and(|quote| quote != Quote::Double)

@@ -9,15 +9,15 @@ use crate::{
 };
 
 impl DatasetOptions {
-    /// An iterable dataset has lanes for a length. `files` is the digest of a source made of files.
+    /// An iterable dataset has lanes for a length. `files` is the digest of a source made of files,
+    /// and `selection` that of the samples that a slice or a filter leaves.
     pub fn fingerprint(
         &self,
         length: Option<u64>,
         lanes: Option<u32>,
-        files: Option<&str>,
+        [files, selection]: [Option<&str>; 2],
     ) -> String {
-        let found =
-            json!({"files": files, "lanes": lanes, "length": length.filter(|_| lanes.is_none())});
+        let found = json!({"files": files, "selection": selection, "lanes": lanes, "length": length.filter(|_| lanes.is_none())});
         let facts = facts(Chosen::all(self, GeneralSettings::declarations()), found);
         Sha256::digest(facts)[..12].iter().map(|byte| format!("{byte:02x}")).collect()
     }
@@ -70,10 +70,10 @@ mod tests {
     #[test]
     fn fingerprints_are_unchanged() {
         assert_eq!(
-            DatasetOptions::default().fingerprint(Some(60_000), None, None),
+            DatasetOptions::default().fingerprint(Some(60_000), None, [None; 2]),
             "afef87b606cdf362f998da3e"
         );
-        assert_eq!(full().fingerprint(Some(10), None, None), "633c74c5eb1ae9f7764f37ed");
+        assert_eq!(full().fingerprint(Some(10), None, [None; 2]), "633c74c5eb1ae9f7764f37ed");
     }
 
     #[test]
@@ -85,8 +85,8 @@ mod tests {
             ..full()
         };
         assert_eq!(
-            moved.fingerprint(Some(10), None, None),
-            full().fingerprint(Some(10), None, None)
+            moved.fingerprint(Some(10), None, [None; 2]),
+            full().fingerprint(Some(10), None, [None; 2])
         );
     }
 

@@ -1,4 +1,5 @@
-//! A dataset's options. Each is declared once, in the table of `dataset.rs` or of `files.rs`.
+//! A dataset's options. Each is declared once, in the table of `dataset.rs`, `selection.rs` or
+//! `files.rs`.
 //!
 //! An option's flag, variable, config key and part in the fingerprint follow from its entry. So does
 //! its keyword of Python's `load`, which `tests/python.rs` writes.
@@ -12,6 +13,8 @@ mod files;
 mod fingerprint;
 mod format;
 pub mod kinds;
+mod selection;
+mod split;
 mod table;
 pub mod units;
 
@@ -19,3 +22,5 @@ pub use dataset::{DatasetOptions, GeneralSettings, Start};
 pub use declaration::{Declaration, Fingerprint, Formats};
 pub use files::{BadFiles, Decimal, FileOptions, FileSettings, Quote, Rows, is_within};
 pub use format::Format;
+pub use selection::{SelectionOptions, SelectionSettings};
+pub use split::{Slice, Split};

@@ -3,7 +3,7 @@
 
 use std::{env, fs};
 
-use shardfeed_options::{Declaration, FileSettings, GeneralSettings};
+use shardfeed_options::{Declaration, FileSettings, GeneralSettings, SelectionSettings};
 
 const PACKAGE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../python/shardfeed");
 const LINE_LENGTH: usize = 98;
@@ -69,7 +69,8 @@ fn replace(code: &mut String, after: &str, until: &str, lines: String) {
 
 /// `before` ends the docstring's line above the options. `indent` is that of the function.
 fn hold(file: &str, general: &[Declaration], before: &str, indent: &str) {
-    let files = FileSettings::declarations();
+    let files: Vec<_> =
+        SelectionSettings::declarations().into_iter().chain(FileSettings::declarations()).collect();
     let all = || general.iter().chain(&files);
     let parameters = all().map(|option| format!("{indent}{}", parameter(option)));
     let settings = general.iter().map(|option| setting(option, false));

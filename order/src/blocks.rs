@@ -2,13 +2,16 @@
 
 use std::ops::Range;
 
+use crate::Selection;
+
 /// A group weighs up to this many of the heaviest run, unless that is less than so many windows.
 const RUNS_IN_GROUP: u64 = 8;
 const WINDOWS_IN_GROUP: u64 = 4;
 
 /// Blocks are numbered in the order of their samples. A block's *weight* is about the bytes that it
 /// decodes to. A *run* is the blocks of one compressed file or row group, which are recoded together.
-/// Any other block is a run by itself.
+/// Any other block is a run by itself. One that a selection has left no rows of weighs nothing, and
+/// is in no order.
 #[derive(Debug)]
 pub struct Blocks {
     /// The first sample of each block, and then the dataset's length.
@@ -40,7 +43,32 @@ impl Blocks {
         }
         let lengths = follows.chunk_by(|_, &follows| follows).map(|run| run.len() as u64);
         let runs = running_sums(lengths).windows(2).map(|it| it[0] as u32..it[1] as u32).collect();
-        Self { runs, ..self }
+        Self { runs, ..self }.without_empty_runs()
+    }
+
+    fn without_empty_runs(mut self) -> Self {
+        self.runs.retain(|run| self.firsts[run.start as usize] < self.firsts[run.end as usize]);
+        self
+    }
+
+    /// The same blocks, with only the selected rows. Each still decodes to as much.
+    pub fn selected(&self, selection: &Selection) -> Self {
+        let firsts: Vec<_> =
+            self.firsts.iter().map(|&first| selection.count_before(first)).collect();
+        let weight = |(ends, weight): (&[u64], &u64)| if ends[0] < ends[1] { *weight } else { 0 };
+        let weights: Vec<_> = firsts.windows(2).zip(&self.weights).map(weight).collect();
+        let (weight, runs) = (weights.iter().sum(), self.runs.clone());
+        Self { firsts, weights, weight, runs, ..*self }.without_empty_runs()
+    }
+
+    /// The samples and the weight of each block.
+    pub fn each(&self) -> impl Iterator<Item = (Range<u64>, u64)> {
+        self.firsts.windows(2).map(|ends| ends[0]..ends[1]).zip(self.weights.iter().copied())
+    }
+
+    /// Those of these that have rows.
+    pub(crate) fn with_rows(&self, blocks: impl Iterator<Item = u32>) -> Vec<u32> {
+        blocks.filter(|&block| self.rows(block) > 0).collect()
     }
 
     pub(crate) fn weight_of(&self, run: &Range<u32>) -> u64 {

@@ -6,6 +6,7 @@
 mod blocks;
 mod epoch;
 mod permutation;
+mod selection;
 mod windowed;
 
 use std::{ops::Range, sync::Arc};
@@ -13,6 +14,7 @@ use std::{ops::Range, sync::Arc};
 pub use blocks::Blocks;
 pub use epoch::Epoch;
 pub use permutation::Permutation;
+pub use selection::Selection;
 pub use windowed::Windowed;
 
 /// One epoch of one dataset.

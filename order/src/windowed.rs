@@ -60,7 +60,7 @@ fn in_groups(blocks: &Blocks, epoch: Epoch) -> (Vec<u32>, Vec<Group>) {
     let (mut block_at, mut groups) = (Vec::new(), Vec::new());
     for (bounds, number) in starts.windows(2).zip(1..) {
         let (runs, first) = (&runs[bounds[0]..bounds[1]], block_at.len() as u32);
-        let own: Vec<_> = runs.iter().cloned().flatten().collect();
+        let own = blocks.with_rows(runs.iter().cloned().flatten());
         block_at.extend(shuffled(&own, epoch.of_group(number)));
         let long_runs = runs.iter().filter(|run| run.len() > 1).map(|run| run.start).collect();
         groups.push(Group { turns: first..block_at.len() as u32, long_runs });
@@ -72,10 +72,10 @@ impl Windowed {
     pub fn new(blocks: Arc<Blocks>, epoch: Epoch) -> Self {
         let count = blocks.weights.len() as u32;
         let (block_at, groups) = match blocks.runs.is_empty() {
-            true => (shuffled(&Vec::from_iter(0..count), epoch.of_part(0)), Vec::new()),
+            true => (shuffled(&blocks.with_rows(0..count), epoch.of_part(0)), Vec::new()),
             false => in_groups(&blocks, epoch),
         };
-        let mut turn_of = vec![0; count as usize];
+        let (mut turn_of, count) = (vec![u32::MAX; count as usize], block_at.len() as u32);
         for (&block, turn) in block_at.iter().zip(0..) {
             turn_of[block as usize] = turn;
         }
@@ -147,7 +147,7 @@ impl Windowed {
     }
 
     pub fn turn(&self, block: u32) -> Option<u32> {
-        self.turn_of.get(block as usize).copied()
+        self.turn_of.get(block as usize).copied().filter(|&turn| turn != u32::MAX)
     }
 
     pub fn weight(&self, turn: u32) -> u64 {

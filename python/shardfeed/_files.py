@@ -5,6 +5,7 @@ import operator
 import os
 import sys
 import warnings
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Literal, SupportsIndex
@@ -13,6 +14,7 @@ from shardfeed import _native, _output
 from shardfeed._errors import DatasetError
 from shardfeed._loader import settings
 
+_FILTERED_AT_ONCE = 256
 _WASTEFUL = (
     "Files decodes far more than it delivers, since a sample costs a whole block unless its "
     "neighbours are read with it; give it to shardfeed.load, which shuffles block by block, or "
@@ -31,9 +33,11 @@ class Files:
         cache_dir: Keeps indexes, recoded blocks and copies of remote objects. By default
             `shardfeed` in the user's cache folder. "none" turns it off.
         cache_size: The most that it holds. By default, half of the space that is free or its own.
+        split: A split of a folder, a slice, or both, such as "train", "[:90%]" or "train[1000:]".
+        split_seed: Makes the slice a random one, spread evenly over the data.
+        filter: Says whether to keep a sample. It runs once for each, at the start.
         format: The files' format. By default it goes by their extension.
         columns: The fields to read. By default, all.
-        split: The split of a folder to read, such as "train". By default, all files.
         raw: Fields of JSON records that arrive as `json.loads` gives them.
         select: The key of a JSON file's records, or an index or key to apply to each element of a
             tensor file's list.
@@ -66,9 +70,11 @@ class Files:
         cache_dir: str | os.PathLike[str] | None = None,
         cache_size: int | str | None = None,
         # Written from the tables in options/src, as are their lines in the docstring.
+        split: str | None = None,
+        split_seed: int | None = None,
+        filter: str | Callable[[Any], Any] | None = None,
         format: str | None = None,
         columns: str | Sequence[str] | None = None,
-        split: str | None = None,
         raw: str | Sequence[str] | None = None,
         select: int | str | None = None,
         rows: Literal["all", "last"] = "all",
@@ -89,15 +95,19 @@ class Files:
     ) -> None:
         if not (transform is None or callable(transform)):
             raise TypeError(f"transform is a callable, not {transform!r}")
-        self.transform = transform
+        if not (filter is None or callable(filter)):
+            raise TypeError(f"the filter of Files is a callable, not {filter!r}")
+        self.transform, self._filter = transform, filter
         given = {
             "source": _locate_all(source),
             "cache_dir": settings.folder(cache_dir),
             "cache_size": cache_size,
             # Written from the tables in options/src, down to the closing brace.
+            "split": split,
+            "split_seed": split_seed,
+            "filter": settings.source_name(filter),
             "format": format,
             "columns": settings.names(columns),
-            "split": split,
             "raw": settings.names(raw),
             "select": settings.text(select),
             "rows": settings.unless_default(rows, "all"),
@@ -119,7 +129,7 @@ class Files:
         self._settings: dict[str, Any] = {
             key: value for key, value in given.items() if value is not None
         }
-        self._opened = _Opened(json.dumps(self._settings, default=operator.index))
+        self._opened = _Opened(json.dumps(self._settings, default=operator.index), filter)
 
     def __len__(self) -> int:
         return len(self._opened.index())
@@ -147,29 +157,48 @@ class Files:
 class _Opened:
     """The index, and this process's reader. A copy makes its own, and must find the same files."""
 
-    __slots__ = ("_identity", "_index", "_readers", "_settings", "_told_of_waste")
+    __slots__ = (
+        "_filter",
+        "_identity",
+        "_index",
+        "_kept",
+        "_readers",
+        "_settings",
+        "_told_of_waste",
+    )
 
-    def __init__(self, settings: str, identity: str | None = None) -> None:
+    def __init__(
+        self,
+        settings: str,
+        filter: Callable[[Any], Any] | None,
+        identity: str | None = None,
+        kept: bytes | None = None,
+    ) -> None:
         _native.FileIndex.check(settings)
-        self._settings, self._identity = settings, identity
+        self._settings, self._filter, self._identity = settings, filter, identity
+        # The filter's answers, compressed. A copy has no need to ask it again.
+        self._kept = kept
         self._index: _native.FileIndex | None = None
         # By process. A fork leaves its parent's alone, since another thread may have been using it.
         self._readers: dict[int, _native.FileReader] = {}
         self._told_of_waste = False
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Opened, (self._settings, self._identity)
+        return _Opened, (self._settings, self._filter, self._identity, self._kept)
 
     def index(self) -> _native.FileIndex:
         if self._index is None:
             index = _native.FileIndex(self._settings)
-            if self._identity is None:
-                for text in index.warnings:
-                    warnings.warn(text, RuntimeWarning, stacklevel=3)
-            elif index.identity != self._identity:
+            if self._identity not in (None, index.identity):
                 raise DatasetError(
                     "the files have changed since this Files was copied or pickled; make a new one"
                 )
+            if self._filter is not None:
+                self._kept = self._kept or zlib.compress(_flags(index, self._filter))
+                index = index.filtered(zlib.decompress(self._kept))
+            if self._identity is None:
+                for text in index.warnings:
+                    warnings.warn(text, RuntimeWarning, stacklevel=3)
             self._index, self._identity = index, index.identity
         return self._index
 
@@ -182,6 +211,17 @@ class _Opened:
             self._told_of_waste = True
             warnings.warn(_WASTEFUL, RuntimeWarning, stacklevel=4)
         return samples
+
+
+def _flags(index: _native.FileIndex, keeps: Callable[[Any], Any]) -> bytes:
+    reader, flags = _native.FileReader(index, _output.choose(None)), bytearray()
+    for first in range(0, len(index), _FILTERED_AT_ONCE):
+        samples, _ = reader.read(list(range(first, min(first + _FILTERED_AT_ONCE, len(index)))))
+        for sample in samples:
+            if (answer := keeps(sample)) is None:
+                raise ValueError("the filter returned None, and not True or False")
+            flags.append(bool(answer))
+    return bytes(flags)
 
 
 def _within(index: SupportsIndex, length: int) -> int:

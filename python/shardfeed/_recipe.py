@@ -15,6 +15,7 @@ class Recipe:
     args: dict[str, Any] = field(default_factory=dict)
     collate: Any = None
     transform: Any = None
+    filter: Any = None
 
     def parts(self) -> list[Any]:
         """What the batches follow from."""

@@ -8,19 +8,42 @@ use std::{
 use pyo3::{
     exceptions::{PyRuntimeWarning, PyValueError},
     prelude::*,
+    types::PyList,
 };
 use serde_json::{Value, json};
 use shardfeed_cli::settings::DatasetSettings;
 use shardfeed_files::{Error, FileSource, Index, Misread, Picked, Picker};
+use shardfeed_order::Selection;
+use shardfeed_worker::Choice;
 
 use crate::{
     decode::{Decoder, Held},
     errors,
 };
 
-fn parse(settings: &str) -> PyResult<FileSource> {
-    let source = DatasetSettings::from_json(settings).and_then(DatasetSettings::into_files);
-    source.map_err(|error| PyValueError::new_err(format!("{error:#}")))
+fn parse(settings: &str) -> PyResult<(FileSource, Choice)> {
+    let parsed = DatasetSettings::from_json(settings).and_then(|settings| {
+        let choice = Choice::new(&settings.selection.clone().with_defaults());
+        Ok((settings.into_files()?, choice))
+    });
+    let (source, choice) = parsed.map_err(|error| PyValueError::new_err(format!("{error:#}")))?;
+    Ok((source, choice.map_err(PyValueError::new_err)?))
+}
+
+/// The samples in the order in which they were asked for.
+pub fn rows_of<'py>(
+    py: Python<'py>,
+    parts: Vec<Picked>,
+    decoder: &mut Decoder,
+) -> PyResult<Bound<'py, PyList>> {
+    let mut rows = vec![py.None().into_bound(py); parts.iter().map(|it| it.offsets.len()).sum()];
+    for Picked { offsets, root, payload } in parts {
+        let own = decoder.decode(py, &Held::of_parts(py, root, payload)?)?;
+        for (offset, row) in offsets.into_iter().zip(own.try_iter()?) {
+            rows[offset] = row?;
+        }
+    }
+    PyList::new(py, rows)
 }
 
 /// Gives warnings and signals their turn during a long call, and keeps what they raise.
@@ -38,20 +61,26 @@ fn attend(warnings: &[String], raised: &mut Option<PyErr>) -> Result<(), Error> 
 }
 
 #[pyclass(frozen, module = "shardfeed._native")]
-pub struct FileIndex(Arc<Index>);
+pub struct FileIndex {
+    index: Arc<Index>,
+    choice: Choice,
+    selection: Arc<Selection>,
+}
 
 #[pymethods]
 impl FileIndex {
     /// `settings` are a dataset's, as JSON.
     #[new]
     fn new(py: Python<'_>, settings: &str) -> PyResult<Self> {
-        let source = parse(settings)?;
+        let (source, choice) = parse(settings)?;
         let (processes, mut interruption) = (thread::available_parallelism()?.get(), None);
         let index = py.detach(|| {
             let index = Index::build(&source, processes, &mut |it| {
                 attend(&it.warnings, &mut interruption)
             })?;
-            index.verdict().map(|()| Self(Arc::new(index)))
+            index.verdict()?;
+            let selection = choice.of(index.samples()).map_err(Error::Usage)?.into();
+            Ok::<_, Error>(Self { index: index.into(), choice, selection })
         });
         index.map_err(|error| {
             interruption.unwrap_or_else(|| {
@@ -67,18 +96,24 @@ impl FileIndex {
     }
 
     fn __len__(&self) -> usize {
-        self.0.samples() as usize
+        self.selection.length() as usize
+    }
+
+    /// The same with only the samples whose byte is not 0.
+    fn filtered(&self, flags: &[u8]) -> Self {
+        let selection = Selection::clone(&self.selection).filtered(flags.iter().map(|&it| it != 0));
+        Self { index: self.index.clone(), choice: self.choice, selection: selection.into() }
     }
 
     /// It is the same for the same options and files.
     #[getter]
     fn identity(&self) -> String {
-        self.0.digest() + &self.0.revision()
+        self.index.digest() + &self.index.revision()
     }
 
     #[getter]
     fn warnings(&self) -> Vec<String> {
-        let Index { bad_files, warnings, order_warning, .. } = &*self.0;
+        let Index { bad_files, warnings, order_warning, .. } = &*self.index;
         let skipped = bad_files.first().map(|bad| {
             format!(
                 "left out {} bad files, such as {:?}: {}",
@@ -87,13 +122,17 @@ impl FileIndex {
                 bad.message
             )
         });
-        skipped.into_iter().chain(warnings.iter().chain(order_warning).cloned()).collect()
+        let selected = (self.index.samples(), &*self.selection);
+        let of_selection = self.choice.warning(selected, |samples| self.index.labels(samples));
+        let of_files = warnings.iter().chain(order_warning).cloned();
+        skipped.into_iter().chain(of_files).chain(of_selection).collect()
     }
 }
 
 #[pyclass(frozen, module = "shardfeed._native")]
 pub struct FileReader {
     index: Arc<Index>,
+    selection: Arc<Selection>,
     picker: Mutex<Picker>,
     output: String,
 }
@@ -102,7 +141,8 @@ pub struct FileReader {
 impl FileReader {
     #[new]
     fn new(index: &FileIndex, output: String) -> Self {
-        Self { index: index.0.clone(), picker: Mutex::new(Picker::new(index.0.clone())), output }
+        let (index, selection) = (index.index.clone(), index.selection.clone());
+        Self { picker: Mutex::new(Picker::new(index.clone())), index, selection, output }
     }
 
     /// The samples, and whether reading has become wasteful.
@@ -110,28 +150,21 @@ impl FileReader {
         &self,
         py: Python<'py>,
         samples: Vec<u64>,
-    ) -> PyResult<(Vec<Bound<'py, PyAny>>, bool)> {
-        assert!(samples.iter().all(|&sample| sample < self.index.samples()));
+    ) -> PyResult<(Bound<'py, PyList>, bool)> {
+        assert!(samples.iter().all(|&sample| sample < self.selection.length()));
+        let stored: Vec<_> = samples.iter().map(|&it| self.selection.stored_index(it)).collect();
         let mut interruption = None;
         let (parts, is_wasteful) = py.detach(|| {
             let mut picker = self.picker.lock().unwrap();
             (
-                picker.pick(&samples, &mut |it| attend(&it.warnings, &mut interruption)),
+                picker.pick(&stored, &mut |it| attend(&it.warnings, &mut interruption)),
                 picker.is_wasteful(),
             )
         });
         let parts = parts.map_err(|misread| {
             interruption.unwrap_or_else(|| self.explain(py, &samples, &misread))
         })?;
-        let mut decoder = Decoder::new(self.output.clone(), false);
-        let mut rows = vec![py.None().into_bound(py); samples.len()];
-        for Picked { offsets, root, payload } in parts {
-            let own = decoder.decode(py, &Held::of_parts(py, root, payload)?)?;
-            for (offset, row) in offsets.into_iter().zip(own.try_iter()?) {
-                rows[offset] = row?;
-            }
-        }
-        Ok((rows, is_wasteful))
+        Ok((rows_of(py, parts, &mut Decoder::new(self.output.clone(), false))?, is_wasteful))
     }
 }
 
@@ -143,7 +176,8 @@ impl FileReader {
         Misread { offset, error }: &Misread,
     ) -> PyErr {
         let sample = samples[*offset];
-        let file = self.index.name(self.index.blocks[self.index.locate(sample).0].file);
+        let (block, _) = self.index.locate(self.selection.stored_index(sample));
+        let file = self.index.name(self.index.blocks[block].file);
         let text = format!("sample {sample} of {file:?} cannot be read: {error}");
         let attributes = json!({
             "sample": sample,

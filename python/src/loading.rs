@@ -3,7 +3,7 @@
 use pyo3::{
     exceptions::PyValueError,
     prelude::*,
-    types::{PyBytes, PyIterator, PyList, PyMapping},
+    types::{PyBool, PyBytes, PyIterator, PyList, PyMapping},
 };
 use shardfeed_sys::slot::Activity;
 use shardfeed_worker::{Progress, Task};
@@ -17,6 +17,7 @@ pub struct Parts {
     pub getitems: Option<Py<PyAny>>,
     pub transform: Option<Py<PyAny>>,
     pub collate: Option<Py<PyAny>>,
+    pub filter: Option<Py<PyAny>>,
     /// `None` in a lane, which is seeded once.
     pub seed: Option<Py<PyAny>>,
 }
@@ -48,6 +49,27 @@ impl<'py> Loading<'_, 'py> {
     pub fn of_rows(&self, rows: &Object<'py>) -> Result<Object<'py>, Unfit> {
         self.seed()?;
         self.each(rows, |row| self.transformed(row))
+    }
+
+    /// Whether the filter keeps each sample, as it is before any transform. `rows` are those of files.
+    pub fn kept(&self, rows: Option<&Object<'py>>) -> Result<Vec<bool>, Unfit> {
+        let filter = self.parts.filter.as_ref().expect("the setup names one").bind(self.py);
+        let keeps = |sample| {
+            let answer = filter.call1((sample,))?;
+            if answer.is_none() {
+                return Err(PyValueError::new_err(
+                    "the filter returned None, and not True or False",
+                ));
+            }
+            Ok(PyBool::new(self.py, answer.is_truthy()?).to_owned().into_any())
+        };
+        self.seed()?;
+        let flags = match rows {
+            Some(rows) => self.each(rows, keeps),
+            None => self
+                .each(&self.keys()?, |key| keeps(self.parts.dataset.bind(self.py).get_item(key)?)),
+        };
+        Ok(flags?.extract()?)
     }
 
     /// The next items of a lane, fewer than asked for if it ends.

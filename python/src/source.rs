@@ -28,6 +28,7 @@ use crate::{
     arrays::Arrays,
     decode::{Decoder, Held},
     encode::{Encoder, Object, Unfit},
+    files::rows_of,
     loading::{Loading, Parts},
 };
 
@@ -52,9 +53,10 @@ impl Factory for PythonFactory {
     fn build(&mut self, setup: &Setup, files: Option<Files>) -> Result<Box<dyn Source>, String> {
         Python::attach(|py| {
             let build = || {
-                let Setup { source, args, collate, transform, pickles, .. } = setup;
+                let Setup { source, args, collate, transform, filter, pickles, .. } = setup;
                 let rows = files.as_ref().map(Files::samples);
-                let arguments = (source, args, collate, transform, &self.recipe, rows, pickles);
+                let arguments =
+                    (source, args, (collate, transform, filter), &self.recipe, rows, pickles);
                 let built = dataset_module(py)?.call_method1("build", arguments)?;
                 let decoder = || {
                     built
@@ -250,7 +252,8 @@ impl Source for PythonSource {
         let described =
             self.call(|built| built.call_method1("describe", (try_splitting,))?.extract());
         let (length, iterable, splits, revision, details) = described.unwrap_or_default();
-        let mut description = Description { length, iterable, splits, revision, details };
+        let mut description =
+            Description { length, iterable, splits, revision, details, ..Description::default() };
         if let Some((files, _)) = &mut self.files {
             let own = files.describe(false);
             description.revision += &own.revision;
@@ -274,6 +277,31 @@ impl Source for PythonSource {
             files.set_epoch(epoch, seed)?;
         }
         self.call(|built| built.call_method1("set_epoch", (epoch, seed))?.extract())
+    }
+
+    fn filter(&mut self, task: &Task, progress: Progress<'_>) -> Result<Vec<bool>, Fault> {
+        let picked =
+            self.files.as_mut().map(|(files, _)| files.picked(task, progress)).transpose()?;
+        let kept = Python::attach(|py| {
+            let rows = picked.zip(self.files.as_mut());
+            let rows = rows.map(|(picked, (_, decoder))| rows_of(py, picked, decoder)).transpose();
+            let loading = Loading { py, parts: &self.parts, task, progress };
+            let kept = rows
+                .map_err(Unfit::from)
+                .and_then(|rows| loading.kept(rows.as_ref().map(Bound::as_any)));
+            kept.map_err(|unfit| fault(py, unfit, &task.samples))
+        });
+        kept.map_err(|fault| match &self.files {
+            Some((files, _)) => files.with_file(fault),
+            None => fault,
+        })
+    }
+
+    fn labels(&mut self, samples: &[u64]) -> Option<Vec<Vec<u8>>> {
+        match &mut self.files {
+            Some((files, _)) => files.labels(samples),
+            None => self.call(|built| built.call_method1("labels", (samples,))?.extract()).ok()?,
+        }
     }
 
     fn enter_lane(&mut self, lane: &Lane, from: Option<&Checkpoint>) -> Result<Entered, Fault> {

@@ -61,6 +61,7 @@ pub fn dataset(engine: &Engine, state: &State, id: DatasetId, now: Instant) -> D
             dataset.samples = build.kind.length();
             dataset.fingerprint = build.fingerprint.clone();
             dataset.revision = build.revision.clone();
+            dataset.warnings = build.warnings.clone();
             dataset.rebuilding = known.rebuilding;
         }
         Condition::Failed(reason) => {

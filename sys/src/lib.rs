@@ -7,6 +7,7 @@ pub mod cgroup;
 pub mod channel;
 pub mod fork;
 pub mod heap;
+pub mod helper;
 pub mod lines;
 pub mod log;
 pub mod mapped;

@@ -12,7 +12,7 @@ from contextlib import closing
 import numpy as np
 import pytest
 import yaml
-from formats import FORMATS
+from formats import FORMATS, write_lines
 from harness import ROOT, flat, source
 from manual import PAGES, names
 from manual_reader import Reader
@@ -173,6 +173,14 @@ def test_the_large_data_page(reader):
     for there, here in {"s3://data/": "", "=/": "=", "$(INDEX)": job["completions"] - 1}.items():
         command = command.replace(there, str(here))
     assert reader.shell(command).startswith("corpus: 2 files")
+
+
+@follows("docs/choosing.md")
+def test_the_choosing_page(reader):
+    write_lines(reader.folder / "rows.jsonl", ({"text": "x" * (n % 20)} for n in range(1000)))
+    reader.python("import shardfeed")
+    reader.follow()
+    assert reader.python("print(long.samples)") == "500\n"
 
 
 @follows("docs/streams.md")

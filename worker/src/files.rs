@@ -9,7 +9,7 @@ use std::{
 };
 
 use shardfeed_files::{
-    Error, FileSource, Form, Gathered, Index, Misread, Reader, Row, catching_bugs,
+    Error, FileSource, Form, Gathered, Index, Misread, Picked, Picker, Reader, Row, catching_bugs,
 };
 use shardfeed_order::Blocks;
 use shardfeed_proto::{
@@ -32,6 +32,7 @@ pub struct Files {
     description: Description,
     blocks: Arc<Blocks>,
     reader: Reader,
+    picker: Picker,
     /// `None` if rows are read straight from the files.
     shared: Option<SharedBlocks>,
 }
@@ -70,7 +71,14 @@ impl Files {
             ..Description::default()
         };
         let index = Arc::new(index);
-        Ok(Self { reader: Reader::new(index.clone()), index, description, blocks, shared })
+        Ok(Self {
+            reader: Reader::new(index.clone()),
+            picker: Picker::new(index.clone()).in_order(),
+            index,
+            description,
+            blocks,
+            shared,
+        })
     }
 
     pub(crate) fn catalog(&self) -> Catalog {
@@ -82,8 +90,9 @@ impl Files {
         Catalog {
             files: self.index.names().collect(),
             block_files: blocks.iter().map(|block| block.file).collect(),
-            block_rows: blocks.iter().map(|block| block.rows()).collect(),
-            block_weights: blocks.iter().map(|block| block.weight()).collect(),
+            // The template fills these in, once it knows which rows are selected.
+            block_rows: Vec::new(),
+            block_weights: Vec::new(),
             block_follows: blocks.iter().map(|block| block.follows()).collect(),
             remote: self.index.is_remote(),
             shuffle_window: self.index.window(),
@@ -108,6 +117,27 @@ impl Files {
         progress: Progress<'_>,
     ) -> Result<(Node, Vec<u8>), Fault> {
         self.gather(task, Form::Listed, progress, |gathered| Ok(gathered.into_parts()))
+    }
+
+    /// The same for a process that belongs to no pool, and decodes its own blocks. The samples rise.
+    pub fn picked(&mut self, task: &Task, progress: Progress<'_>) -> Result<Vec<Picked>, Fault> {
+        let mut beats = 0..;
+        progress.about_to(Activity::Samples);
+        let picked = self.picker.pick(&task.samples, &mut |heartbeat| {
+            heartbeat.warnings.iter().for_each(|text| eprintln!("shardfeed: {text}"));
+            progress.about_to(Activity::Replay(beats.next().expect("it has no end")));
+            Ok(())
+        });
+        picked.map_err(|misread| self.with_file(fault(task, &misread)))
+    }
+
+    /// Names the file of the sample, where no coordinator will.
+    pub fn with_file(&self, mut fault: Fault) -> Fault {
+        if let Fault::Sample { error, .. } = &mut fault {
+            let block = error.sample.map(|sample| &self.index.blocks[self.index.locate(sample).0]);
+            error.file = block.map(|block| self.index.name(block.file));
+        }
+        fault
     }
 
     fn gather<T>(
@@ -165,6 +195,10 @@ impl Source for Files {
 
     fn blocks(&self) -> Option<Arc<Blocks>> {
         Some(self.blocks.clone())
+    }
+
+    fn labels(&mut self, samples: &[u64]) -> Option<Vec<Vec<u8>>> {
+        self.index.labels(samples)
     }
 
     fn start_shard(&mut self, shard: &Shard, progress: Progress<'_>) {

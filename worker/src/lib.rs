@@ -8,9 +8,11 @@ mod buffers;
 mod demo;
 pub mod embedded;
 mod files;
+mod filtering;
 mod inherited;
 pub mod keeper;
 mod lane;
+mod selected;
 mod shared_blocks;
 mod signals;
 mod source;
@@ -20,5 +22,6 @@ mod work;
 
 pub use buffers::Output;
 pub use files::{Files, Native};
+pub use selected::Choice;
 pub use source::{Entered, Factory, Fault, Loaded, Progress, Snapshot, Source};
 pub use task::Task;

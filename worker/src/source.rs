@@ -41,6 +41,16 @@ pub trait Source {
         output: &mut Output<'_>,
     ) -> Result<Loaded, Fault>;
 
+    /// Whether the dataset's filter keeps each of a task's samples.
+    fn filter(&mut self, _task: &Task, _progress: Progress<'_>) -> Result<Vec<bool>, Fault> {
+        Err(io::Error::other("this dataset runs no Python code").into())
+    }
+
+    /// The classes of these samples, if they can be told without running the user's code.
+    fn labels(&mut self, _samples: &[u64]) -> Option<Vec<Vec<u8>>> {
+        None
+    }
+
     /// Goes to the start of a lane, or to where one of its snapshots was taken.
     fn enter_lane(&mut self, _lane: &Lane, _from: Option<&Checkpoint>) -> Result<Entered, Fault> {
         Ok(Entered::default())

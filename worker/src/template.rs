@@ -20,6 +20,7 @@ use nix::{
     },
     unistd::{ForkResult, Pid, dup2_stderr, dup2_stdout, getppid, getsid, setpgid},
 };
+use shardfeed_order::{Blocks, Selection};
 use shardfeed_proto::{
     VERSION,
     channel::{
@@ -34,7 +35,9 @@ use shardfeed_sys::{
     sweep::{PASS_INTERVAL, Progress, Sweep, Target},
 };
 
-use crate::{Factory, Files, Source, inherited, signals, work};
+use crate::{
+    Choice, Factory, Files, Source, filtering, inherited, selected::Selected, signals, work,
+};
 
 /// Runs the template, and in forked children the workers. Ends the process.
 pub fn run(control: OwnedFd, factory: &mut dyn Factory) -> ! {
@@ -92,10 +95,52 @@ fn keeper_is_gone() -> bool {
 }
 
 /// What workers are forked with.
-enum Dataset {
+struct Dataset {
+    state: State,
+    choice: Choice,
+    /// The dataset's length, and what the filter has left of it.
+    filtered: Option<(u64, Selection)>,
+}
+
+enum State {
     Built(Box<dyn Source>),
-    /// Each builds its own. Files are indexed only once all the same.
+    /// Each builds its own. Files are indexed, and the filter is run, only once all the same.
     ToBuild(Option<Box<Files>>),
+}
+
+impl State {
+    fn take(
+        &mut self,
+        setup: &Setup,
+        factory: &mut dyn Factory,
+    ) -> Result<Box<dyn Source>, String> {
+        match std::mem::replace(self, Self::ToBuild(None)) {
+            Self::Built(source) => Ok(source),
+            Self::ToBuild(files) => {
+                factory.build(setup, files.map(|files| *files)).map_err(clipped)
+            }
+        }
+    }
+}
+
+impl Dataset {
+    /// Only the selected samples of it.
+    fn take(
+        &mut self,
+        setup: &Setup,
+        factory: &mut dyn Factory,
+    ) -> Result<Box<dyn Source>, String> {
+        let is_selected = matches!(self.state, State::Built(_));
+        let source = self.state.take(setup, factory)?;
+        if is_selected { Ok(source) } else { self.select(source) }
+    }
+
+    fn select(&self, source: Box<dyn Source>) -> Result<Box<dyn Source>, String> {
+        if !self.choice.is_slice() && self.filtered.is_none() {
+            return Ok(source);
+        }
+        Ok(Box::new(Selected::new(source, self.choice, self.filtered.as_ref())?))
+    }
 }
 
 /// The inner error is for the owner.
@@ -116,31 +161,62 @@ fn prepare(
         // If the owner has gone, the keeper is about to end us.
         let report = &mut |progress| drop(tell(control, Kind::Indexing(progress), Vec::new()));
         match Files::index(setup, memory, report) {
-            Ok(indexed) => {
-                tell(control, Kind::Catalog(files.insert(indexed).catalog()), Vec::new())?
-            }
+            Ok(indexed) => files = Some(Box::new(indexed)),
             Err(error) => return Ok(Err(Kind::BuildFailed(clipped(error.to_string())))),
         }
     }
-    if setup.start() == Start::Spawn {
-        return Ok(Ok(Dataset::ToBuild(files.map(Box::new))));
+    let stored =
+        files.as_ref().map(|files| (files.catalog(), files.blocks().expect("files have them")));
+    let mut state = State::ToBuild(files);
+    if setup.start() != Start::Spawn {
+        state = match (state.take(setup, factory), factory.fork_hazard()) {
+            (Err(reason), _) => return Ok(Err(Kind::BuildFailed(reason))),
+            (Ok(_), Some(hazard)) if setup.start() != Start::Fork => {
+                return Ok(Err(Kind::Unforkable(hazard)));
+            }
+            (Ok(source), _) => State::Built(source),
+        };
     }
-    Ok(match (build(setup, files, factory), factory.fork_hazard()) {
-        (Err(reason), _) => Err(Kind::BuildFailed(reason)),
-        (Ok(_), Some(hazard)) if setup.start() != Start::Fork => Err(Kind::Unforkable(hazard)),
-        (Ok(source), _) => Ok(Dataset::Built(source)),
-    })
+    let blocks = stored.as_ref().map(|(_, blocks)| &**blocks);
+    let (dataset, blocks) = match choose(setup, state, blocks, factory) {
+        Ok(chosen) => chosen,
+        Err(reason) => return Ok(Err(Kind::BuildFailed(clipped(reason)))),
+    };
+    if let Some(((mut catalog, _), blocks)) = stored.zip(blocks) {
+        (catalog.block_rows, catalog.block_weights) =
+            blocks.each().map(|(samples, weight)| (samples.end - samples.start, weight)).unzip();
+        tell(control, Kind::Catalog(catalog), Vec::new())?;
+    }
+    Ok(Ok(dataset))
 }
 
-fn build(
+/// Applies the split and the filter, also to the blocks of files.
+fn choose(
     setup: &Setup,
-    files: Option<Files>,
+    mut state: State,
+    blocks: Option<&Blocks>,
     factory: &mut dyn Factory,
-) -> Result<Box<dyn Source>, String> {
-    factory.build(setup, files).map_err(clipped)
+) -> Result<(Dataset, Option<Blocks>), String> {
+    let (choice, mut filtered) = (Choice::of_setup(setup)?, None);
+    if !setup.filter.is_empty() {
+        // Only forks call this, so the template keeps its state.
+        let provide = &mut |factory: &mut dyn Factory| state.take(setup, factory);
+        filtered = Some(filtering::run((setup, choice), blocks, factory, provide)?);
+    }
+    let selected = |blocks: &Blocks| match &filtered {
+        Some((_, selection)) => Ok(blocks.selected(selection)),
+        None => choice.of(blocks.length()).map(|slice| blocks.selected(&slice)),
+    };
+    let blocks = blocks.map(selected).transpose()?;
+    let mut dataset = Dataset { state: State::ToBuild(None), choice, filtered };
+    dataset.state = match state {
+        State::Built(source) => State::Built(dataset.select(source)?),
+        to_build => to_build,
+    };
+    Ok((dataset, blocks))
 }
 
-fn clipped(mut reason: String) -> String {
+pub(crate) fn clipped(mut reason: String) -> String {
     clip(&mut reason, work::TEXT_LIMIT);
     reason
 }
@@ -237,7 +313,12 @@ impl Newborn {
         })
     }
 
-    fn work(self, dataset: Dataset, setup: &Setup, factory: &mut dyn Factory) -> io::Result<()> {
+    fn work(
+        self,
+        mut dataset: Dataset,
+        setup: &Setup,
+        factory: &mut dyn Factory,
+    ) -> io::Result<()> {
         dup2_stdout(self.stdout)?;
         dup2_stderr(self.stderr)?;
         setpgid(Pid::from_raw(0), Pid::from_raw(0))?;
@@ -252,10 +333,7 @@ impl Newborn {
 
         let mut channel = Channel::new(self.socket);
         inherited::separate_offsets()?;
-        let source = match dataset {
-            Dataset::Built(source) => Ok(source),
-            Dataset::ToBuild(files) => build(setup, files.map(|files| *files), factory),
-        };
+        let source = dataset.take(setup, factory);
         match source {
             Ok(mut source) => {
                 // Building may have replaced the handlers.

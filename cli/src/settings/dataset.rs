@@ -10,7 +10,7 @@ use serde::{
 };
 use serde_json::{Map, Value, json};
 use shardfeed_files::FileSource;
-use shardfeed_options::{DatasetOptions, FileSettings, GeneralSettings};
+use shardfeed_options::{DatasetOptions, FileSettings, GeneralSettings, SelectionSettings};
 use shardfeed_server::{DatasetConfig, Template};
 
 use super::{
@@ -30,6 +30,8 @@ pub struct DatasetSettings {
     further_sources: Vec<String>,
     #[command(flatten)]
     general: GeneralSettings,
+    #[command(flatten)]
+    pub selection: SelectionSettings,
     #[command(flatten)]
     pub files: FileSettings,
     /// It is the server's, or that of a loader with workers of its own.
@@ -56,6 +58,7 @@ impl<'de> Visitor<'de> for DatasetSettings {
             if key == "source" {
                 self.source = table.next_value()?;
             } else if !self.general.read_key(&key, &mut table)?
+                && !self.selection.read_key(&key, &mut table)?
                 && !self.files.read_key(&key, &mut table)?
             {
                 return Err(de::Error::custom("it is not an option of a dataset"));
@@ -66,6 +69,10 @@ impl<'de> Visitor<'de> for DatasetSettings {
 }
 
 impl DatasetSettings {
+    pub fn of_source(source: String) -> Self {
+        Self { source: Some(source), ..Self::default() }
+    }
+
     /// From an object with the file's keys, in which null counts as not set. An error names the key.
     /// `source` may be a list.
     pub fn from_json(text: &str) -> anyhow::Result<Self> {
@@ -101,6 +108,7 @@ impl DatasetSettings {
             },
             source: self.source.or(other.source),
             general: self.general.or(other.general),
+            selection: self.selection.or(other.selection),
             files: self.files.or(other.files),
             cache: self.cache.or(other.cache),
         }
@@ -111,7 +119,11 @@ impl DatasetSettings {
         if let Some(source) = &mut self.source {
             *source = Source::parse(source)?.anchored(folder)?;
         }
-        for name in [&mut self.general.collate, &mut self.general.transform].into_iter().flatten() {
+        for name in
+            [&mut self.general.collate, &mut self.general.transform, &mut self.selection.filter]
+                .into_iter()
+                .flatten()
+        {
             *name = PythonName::parse(name)?.anchored(folder)?;
         }
         Ok(())
@@ -135,6 +147,7 @@ impl DatasetSettings {
             .into_iter()
             .chain(&self.general.collate)
             .chain(&self.general.transform)
+            .chain(&self.selection.filter)
             .collect();
         names.iter().try_for_each(|name| PythonName::parse(name)?.check_file())?;
         let template = Template::Command(match names[..] {
@@ -146,7 +159,9 @@ impl DatasetSettings {
 
     /// The source must be of files.
     pub fn into_files(self) -> anyhow::Result<FileSource> {
-        let options = self.files.with_defaults();
+        let (mut options, selection) = (self.files.with_defaults(), self.selection.with_defaults());
+        options.split = selection.split().map_err(anyhow::Error::msg)?.name;
+        options.has_selection = selection.is_set();
         shardfeed_files::check_options(&options)?;
         let paths = self.source.into_iter().chain(self.further_sources).collect();
         Ok(FileSource { paths, options, cache: self.cache.into_options()? })
@@ -154,6 +169,8 @@ impl DatasetSettings {
 
     pub fn into_options(self) -> anyhow::Result<DatasetOptions> {
         let mut options = self.general.clone().with_defaults();
+        options.selection = self.selection.clone().with_defaults();
+        let split = options.selection.split().map_err(anyhow::Error::msg)?;
         if self.is_of_files() {
             ensure!(options.args.is_empty(), "args are for a Python source, not for files");
             ensure!(options.lanes.is_none(), "lanes are for an iterable dataset, not for files");
@@ -163,6 +180,12 @@ impl DatasetSettings {
                 self.files == FileSettings::default(),
                 "options such as select and columns are for files, not for a Python source"
             );
+            if let Some(name) = split.name {
+                bail!(
+                    "a Python source has no split named {name:?}, but only slices such as \"[:90%]\"; \
+                     if it is a callable that takes one, pass that in args"
+                );
+            }
         }
         ensure!(
             options.workers.get() <= MAX_WORKERS,

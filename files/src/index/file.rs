@@ -27,7 +27,7 @@ pub struct Indexed {
 pub fn shaping(options: &Options, format: Format) -> String {
     // Some that leave the rows as they are settle a warning.
     let settling = (options.header, options.quote, &options.encoding);
-    format!("{}{settling:?}", Options { split: None, ..options.clone() }.facts(format))
+    format!("{}{settling:?}", options.facts(format))
 }
 
 fn key(listing: &Listing, number: usize, options: &Options) -> Result<Option<Key>> {

@@ -5,22 +5,14 @@
 use std::{
     collections::{BTreeMap, VecDeque},
     io,
-    os::fd::AsFd,
     time::Instant,
 };
 
-use nix::{
-    errno::Errno,
-    poll::{PollFd, PollFlags, PollTimeout, poll},
-    sys::{
-        prctl,
-        signal::{SigHandler, Signal, kill, signal},
-        wait::{WaitStatus, waitpid},
-    },
-    unistd::{ForkResult, Pid, fork},
-};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
-use shardfeed_sys::{channel::Channel, process::signal_name};
+use shardfeed_sys::{
+    channel::Channel,
+    helper::{Forked, Helper},
+};
 
 use super::progress::{Progress, Report, Stage};
 use crate::{
@@ -54,8 +46,7 @@ enum Answer<T> {
 }
 
 struct Indexer {
-    pid: Pid,
-    channel: Channel,
+    helper: Helper,
     task: Task,
     /// The bytes of its file that it has gone through.
     scanned: u64,
@@ -63,19 +54,13 @@ struct Indexer {
 
 impl Indexer {
     fn start<T: Serialize + Send>(job: Job<'_, T>, task: Task) -> io::Result<Self> {
-        let (channel, theirs) = Channel::pair()?;
         // SAFETY: the child uses no lock or runtime of another thread, and glibc keeps its allocator
         // usable.
-        let pid = match unsafe { fork() }? {
-            ForkResult::Parent { child } => child,
-            ForkResult::Child => {
-                drop(channel);
-                let _ = work(job, Channel::new(theirs));
-                // SAFETY: it ends the process, and runs none of the parent's exit handlers.
-                unsafe { nix::libc::_exit(1) }
-            }
+        let helper = match Helper::fork(|| unsafe { nix::unistd::fork() })? {
+            Forked::Parent(helper) => helper,
+            Forked::Child(child) => child.live(|channel| work(job, channel)),
         };
-        let mut indexer = Self { pid, channel, task, scanned: 0 };
+        let mut indexer = Self { helper, task, scanned: 0 };
         indexer.ask(task);
         Ok(indexer)
     }
@@ -83,30 +68,12 @@ impl Indexer {
     fn ask(&mut self, task: Task) {
         (self.task, self.scanned) = (task, 0);
         // If it is dead, its answer says so.
-        let _ = self.channel.send(&(2 * task.file as u64 + u64::from(task.waits)), Vec::new());
-    }
-
-    /// Ends it if it is alive, and tells how it has ended.
-    fn end(self) -> String {
-        let _ = kill(self.pid, Signal::SIGKILL);
-        match waitpid(self.pid, None) {
-            Ok(WaitStatus::Signaled(_, how, _)) => {
-                format!("was killed by {}", signal_name(how as i32))
-            }
-            _ => "ended without an answer".into(),
-        }
+        let _ =
+            self.helper.channel.send(&(2 * task.file as u64 + u64::from(task.waits)), Vec::new());
     }
 }
 
 fn work<T: Serialize + Send>(job: Job<'_, T>, mut channel: Channel) -> io::Result<()> {
-    prctl::set_pdeathsig(Signal::SIGKILL)?;
-    // The handlers of a template, and Rust's own, would let it outlive one of these that is sent.
-    for fatal in [Signal::SIGSEGV, Signal::SIGBUS, Signal::SIGABRT] {
-        // SAFETY: the default action is no handler.
-        unsafe { signal(fatal, SigHandler::SigDfl) }?;
-    }
-    shardfeed_sys::procfs::die_first();
-    shardfeed_sys::heap::keep_freed_memory();
     loop {
         let task = channel.receive::<u64>()?;
         let mut send = |answer: Answer<T>| {
@@ -194,26 +161,13 @@ impl<T: Serialize + DeserializeOwned + Send> Indexers<'_, T> {
         Ok(())
     }
 
-    /// Waits for an indexer that has said something, or has died.
-    fn ready(&self) -> Result<Option<usize>> {
-        if let Some(index) = self.busy.iter().position(|indexer| indexer.channel.has_unread()) {
-            return Ok(Some(index));
-        }
-        let watch = |indexer| PollFd::new(AsFd::as_fd(indexer), PollFlags::POLLIN);
-        let mut watched: Vec<_> = self.busy.iter().map(|indexer| watch(&indexer.channel)).collect();
-        match poll(&mut watched, PollTimeout::NONE) {
-            Ok(_) | Err(Errno::EINTR) => {}
-            Err(errno) => return Err(io::Error::from(errno).into()),
-        }
-        Ok(watched.iter().position(|one| one.any() != Some(false)))
-    }
-
     /// Waits for one message. `None` if no task has ended with it.
     fn answer(&mut self, warnings: &mut Vec<String>) -> Result<Option<(Task, Result<Option<T>>)>> {
-        let Some(index) = self.ready()? else { return Ok(None) };
+        let ready = Helper::ready(self.busy.iter().map(|indexer| &indexer.helper), None)?;
+        let Some(index) = ready else { return Ok(None) };
         let mut indexer = self.busy.remove(index);
         let task = indexer.task;
-        if let Ok(bytes) = indexer.channel.receive::<Vec<u8>>() {
+        if let Ok(bytes) = indexer.helper.channel.receive::<Vec<u8>>() {
             return match postcard::from_bytes(&bytes).expect("a fork of ours wrote it") {
                 Answer::Working(heartbeat) => {
                     (indexer.scanned, *warnings) = (heartbeat.bytes, heartbeat.warnings);
@@ -226,16 +180,10 @@ impl<T: Serialize + DeserializeOwned + Send> Indexers<'_, T> {
                 }
             };
         }
-        let how = indexer.end();
+        let how = indexer.helper.end();
         if task.attempt < TRIES {
             return self.give(Task { attempt: task.attempt + 1, ..task }).map(|()| None);
         }
         Ok(Some((task, Err(bad!("its reader {how} ({TRIES} of {TRIES} attempts)")))))
-    }
-}
-
-impl<T> Drop for Indexers<'_, T> {
-    fn drop(&mut self) {
-        self.busy.drain(..).chain(self.idle.drain(..)).for_each(|indexer| drop(indexer.end()));
     }
 }

@@ -1,6 +1,7 @@
 //! Reads an indexed dataset in one process: whole blocks, or single rows of tensor files.
 
 mod direct;
+mod labels;
 mod picker;
 mod recoded;
 

@@ -14,6 +14,8 @@ const WASTE: u64 = 10;
 pub struct Picker {
     index: Arc<Index>,
     is_direct: bool,
+    /// The bytes of earlier blocks that it keeps.
+    room: u64,
     shared: Arc<Shared>,
     /// The least recently used comes first.
     blocks: VecDeque<(usize, Arc<Vec<u8>>)>,
@@ -37,6 +39,7 @@ impl Picker {
     pub fn new(index: Arc<Index>) -> Self {
         Self {
             is_direct: index.is_direct(),
+            room: index.window(),
             index,
             shared: Arc::default(),
             blocks: VecDeque::new(),
@@ -45,6 +48,11 @@ impl Picker {
             dropped_rows: 0,
             dropped_blocks: 0,
         }
+    }
+
+    /// For a caller that never comes back to a block.
+    pub fn in_order(self) -> Self {
+        Self { room: 0, ..self }
     }
 
     /// The indices are within range.
@@ -110,7 +118,7 @@ impl Picker {
                 Arc::new(block)
             }
         };
-        while self.bytes > self.index.window()
+        while self.bytes > self.room
             && let Some((oldest, bytes)) = self.blocks.pop_front()
         {
             self.bytes -= bytes.len() as u64;

@@ -21,9 +21,9 @@ def first_source(files: Files) -> str:
 def unwrap(files: Files, given: dict[str, Any]) -> dict[str, Any]:
     """The settings with which `load` reads it, where `given` has those of `load` itself."""
     for key, own in files._settings.items():
-        if key != "source" and given[key] not in (None, own):
+        if key not in ("source", "filter") and given[key] not in (None, own):
             raise ValueError(f"{key} is {own!r} for Files, but {given[key]!r} for load")
-    return given | files._settings
+    return given | files._settings | {"filter": given["filter"]}
 
 
 def chain(first: Callable[[Any], Any] | None, second: Any) -> Any:

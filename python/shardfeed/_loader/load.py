@@ -45,9 +45,11 @@ def load(
     collate: str | Callable[[list[Any]], Any] | None = None,
     transform: str | Callable[[Any], Any] | None = None,
     lanes: int | None = None,
+    split: str | None = None,
+    split_seed: int | None = None,
+    filter: str | Callable[[Any], Any] | None = None,
     format: str | None = None,
     columns: str | Sequence[str] | None = None,
-    split: str | None = None,
     raw: str | Sequence[str] | None = None,
     select: int | str | None = None,
     rows: Literal["all", "last"] = "all",
@@ -89,9 +91,11 @@ def load(
         transform: Is applied to each sample.
         lanes: Processes among which an iterable dataset is split. By default 8 if it splits
             itself by `get_worker_info`, else 1.
+        split: A split of a folder, a slice, or both, such as "train", "[:90%]" or "train[1000:]".
+        split_seed: Makes the slice a random one, spread evenly over the data.
+        filter: Says whether to keep a sample. It runs once for each, at the start.
         format: The files' format. By default it goes by their extension.
         columns: The fields to read. By default, all.
-        split: The split of a folder to read, such as "train". By default, all files.
         raw: Fields of JSON records that arrive as `json.loads` gives them.
         select: The key of a JSON file's records, or an index or key to apply to each element of a
             tensor file's list.
@@ -139,8 +143,13 @@ def load(
     files = source if type(source) is Files else None
     if files is not None:
         source, transform = first_source(files), chain(files.transform, transform)
+        if files._filter is not None and filter is not None:
+            raise ValueError("both Files and load have a filter; join them in one")
+        filter = files._filter if filter is None else filter
     source, name, is_files = _locate(source)
-    collate, transform = (_locate(part, files=False)[0] for part in (collate, transform))
+    collate, transform, filter = (
+        _locate(part, files=False)[0] for part in (collate, transform, filter)
+    )
     given = {
         "source": source if is_files else None,
         "cache_dir": settings.folder(cache_dir),
@@ -156,9 +165,11 @@ def load(
         "collate": settings.source_name(collate),
         "transform": settings.source_name(transform),
         "lanes": lanes,
+        "split": split,
+        "split_seed": split_seed,
+        "filter": settings.source_name(filter),
         "format": format,
         "columns": settings.names(columns),
-        "split": split,
         "raw": settings.names(raw),
         "select": settings.text(select),
         "rows": settings.unless_default(rows, "all"),
@@ -179,9 +190,9 @@ def load(
     }
     if files is not None:
         given = unwrap(files, given)
-    recipe = Recipe(source, dict(args or {}), collate, transform)
+    recipe = Recipe(source, dict(args or {}), collate, transform, filter)
     # What is only named is imported in a new interpreter, so that it is built as a server would.
-    named = all(isinstance(part, str | None) for part in (source, collate, transform))
+    named = all(isinstance(part, str | None) for part in (source, collate, transform, filter))
     spawn = start == "spawn" or named
     if not isinstance(source, str) and not is_factory(source):
         if is_iterable(source) and has_threads(source):
@@ -189,7 +200,7 @@ def load(
             given.update(lanes=lanes or 1, start="fork")
         elif start == "auto":
             given["start"] = "fork"
-    native = is_files and collate is None and transform is None
+    native = is_files and collate is None and transform is None and filter is None
     service = Service(name, None if native else recipe, given, spawn=spawn)
     if is_files:
         service.wait_for_index(reading.progress)

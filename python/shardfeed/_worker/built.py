@@ -9,6 +9,7 @@ from shardfeed._libraries import unless_short_of_shards, unshare_epoch
 from shardfeed._native import mix
 from shardfeed._recipe import is_iterable
 from shardfeed._worker.epochs import EpochAttributes
+from shardfeed._worker.labels import labels_of
 from shardfeed._worker.lanes import Lane, WorkerInfo
 from shardfeed._worker.portable import Portable
 from shardfeed._worker.revision import Revision
@@ -33,6 +34,7 @@ class Built:
     """Its public attributes and methods are what `python/src` looks up by name."""
 
     like_torch = False
+    filter: Any = None
 
     def __init__(
         self, dataset: Any, collate: Any, transform: Any, seeder: Seeder, in_process: bool
@@ -74,6 +76,9 @@ class Built:
             with suppress(BaseException):
                 next(iter(self.dataset))
         return claimed, True, self._info.was_asked, *self.revision
+
+    def labels(self, samples: list[int]) -> list[bytes] | None:
+        return labels_of(self.dataset, samples)
 
     def set_epoch(self, epoch: int, seed: int) -> str | None:
         """Returns a warning, if there is cause for one."""

@@ -43,8 +43,7 @@ class _Rows:
 def build(
     source: str,
     args: str,
-    collate: str,
-    transform: str,
+    callables: tuple[str, str, str],
     recipe: Any,
     rows: int | None,
     in_process: bool,
@@ -64,11 +63,12 @@ def build(
 
         _built = TorchBuilt(recipe, seeder)
     else:
-        recipe = recipe or Recipe(source, json.loads(args), collate or None, transform or None)
+        recipe = recipe or Recipe(source, json.loads(args), *(name or None for name in callables))
         dataset = _make(recipe) if rows is None else _Rows(rows)
         _built = Built(
             dataset, _callable(recipe.collate), _callable(recipe.transform), seeder, in_process
         )
+        _built.filter = _callable(recipe.filter)
     factory = [_resolve(recipe.source)] if rows is None and _is_named(recipe) else []
     built = [_built.dataset, _built.collate, _built.transform]
     _built.revision = revision.of([*recipe.parts(), *factory, *built], inherited)

@@ -17,6 +17,7 @@ pub struct Build {
     pub revision: String,
     /// Where this differs, they may.
     pub details: String,
+    pub warnings: Vec<String>,
 }
 
 #[derive(Clone, Debug)]

@@ -76,8 +76,8 @@ impl Files {
     /// For a shuffled read of a rank that has workers of its own.
     pub fn ranks_warning(&self, run: Run) -> Option<String> {
         let (ranks, weight) = (run.stride / run.size.max(1), self.blocks.weight());
-        let needs_most =
-            self.blocks.length() / ranks.max(1) >= self.catalog.block_files.len() as u64;
+        let needs_most = self.blocks.length() / ranks.max(1)
+            >= self.blocks.each().filter(|(rows, _)| !rows.is_empty()).count() as u64;
         let is_much = ranks >= MANY_RANKS && weight.saturating_mul(ranks - 1) >= REPEATED_BYTES;
         (needs_most && is_much && !self.catalog.direct).then(|| {
             format!(

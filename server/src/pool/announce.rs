@@ -29,8 +29,13 @@ impl Seat {
         };
         let ready = Condition::Ready(Arc::new(Build {
             name: config.name.clone(),
-            fingerprint: config.options.fingerprint(dataset.length, kind.lanes(), digest),
+            fingerprint: config.options.fingerprint(
+                dataset.length,
+                kind.lanes(),
+                [digest, dataset.selection.as_deref()],
+            ),
             kind,
+            warnings: dataset.warnings.clone(),
             revision: dataset.revision,
             // Workers that each build their own may differ in these for no reason.
             details: if self.seating.forked { dataset.details } else { String::new() },
@@ -39,6 +44,10 @@ impl Seat {
         let publish = move || {
             if end.borrow().is_none() && pool.engine.set_condition(pool.dataset, ready) {
                 tracing::info!("{:?} is ready, with {count} {what}", pool.config().name);
+                dataset
+                    .warnings
+                    .iter()
+                    .for_each(|text| tracing::warn!("{:?}: {text}", pool.config().name));
             }
         };
         // Open reads must learn of a changed dataset before they get any of its batches.

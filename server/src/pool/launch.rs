@@ -86,5 +86,10 @@ pub fn setup(pool: &Pool, start: Start) -> Setup {
         pickles: pool.engine.config.pickles,
         files: config.options.files.clone().unwrap_or_default(),
         workers: config.options.workers.get() as u32,
+        split: config.options.selection.split.clone().unwrap_or_default(),
+        split_seed: config.options.selection.split_seed,
+        filter: config.options.selection.filter.clone().unwrap_or_default(),
+        retries: config.options.retries,
+        sample_timeout_ms: config.options.sample_timeout.map(|time| time.as_millis() as u64),
     }
 }

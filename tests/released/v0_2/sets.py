@@ -1,1 +1,7 @@
-"""The config file names no Python source."""
+"""The Python sources that the config file names."""
+
+squares = [number**2 for number in range(12)]
+
+
+def is_odd(number):
+    return number % 2 == 1
