@@ -57,6 +57,14 @@ def remote(workload: Workload) -> Iterator[Opener]:
 
 
 @contextmanager
+def sampled(workload: Workload) -> Iterator[Opener]:
+    with serving(workload.build, workload.workers) as server:
+        yield lambda: shardfeed.DataLoader(
+            shardfeed.RemoteDataset(server.address), workload.batch_size, workload.shuffle
+        )
+
+
+@contextmanager
 def local(workload: Workload) -> Iterator[Opener]:
     dataset, loader_class = workload.build(), shardfeed.DataLoader
     yield lambda: loader_class(
@@ -90,3 +98,4 @@ def native(workload: Files) -> Iterator[Opener]:
 LOCAL = Side("shardfeed, local", local)
 REMOTE = Side("shardfeed, remote", remote)
 NATIVE = Side("shardfeed, local", native)
+SAMPLED = Side("shardfeed, remote with a sampler", sampled)

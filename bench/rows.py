@@ -3,7 +3,7 @@
 from typing import Protocol
 
 from bench import remote
-from bench.feeds import LOCAL, NATIVE, REMOTE
+from bench.feeds import LOCAL, NATIVE, REMOTE, SAMPLED
 from bench.files import ACTIVATIONS_ALL, ACTIVATIONS_LAST, TOKENS, UNCACHED_TOKENS
 from bench.latency import Length, Respawn, Resume
 from bench.overhead import Coordinator, Idle, SmallRows
@@ -37,6 +37,7 @@ RACES = {
     "fashion-local-torch": Race(FASHION, LOCAL, NO_WORKERS, 1.2),
     "fashion-local-workers": Race(FASHION, LOCAL, WORKERS),
     "fashion-remote-workers": Race(FASHION, REMOTE, WORKERS, 2.5),
+    "fashion-sampler-connect": Race(FASHION, SAMPLED, REMOTE, 0.8),
     "large-local-nodes": Race(LARGE, LOCAL, NODES, 1.2),
     "large-local-workers": Race(LARGE, LOCAL, WORKERS),
     "large-remote-tcp": Race(LARGE, REMOTE, TCP, 0.8),

@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use serde::{Deserialize, Serialize};
 use shardfeed_proto::{
-    MAX_BATCH_SIZE, ORDER_VERSION,
+    MAX_BATCH_SIZE, ORDER_VERSION, Pacing,
     v1::{
         Failure, Queue, ReadRequest, Sequential, Shuffled, Worker, WorkerDied, failure,
         read_request::Order,
@@ -256,6 +256,25 @@ impl Loader {
             request.bookmark = Some(start.bookmark.as_deref().cloned().unwrap_or_default());
         }
         Ok(Pass::of_loader(self.0.endpoint.clone(), request, kind, tracker))
+    }
+
+    /// A pass over the indices that its caller [supplies](Pass::supply). The cursor has no part in it.
+    #[doc(hidden)]
+    pub fn supplied_pass(
+        &self,
+        journal: Option<Journal>,
+        (uncollated, max_skipped): (bool, u64),
+        watch: Watch<'_>,
+    ) -> Result<Pass, Error> {
+        let request = ReadRequest { batch_size: 0, uncollated, max_skipped, ..self.request(0) };
+        let journal = journal.unwrap_or_else(|| self.journal().clone());
+        let endpoint = Endpoint { journal, ..self.0.endpoint.clone() };
+        Pass::of_dataloader(endpoint, request, Pacing::Supplied, watch)
+    }
+
+    #[doc(hidden)]
+    pub fn is_iterable(&self) -> bool {
+        self.0.facts.origin.batching.is_some()
     }
 
     /// Chooses the epoch of the next pass, and how many of its steps to pass over.

@@ -18,7 +18,7 @@ use crate::{
     missing::Missing,
     quiet,
     read_kind::ReadKind,
-    transport::Fetch,
+    transport::{Fetch, Transport},
     watch::{SLICE, tell},
 };
 
@@ -276,30 +276,34 @@ impl Pass {
         Ok(pass)
     }
 
-    fn responses(&mut self) -> Option<&mut Box<dyn Responses>> {
-        match self.fetching.as_mut()?.get_mut()? {
-            Fetch::Local(fetch) => Some(&mut fetch.responses),
-            Fetch::Remote(_) => None,
-        }
+    fn current_fetch(&mut self) -> Option<&mut Fetch> {
+        self.fetching.as_mut()?.get_mut()
     }
 
     pub fn supply(&mut self, keys: Vec<Keys>) {
         let supplied = self.taken + self.missing.count();
         self.missing.insert(supplied..supplied + keys.len() as u64);
-        if let Some(responses) = self.responses() {
-            responses.supply(keys);
+        let transport = self.endpoint.transport.clone();
+        match (self.current_fetch(), &*transport) {
+            (Some(Fetch::Local(fetch)), _) => fetch.responses.supply(keys),
+            (Some(Fetch::Supplied(fetch)), Transport::Remote(remote)) => fetch.supply(remote, keys),
+            _ => {}
         }
     }
 
     /// How many batches it should be supplied with now. A [`poll`](Self::poll) ends when there are some.
     pub fn appetite(&mut self) -> u64 {
-        self.responses().map_or(0, |responses| responses.appetite())
+        match self.current_fetch() {
+            Some(Fetch::Local(fetch)) => fetch.responses.appetite(),
+            Some(Fetch::Supplied(fetch)) => fetch.appetite(),
+            Some(Fetch::Remote(_)) | None => 0,
+        }
     }
 
     /// Has a pass over an iterable dataset end after so many more batches of each lane.
     pub fn wind_down(&mut self, batches: u64) {
-        if let Some(responses) = self.responses() {
-            responses.wind_down(batches);
+        if let Some(Fetch::Local(fetch)) = self.current_fetch() {
+            fetch.responses.wind_down(batches);
         }
     }
 

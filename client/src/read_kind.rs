@@ -1,6 +1,8 @@
 //! What a pass asks the server for, for each kind of read.
 
-use shardfeed_proto::v1::{self, Deal, Queue, ReadRequest};
+use std::sync::Arc;
+
+use shardfeed_proto::v1::{self, Deal, Indices, Queue, ReadRequest};
 
 use crate::{Error, Ranks, Tail, cursor::EpochPosition, missing::Missing, ranks::Schedule};
 
@@ -13,6 +15,8 @@ pub(crate) enum ReadKind {
     Queue(Queue, Box<ReadKind>),
     /// Batches whose keys the trainer supplies as it goes.
     Supplied,
+    /// Some of those, from this step on, as a server is asked for them.
+    Indices(u64, Arc<[Indices]>),
 }
 
 impl ReadKind {
@@ -35,7 +39,11 @@ impl ReadKind {
 
     /// `None` if only the server's `End` tells.
     pub fn steps(&self) -> Option<u64> {
-        if let Self::Positions(schedule) = self { Some(schedule.steps()) } else { None }
+        match self {
+            Self::Positions(schedule) => Some(schedule.steps()),
+            Self::Indices(first, batches) => Some(first + batches.len() as u64),
+            Self::Turns(_) | Self::Queue(..) | Self::Supplied => None,
+        }
     }
 
     pub fn all_steps(&self) -> Missing {
@@ -56,7 +64,7 @@ impl ReadKind {
         match self {
             Self::Positions(schedule) => EpochPosition::At(schedule.position_after(steps)),
             Self::Turns(deal) => EpochPosition::At(deal.first + steps * u64::from(deal.world_size)),
-            Self::Queue(..) | Self::Supplied => EpochPosition::Scattered,
+            Self::Queue(..) | Self::Supplied | Self::Indices(..) => EpochPosition::Scattered,
         }
     }
 
@@ -75,6 +83,13 @@ impl ReadKind {
                 ReadRequest { queue: Some(queue.clone()), ..whole.ask(base, &whole.all_steps()) }
             }
             Self::Supplied => base.clone(),
+            Self::Indices(first, batches) => {
+                let batch = |step: u64| batches[(step - first) as usize].clone();
+                ReadRequest {
+                    indices: missing.ranges().flatten().map(batch).collect(),
+                    ..base.clone()
+                }
+            }
         }
     }
 }

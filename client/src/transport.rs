@@ -12,6 +12,7 @@ use crate::{
     background::{Event, Task},
     intake::{Arrival, Wanted},
     local::{self, Service},
+    remote::Supplied,
 };
 
 #[derive(Debug)]
@@ -22,6 +23,7 @@ pub(crate) enum Transport {
 
 pub(crate) enum Fetch {
     Remote(Task<Arrival>),
+    Supplied(Box<Supplied>),
     Local(Box<local::Fetch>),
 }
 
@@ -54,6 +56,9 @@ impl Transport {
 
     pub fn fetch(&self, wanted: Wanted, pacing: Pacing, watch: Watch<'_>) -> Result<Fetch, Error> {
         Ok(match self {
+            Self::Remote(_) if pacing == Pacing::Supplied => {
+                Fetch::Supplied(Box::new(Supplied::new(wanted.request)))
+            }
             Self::Remote(remote) => Fetch::Remote(remote.read(wanted)?),
             Self::Local(service) => {
                 Fetch::Local(Box::new(local::Fetch::start(&**service, wanted, pacing, watch)?))
@@ -74,6 +79,7 @@ impl Fetch {
     pub fn next(&mut self, timeout: Duration) -> Result<Option<Event<Arrival>>, Error> {
         match self {
             Self::Remote(task) => task.poll(timeout),
+            Self::Supplied(fetch) => fetch.next(timeout),
             Self::Local(fetch) => fetch.next(timeout),
         }
     }

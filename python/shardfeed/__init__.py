@@ -17,6 +17,7 @@ from shardfeed._loader.connect import connect
 from shardfeed._loader.load import load
 from shardfeed._loader.loader import Loader
 from shardfeed._native import VERSION as _VERSION
+from shardfeed._remote_dataset import RemoteDataset
 from shardfeed._run import run
 
 if _TYPE_CHECKING:
@@ -40,6 +41,7 @@ __all__ = [
     "Error",
     "Files",
     "Loader",
+    "RemoteDataset",
     "SampleError",
     "StateMismatch",
     "Unauthenticated",

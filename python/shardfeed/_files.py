@@ -3,7 +3,6 @@
 import json
 import operator
 import os
-import sys
 import warnings
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -12,6 +11,7 @@ from typing import Any, Literal, SupportsIndex
 
 from shardfeed import _native, _output
 from shardfeed._errors import DatasetError
+from shardfeed._indexing import callers_seed, within
 from shardfeed._loader import settings
 
 _FILTERED_AT_ONCE = 256
@@ -206,7 +206,7 @@ class _Opened:
         index = self.index()
         if (reader := self._readers.get(os.getpid())) is None:
             reader = self._readers[os.getpid()] = _native.FileReader(index, _output.choose(None))
-        samples, is_wasteful = reader.read([_within(each, len(index)) for each in indices])
+        samples, is_wasteful = reader.read([within(each, len(index)) for each in indices])
         if is_wasteful and not self._told_of_waste:
             self._told_of_waste = True
             warnings.warn(_WASTEFUL, RuntimeWarning, stacklevel=4)
@@ -222,12 +222,6 @@ def _flags(index: _native.FileIndex, keeps: Callable[[Any], Any]) -> bytes:
                 raise ValueError("the filter returned None, and not True or False")
             flags.append(bool(answer))
     return bytes(flags)
-
-
-def _within(index: SupportsIndex, length: int) -> int:
-    if not -length <= (number := operator.index(index)) < length:
-        raise IndexError(f"index {number} is out of range for {length} samples")
-    return number % length
 
 
 def _locate_all(source: Any) -> list[str]:
@@ -246,13 +240,9 @@ def _locate_all(source: Any) -> list[str]:
 @contextmanager
 def _seeded_by_caller() -> Iterator[None]:
     """Seeds the global generators with a draw from torch's, or NumPy's, and then puts them back."""
-    import numpy as np
-
     from shardfeed._generators import global_generators
 
-    torch = sys.modules.get("torch")
-    most = 1 << 62
-    seed = int(torch.randint(most, (), device="cpu") if torch else np.random.randint(most))
+    seed = callers_seed()
     states = [(generator, generator.get_state()) for generator in global_generators()]
     for number, (generator, _) in enumerate(states):
         generator.seed(_native.mix(seed, number))

@@ -19,6 +19,7 @@ use shardfeed_proto::{
 use crate::{
     decode::{Decoder, Held},
     errors::{Watcher, deaths, failures},
+    loader::Loader,
     service::{Service, Workers, workers},
 };
 
@@ -176,7 +177,7 @@ pub enum Readiness {
 pub struct DataLoaderPass {
     /// Python's borrow check gives exclusive access, so this is never locked.
     pass: Mutex<Pass>,
-    reword: Py<PyAny>,
+    reword: Option<Py<PyAny>>,
     decoder: Decoder,
     /// It stays here if its decoding is interrupted.
     offered: Option<(Held, Receipt)>,
@@ -203,10 +204,27 @@ impl DataLoaderPass {
             .blocking(py, |watch| Pass::of_dataloader(endpoint, request, pacing, watch))?;
         Ok(Self {
             pass: pass.into(),
-            reword,
+            reword: Some(reword),
             decoder: Decoder::new("torch".into(), true),
             offered: None,
         })
+    }
+
+    /// Over the dataset of a loader that is connected to servers.
+    #[staticmethod]
+    fn remote(
+        py: Python<'_>,
+        loader: &Loader,
+        journal: Option<&Journal>,
+        output: String,
+        uncollated: bool,
+        max_skipped: u64,
+    ) -> PyResult<Self> {
+        let pass = Watcher::new(None).blocking(py, |watch| {
+            loader.0.supplied_pass(journal.map(|it| it.0.clone()), (uncollated, max_skipped), watch)
+        })?;
+        let decoder = Decoder::new(output, false);
+        Ok(Self { pass: pass.into(), reword: None, decoder, offered: None })
     }
 
     /// Adds batches, each with its step in the epoch, its keys' numbers, and the keys' pickle unless
@@ -232,7 +250,7 @@ impl DataLoaderPass {
         if self.offered.is_some() {
             return Ok(Readiness::Ready);
         }
-        let (pass, watcher) = (unlocked(&mut self.pass), || Watcher::new(Some(&self.reword)));
+        let (pass, watcher) = (unlocked(&mut self.pass), || Watcher::new(self.reword.as_ref()));
         let mut polled = watcher().at_once(py, |watch| pass.poll(Duration::ZERO, watch))?;
         if matches!(polled, Polled::Pending) && !(would_supply && pass.appetite() > 0) {
             polled = watcher().blocking(py, |watch| pass.poll(SLICE, watch))?;

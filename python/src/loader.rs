@@ -14,7 +14,7 @@ use crate::{
 };
 
 #[pyclass(frozen, module = "shardfeed._native")]
-pub struct Loader(client::Loader);
+pub struct Loader(pub client::Loader);
 
 #[derive(FromPyObject)]
 #[pyo3(from_item_all)]
@@ -96,6 +96,10 @@ impl Loader {
 
     fn dataset(&self) -> &str {
         self.0.dataset()
+    }
+
+    fn is_iterable(&self) -> bool {
+        self.0.is_iterable()
     }
 
     fn samples(&self) -> Option<u64> {

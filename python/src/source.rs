@@ -205,6 +205,7 @@ impl PythonSource {
             Some(own) if self.like_torch => {
                 own.bind(py).call1((samples.get_item(0)?,)).map_err(|e| alone(e.into()))?
             }
+            _ if !collate && task.listed => samples,
             _ if !collate => samples.get_item(0)?,
             _ => {
                 let mut encoder = Encoder::new(&mut self.arrays, self.like_torch);

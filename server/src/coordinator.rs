@@ -163,8 +163,15 @@ impl Coordinator {
         let files = self.engine.with(|state, _| {
             Some((state.datasets[dataset.0].files()?.clone(), state.read_positions(dataset)))
         });
-        let shortage = files.and_then(|(files, reads)| files.buffer_warning(&reads));
-        shortage.iter().for_each(|text| tracing::warn!("{text}"));
+        let shortage = files.and_then(|(files, reads)| match request.indices.is_empty() {
+            true => files.buffer_warning(&reads),
+            false => files.indices_warning(),
+        });
+        // Indices come in many calls, and their client tells it once.
+        shortage
+            .iter()
+            .filter(|_| request.indices.is_empty())
+            .for_each(|it| tracing::warn!("{it}"));
         Ok(read.with_warning(warning).with_warning(shortage))
     }
 

@@ -5,7 +5,7 @@ use std::time::Instant;
 use shardfeed_proto::{
     VERSION,
     channel::{Catalog, Indexing},
-    v1::{Dataset, DatasetState, DatasetStatus, Files, StatusResponse, Trainer, Worker},
+    v1::{Dataset, DatasetState, DatasetStatus, Feature, Files, StatusResponse, Trainer, Worker},
 };
 
 use crate::{
@@ -27,6 +27,7 @@ pub fn dataset(engine: &Engine, state: &State, id: DatasetId, now: Instant) -> D
     let mut dataset = Dataset {
         name: engine.config.datasets[id.0].name.clone(),
         workers: workers.collect(),
+        features: vec![Feature::Indices.into()],
         ..Dataset::default()
     };
     dataset.workers.sort_by_key(|worker| worker.index);

@@ -180,7 +180,7 @@ def test_the_choosing_page(reader):
     write_lines(reader.folder / "rows.jsonl", ({"text": "x" * (n % 20)} for n in range(1000)))
     reader.python("import shardfeed")
     reader.follow()
-    assert reader.python("print(long.samples)") == "500\n"
+    assert reader.python("print(long.samples, len(list(weighted)))") == "500 10\n"
 
 
 @follows("docs/streams.md")

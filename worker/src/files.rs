@@ -228,7 +228,11 @@ impl Source for Files {
     ) -> Result<Loaded, Fault> {
         let count = task.samples.len();
         if self.shared.is_some() || !collate {
-            let form = if collate { Form::Collated } else { Form::Single };
+            let form = match (collate, task.listed) {
+                (true, _) => Form::Collated,
+                (false, true) => Form::Listed,
+                (false, false) => Form::Single,
+            };
             return self.gather(task, form, progress, |mut gathered| {
                 gathered.root = output.envelop(std::mem::take(&mut gathered.root));
                 let layout = gathered.layout();

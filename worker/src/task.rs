@@ -15,6 +15,8 @@ pub struct Task {
     pub samples: Vec<u64>,
     /// Load each sample by itself first, so that a crash names one.
     pub probe: bool,
+    /// If it is not collated, it is a list of its samples, and not its one sample.
+    pub listed: bool,
     /// A DataLoader's keys, pickled, if they are not plain indices. `samples` then only number them.
     pub keys: Vec<u8>,
 }
@@ -95,7 +97,7 @@ fn ranges(positions: &Positions) -> impl Iterator<Item = Range<u64>> {
 }
 
 fn as_retried(mut task: Task, shard: &Shard) -> Task {
-    task.probe = shard.probe;
+    (task.probe, task.listed) = (shard.probe, shard.listed);
     if !shard.leave_out.is_empty() {
         task.samples.retain(|sample| !shard.leave_out.contains(sample));
         if task.samples.is_empty() {

@@ -9,6 +9,7 @@ mod responses;
 pub(crate) mod room;
 mod span;
 mod spread;
+mod supplied;
 mod view;
 mod windows;
 
@@ -23,6 +24,7 @@ use shardfeed_proto::v1::{
 use tonic::{Response, Status, transport::Channel};
 use tonic_health::pb::{HealthCheckRequest, health_check_response, health_client::HealthClient};
 
+pub(crate) use self::supplied::Supplied;
 use self::{
     describe::{gather, vote},
     fleet::Fleet,

@@ -7,7 +7,7 @@ use std::{
 };
 
 use prost::Message;
-use shardfeed_proto::v1::{Bookmark, ReadRequest};
+use shardfeed_proto::v1::{Bookmark, Feature, ReadRequest};
 use tokio::task::{AbortHandle, JoinSet};
 
 use super::{
@@ -24,6 +24,7 @@ use crate::{
     background::Reporter,
     dial::Failed,
     intake::{Arrival, Wanted},
+    read_kind::ReadKind,
 };
 
 /// How often overdue steps are looked for, and how often a lone replica's name.
@@ -90,7 +91,17 @@ impl Fetcher {
     async fn run(mut self) -> Result<(), Error> {
         let buffer = self.buffer.clone();
         loop {
-            let usable = self.view.usable(&buffer.reporter);
+            let mut usable = self.view.usable(&buffer.reporter);
+            if let ReadKind::Indices(..) = self.wanted.kind {
+                let is_able =
+                    |one: &Replica| one.dataset().features().any(|it| it == Feature::Indices);
+                if !usable.is_empty() && !usable.iter().any(is_able) {
+                    return Err(Error::Other(
+                        "the server is too old to be asked for indices; upgrade it".into(),
+                    ));
+                }
+                usable.retain(is_able);
+            }
             let mut replicas =
                 preferred(usable, &self.wanted.request.revision, &buffer.fleet, &buffer.reporter);
             replicas.sort_by_key(Replica::instance);

@@ -15,6 +15,7 @@ use super::{
 use crate::{
     dial::Failed,
     intake::{Intake, Received, Response, Wanted},
+    read_kind::ReadKind,
 };
 
 pub struct Span {
@@ -50,6 +51,7 @@ impl Span {
         };
         buffer.state().spread.accepted(self.id);
 
+        let is_short = matches!(self.wanted.kind, ReadKind::Indices(..));
         let (mut reservation, mut last, mut heard) = (None, None, false);
         loop {
             let response = match responses.next().await {
@@ -72,18 +74,23 @@ impl Span {
                     fleet.with(replica, |member| member.hear(&warning));
                     buffer.reporter.warn(warning);
                 }
-                // Whoever gets it drops this task. If that reset each of a queue's calls, the server
+                // Whoever gets it drops this task. If that reset each of many short calls, the server
                 // would take it for an attack.
                 Received::Arrival(arrival)
                     if self.wanted.kind.is_queue() || arrival.step.is_none() =>
                 {
                     last = Some(arrival);
                 }
+                Received::Arrival(arrival) if is_short && self.wanted.missing.is_empty() => {
+                    last = Some(arrival);
+                }
                 Received::Arrival(arrival) => buffer.arrive(self.id, arrival, reservation.take()),
             }
         }
-        if let Some(arrival) = last {
-            buffer.finish(arrival);
+        match last {
+            Some(arrival) if is_short => buffer.arrive(self.id, arrival, reservation),
+            Some(arrival) => buffer.finish(arrival),
+            None => {}
         }
         Ok(())
     }

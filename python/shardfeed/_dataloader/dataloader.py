@@ -11,11 +11,13 @@ from shardfeed._arguments import choice, integer
 from shardfeed._dataloader.iterators import InProcess
 from shardfeed._dataloader.journal import Journal
 from shardfeed._dataloader.progress import Progress
+from shardfeed._dataloader.remote_iterator import OnServers
 from shardfeed._dataloader.worker_iterator import WithWorkers
 from shardfeed._errors import SampleError, WorkerDied
 from shardfeed._loader.loader import Worker
 from shardfeed._recipe import is_iterable
 from shardfeed._relay import has_threads
+from shardfeed._remote_dataset import RemoteDataset
 
 _T_co = TypeVar("_T_co", covariant=True)
 
@@ -101,9 +103,12 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         vars(self).pop("_iterator", None)
 
     def _get_iterator(self) -> InProcess | WithWorkers:
-        if self.num_workers == 0 or (is_iterable(self.dataset) and has_threads(self.dataset)):
+        # A subclass may change its samples, and so is read as any dataset is.
+        is_remote = type(self.dataset) is RemoteDataset
+        is_threaded = is_iterable(self.dataset) and has_threads(self.dataset)
+        if not is_remote and (self.num_workers == 0 or is_threaded):
             return InProcess(self)
-        iterator = WithWorkers(self)
+        iterator = OnServers(self) if is_remote else WithWorkers(self)
         self._latest = weakref.ref(iterator)
         return iterator
 

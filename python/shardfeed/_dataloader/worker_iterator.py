@@ -22,7 +22,7 @@ from shardfeed._loader.service import Service
 from shardfeed._native import DataLoaderPass, Readiness
 from shardfeed._objects import mentions
 from shardfeed._raised import Raised
-from shardfeed._recipe import TorchRecipe
+from shardfeed._recipe import TorchRecipe, is_iterable
 
 # The most keys drawn at once, so that no one batch waits for thousands.
 _DRAW = 256
@@ -33,15 +33,19 @@ class WithWorkers(Base):
         super().__init__(loader)
         if loader.prefetch_factor == 0:
             raise AssertionError("prefetch_factor must be greater than 0 with workers")
-        self._in_lanes = (
-            self._iterable
-            or loader.worker_init_fn is not None
-            or mentions("get_worker_info", loader.dataset, loader.collate_fn)
-        )
+        self._in_lanes = self._needs_lanes(loader)
         self._pass: DataLoaderPass | None = None
         self._service: Service | None = None
         self._epoch = -1
         self._reset(loader, first_iter=True)
+
+    @staticmethod
+    def _needs_lanes(loader: Any) -> bool:
+        return (
+            is_iterable(loader.dataset)
+            or loader.worker_init_fn is not None
+            or mentions("get_worker_info", loader.dataset, loader.collate_fn)
+        )
 
     def _reset(self, loader: Any, first_iter: bool = False) -> None:
         if self._iterable and self._pass is not None and loader._loaded is None:
@@ -61,9 +65,7 @@ class WithWorkers(Base):
                 self._epoch = -1
             self._begin(loader, first_iter)
         loader._progress = self._progress
-        if self._service is None:
-            self._service = self._start_service(loader)
-        self._open(loader, self._service)
+        self._open(loader)
         self._watch_for_end(loader)
 
     def _run_out_prefetch(self, last: DataLoaderPass, batches: int) -> None:
@@ -89,8 +91,10 @@ class WithWorkers(Base):
             self._base_seed = progress.seed
         self._epoch = progress.epoch if progress.resumes else self._epoch + 1
         progress.seed, progress.epoch = int(self._base_seed), self._epoch
-        with progress.mark("iter"):
-            Base._reset(self, loader, first_iter)
+        # Only with workers does torch start the sampler a second time.
+        if self._num_workers > 0:
+            with progress.mark("iter"):
+                Base._reset(self, loader, first_iter)
         if self._iterable:
             return not progress.finished
         return self._pass_over_consumed_keys() or not progress.resumes
@@ -122,7 +126,14 @@ class WithWorkers(Base):
             type(self._dataset).__name__, recipe, settings, spawn=spawn, pinned=self._in_lanes
         )
 
-    def _open(self, loader: Any, service: Service) -> None:
+    def _new_keys(self) -> Keys:
+        return Keys()
+
+    def _start_pass(self, loader: Any, arguments: dict[str, Any]) -> DataLoaderPass:
+        self._service = self._service or self._start_service(loader)
+        return DataLoaderPass(self._service.native, self._journal.native, self._reword, arguments)
+
+    def _open(self, loader: Any) -> None:
         progress, factor = self._progress, loader.prefetch_factor
         count = self._num_workers if self._in_lanes else 0
         if len(progress.lanes.lanes()) != count:
@@ -134,12 +145,10 @@ class WithWorkers(Base):
             "drop_last": self._drop_last,
             "prefetch_factor": factor,
         }
-        self._keys = Keys()
+        self._keys = self._new_keys()
         self._reword = functools.partial(self._journal.reword, self._keys.key)
-        self._pass = DataLoaderPass(
-            service.native,
-            self._journal.native,
-            self._reword,
+        self._pass = self._start_pass(
+            loader,
             {
                 "seed": int(self._base_seed),
                 "epoch": self._epoch,

@@ -187,7 +187,7 @@ impl Cache {
     fn is_spare(&self, lease: &Lease, turn: u32) -> bool {
         self.is_absent(lease, turn)
             && !self.troubled.contains(&lease.order.block(turn))
-            && lease.demand.has(turn)
+            && (lease.demand.has(turn) || lease.pinned.contains(&turn))
     }
 
     fn has_spare_room(&mut self, lease: &Lease, turn: u32, reads: Reads<'_>) -> bool {

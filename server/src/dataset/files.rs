@@ -73,6 +73,17 @@ impl Files {
         ))
     }
 
+    /// For a read of any samples.
+    pub fn indices_warning(&self) -> Option<String> {
+        let is_large = self.blocks.weight() / 2 > self.blocks.shuffle_window();
+        (is_large && !self.catalog.direct).then(|| {
+            "the files decode to more than two shuffle windows, so a sample costs a whole block \
+             unless its neighbours are read with it; use connect, which shuffles block by block, or \
+             raise shuffle_window"
+                .into()
+        })
+    }
+
     /// For a shuffled read of a rank that has workers of its own.
     pub fn ranks_warning(&self, run: Run) -> Option<String> {
         let (ranks, weight) = (run.stride / run.size.max(1), self.blocks.weight());

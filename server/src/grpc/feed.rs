@@ -26,7 +26,13 @@ pub struct Feed {
 impl Feed {
     /// A batch that cannot fit would kill workers that other trainers need.
     fn check_size(&self, request: &ReadRequest) -> Result<(), Status> {
-        let size = request.runs.iter().map(|run| run.size).fold(request.batch_size, u64::max);
+        let listed = request.indices.iter().map(|batch| batch.samples.len() as u64);
+        let size = request
+            .runs
+            .iter()
+            .map(|run| run.size)
+            .chain(listed)
+            .fold(request.batch_size, u64::max);
         let (most, memory) = (self.max_batch_size, ByteSize(self.memory));
         let bytes = self.coordinator.sample_bytes(&request.dataset) * size as f64;
         Err(Status::invalid_argument(if size > most {

@@ -30,6 +30,8 @@ pub struct Plan {
 pub enum Work {
     /// Positions of the epoch, all known from the start.
     Positions { runs: Runs, order: Order },
+    /// Samples that the request has named. The order is the stored one.
+    Indices { batches: Arc<[Keys]>, order: Order },
     /// Keys that the reader supplies. They are kept until their batch is delivered.
     Supplied { keys: Mutex<BTreeMap<u64, Keys>>, lane: Option<Lane> },
     /// The next items of an iterable dataset.
@@ -43,7 +45,7 @@ impl Plan {
 
     pub fn lane(&self) -> Option<&Lane> {
         match &self.work {
-            Work::Positions { .. } => None,
+            Work::Positions { .. } | Work::Indices { .. } => None,
             Work::Supplied { lane, .. } => lane.as_ref(),
             Work::Items(lane) => Some(lane),
         }
@@ -59,6 +61,10 @@ impl Plan {
 
     /// For a shard of a read of files.
     pub fn lease(&self, batches: &Range<u64>) -> Option<Lease> {
+        if let Work::Indices { order: Order::Windowed(order), .. } = &self.work {
+            // Nothing is known of what comes next, so nothing is read ahead.
+            return Some(Lease::new(Demand::new(order.clone(), Box::new(|_| None)), 0..0, 0));
+        }
         let (runs, order) = self.windowed()?;
         let (positions, runs) = (runs.start(batches.start)..runs.start(batches.end), runs.clone());
         let last = runs.start(u64::MAX) - 1;
@@ -92,6 +98,10 @@ impl Plan {
                 let batches = keys.range(batches).map(|(_, keys)| keys.clone()).collect();
                 shard::Batches::Supplied(channel::Supplied { batches })
             }
+            Work::Indices { batches: all, .. } => {
+                let batches = all[batches.start as usize..batches.end as usize].to_vec();
+                shard::Batches::Supplied(channel::Supplied { batches })
+            }
             Work::Items(_) => shard::Batches::Items(batches.end - batches.start),
         }
     }
@@ -103,6 +113,7 @@ impl Plan {
             Work::Supplied { keys, .. } => {
                 keys.lock().unwrap().get(&batch).map_or(Vec::new(), |keys| keys.samples.clone())
             }
+            Work::Indices { batches, .. } => batches[batch as usize].samples.clone(),
             Work::Items(lane) => lane.items(batch).collect(),
         }
     }

@@ -28,6 +28,7 @@ impl Assignment {
             seed: plan.epoch.seed,
             epoch: plan.epoch.number,
             uncollated: plan.uncollated,
+            listed: matches!(plan.work, Work::Indices { .. }),
             batches: Some(plan.describe(shard.batches.clone())),
             leave_out: shard.retry.leave_out.clone(),
             probe: shard.retry.probe,

@@ -95,7 +95,7 @@ impl Read {
         let whole = |source, bookmarks| Body::Whole { source, bookmarks, sent: 0 };
         let body = match (&request.queue, &spec.batches) {
             (Some(queue), _) => whole(Box::new(registry.claim(engine, spec, queue, caller)?), None),
-            (None, Batches::Runs(_) | Batches::Supplied(None)) => {
+            (None, Batches::Runs(_) | Batches::Indices(_) | Batches::Supplied(None)) => {
                 let label = Label { text: caller.label, trainer: request.trainer };
                 Body::Stream(Box::new(Stream::open(engine, &spec, label)?))
             }

@@ -2,6 +2,7 @@
 
 use std::sync::Mutex;
 
+use shardfeed_order::Epoch;
 use shardfeed_proto::{Pacing, channel};
 
 use super::spec::{Batches, Origin, ReadSpec};
@@ -15,6 +16,9 @@ use crate::{
 
 /// More batches than any lane will ever have.
 const ENDLESS: u64 = 1 << 62;
+
+/// By which the blocks of named samples are known, whatever the seed.
+const STORED_ORDER: Epoch = Epoch { seed: 0, number: 0, shuffle: false };
 
 /// How far, in decoded bytes, a rank may get ahead of one that is short of batches.
 const COHORT_SLACK: u64 = 16 << 20;
@@ -41,6 +45,9 @@ pub fn plan(spec: &ReadSpec, lane: Option<(u32, &LanePosition)>) -> Plan {
         Batches::Runs(runs) => {
             Work::Positions { runs: runs.clone(), order: spec.build.kind.order(spec.epoch) }
         }
+        Batches::Indices(batches) => {
+            Work::Indices { batches: batches.clone(), order: spec.build.kind.order(STORED_ORDER) }
+        }
         Batches::Supplied(_) => Work::Supplied { keys: Mutex::default(), lane: lane(0, false) },
         Batches::Lanes(lanes) => {
             Work::Items(lane(lanes.batch_size, lanes.drops_last()).expect("items come in lanes"))
@@ -52,12 +59,17 @@ pub fn plan(spec: &ReadSpec, lane: Option<(u32, &LanePosition)>) -> Plan {
 pub fn stream_spec(spec: &ReadSpec, plan: &Plan) -> StreamSpec {
     let (batches, extent) = match (&spec.batches, spec.origin) {
         (Batches::Runs(runs), _) => (runs.batches, Extent::Fixed),
+        (Batches::Indices(batches), _) => (batches.len() as u64, Extent::Fixed),
         (Batches::Supplied(_), _) => (0, Extent::Open),
         (Batches::Lanes(_), Origin::InProcess(Pacing::Ahead(batches))) => (batches, Extent::Open),
         (Batches::Lanes(_), _) => (ENDLESS, Extent::Fixed),
     };
     let (batch_size, max_skipped) = match &spec.batches {
         Batches::Runs(runs) => (runs.batch_size, spec.max_skipped),
+        Batches::Indices(batches) => (
+            batches.iter().map(|keys| keys.samples.len() as u64).fold(1, u64::max),
+            spec.max_skipped,
+        ),
         Batches::Supplied(_) => (1, spec.max_skipped),
         // An iterator cannot be made to pass over an item.
         Batches::Lanes(lanes) => (lanes.batch_size, 0),

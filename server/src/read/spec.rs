@@ -5,6 +5,7 @@ use std::sync::Arc;
 use shardfeed_order::Epoch;
 use shardfeed_proto::{
     MAX_BATCH_SIZE, ORDER_VERSION, Pacing,
+    channel::Keys,
     v1::{Deal, ReadRequest, Tail, read_request},
 };
 
@@ -38,6 +39,8 @@ pub enum Origin {
 pub enum Batches {
     /// Positions of the epoch.
     Runs(Runs),
+    /// Samples that the request names.
+    Indices(Arc<[Keys]>),
     /// Keys that the reader supplies as it goes. With lanes, each batch is for a certain worker.
     Supplied(Option<Positions>),
     /// The items of an iterable dataset.
@@ -77,6 +80,12 @@ impl ReadSpec {
         };
         let start = |lanes| Positions::new(request.bookmark.as_ref(), lanes, form);
         let batches = match build.kind.lanes() {
+            Some(_) if !request.indices.is_empty() => {
+                Err("an iterable dataset has no indices".into())
+            }
+            None if !request.indices.is_empty() => {
+                indices(request, shuffle, build.kind.length().unwrap_or(0)).map(Batches::Indices)
+            }
             Some(count) => {
                 start(count).and_then(|start| lanes(request, shuffle, start)).map(Batches::Lanes)
             }
@@ -102,7 +111,7 @@ impl ReadSpec {
     /// Where its lanes start, if it has any.
     pub fn start(&self) -> Option<&Positions> {
         match &self.batches {
-            Batches::Runs(_) => None,
+            Batches::Runs(_) | Batches::Indices(_) => None,
             Batches::Supplied(start) => start.as_ref(),
             Batches::Lanes(lanes) => Some(&lanes.start),
         }
@@ -143,6 +152,20 @@ fn runs(request: &ReadRequest, length: u64) -> Result<Runs, String> {
         check_size(size, request.uncollated)?;
     }
     Runs::new(request, length)
+}
+
+fn indices(request: &ReadRequest, shuffle: bool, length: u64) -> Result<Arc<[Keys]>, String> {
+    if shuffle || request.batch_size > 0 || !request.runs.is_empty() || request.deal.is_some() {
+        return Err("indices take the place of batch_size, runs, deal and a shuffle".into());
+    }
+    let keys = request.indices.iter().map(|batch| {
+        check_size(batch.samples.len() as u64, false)?;
+        if let Some(index) = batch.samples.iter().find(|&&index| index >= length) {
+            return Err(format!("index {index} is out of range for {length} samples"));
+        }
+        Ok(Keys { step: batch.position, samples: batch.samples.clone(), ..Keys::default() })
+    });
+    keys.collect()
 }
 
 fn lanes(request: &ReadRequest, shuffle: bool, start: Positions) -> Result<Lanes, String> {

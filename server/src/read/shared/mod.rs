@@ -35,7 +35,7 @@ pub(super) fn source(
     label: String,
 ) -> Result<Box<dyn Source>, Refusal> {
     Ok(match &spec.batches {
-        Batches::Runs(_) | Batches::Supplied(None) => {
+        Batches::Runs(_) | Batches::Indices(_) | Batches::Supplied(None) => {
             Box::new(Stream::open(engine, &spec, Label { text: label, trainer: None })?)
         }
         Batches::Supplied(Some(_)) => Box::new(Interleave::new(engine, spec)),
