@@ -101,7 +101,7 @@ def _ours(folder: Path, rows: int) -> tuple[float, float, float, float]:
 def _streaming(folder: Path, rows: int) -> float:
     with tempfile.TemporaryDirectory(dir=DATA) as home:
         os.environ.update(HF_HOME=home, HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1")
-        import datasets
+        import datasets  # type: ignore[import-untyped]
         from torch.utils.data import DataLoader
 
         start, files = time.perf_counter(), sorted(map(str, folder.iterdir()))

@@ -14,7 +14,6 @@ use crate::{
     cursor::{EpochPosition, Point, Tracker},
     endpoint::Endpoint,
     intake::{Arrival, Wanted},
-    local::Responses,
     missing::Missing,
     quiet,
     read_kind::ReadKind,

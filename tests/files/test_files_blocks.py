@@ -12,8 +12,8 @@ import pyarrow.parquet as pq
 import pytest
 import shardfeed
 import zstandard
-from formats import FORMATS, ids, inspect, refusal, samples, warned, write, write_lines
-from harness import digests, flat
+from formats import FORMATS, flags, ids, inspect, refusal, samples, warned, write, write_lines
+from harness import cli, digests, flat
 
 COMPRESSED = ["jsonl-gz", "jsonl-zst", "csv-gz", "tsv-zst", "tar-gz", "tar-zst"]
 LINE = b'{"text": "' + b"x" * (4096 - 13) + b'"}\n'
@@ -155,3 +155,35 @@ def test_a_cache_too_small_for_a_group_is_said_at_the_start(tmp_path):
         folder, "need about", "cache_size is 8.0 KiB", block_bytes="8KiB", cache_size="8KiB"
     )
     assert [row["id"] for row in found] == list(range(6000))
+
+
+def test_a_cache_that_proves_too_small_is_warned_of_and_one_run_is_enough_in_order(tmp_path):
+    rng = np.random.default_rng(0)
+    pool = [rng.bytes(200).hex() for _ in range(500)]
+    for part in range(6):
+        table = pa.table({"text": [pool[n] for n in rng.integers(500, size=4000)]})
+        pq.write_table(table, tmp_path / f"{part}.parquet", compression="zstd")
+    # The files take a tenth of what their blocks do.
+    options = {"block_bytes": "64KiB", "cache_size": "2MiB", "shuffle_window": "1MiB"}
+    assert len(samples(tmp_path, **options)) == 24_000
+    assert len(warned(tmp_path, "raise cache_size", shuffle=True, **options)) == 24_000
+    assert "leave the cache again" in cli("prepare", tmp_path, *flags(options)).stderr
+
+
+def test_a_block_of_categories_or_views_holds_only_its_own_values(tmp_path, cache_dir):
+    texts = pa.array(np.random.default_rng(n).bytes(50).hex() for n in range(5000))
+    nested = pa.ListArray.from_arrays(range(5001), texts.dictionary_encode())
+    table = pa.table({"a": texts.dictionary_encode(), "b": texts.cast("string_view"), "c": nested})
+    pq.write_table(table, path := tmp_path / "a.parquet")
+    assert samples(path, block_bytes="32KiB") == samples(path)
+    assert sum(it.stat().st_size for it in cache_dir.rglob("*.blocks")) < path.stat().st_size
+
+
+def test_cutting_changes_no_row_of_objects_whose_keys_are_data(tmp_path):
+    lines = (json.dumps({"m": {f"k{n % 2000}": n}}) for n in range(100_000))
+    path = write(tmp_path / "a.jsonl.gz", gzip.compress("\n".join(lines).encode()))
+    assert (
+        shardfeed.Files(path, block_bytes="64KiB")[1]
+        == shardfeed.Files(path)[1]
+        == {"m": {"k1": 1}}
+    )

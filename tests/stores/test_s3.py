@@ -203,19 +203,24 @@ def test_seconds_of_throttling_are_waited_out_with_a_warning(mock, use):
     assert 2 <= sum(r.fault is not None for r in mock.requests_for("set/part-03.npy")) <= 7
 
 
-def test_a_slow_fetch_is_no_hang_but_a_silent_one_is(mock, use):
+@pytest.mark.parametrize("fault", ["slow", "silent"])
+def test_a_slow_or_silent_store_is_no_hanging_sample(mock, use, fault):
     numbers = put_parts(mock, "set", 1)
-    use(SHARDFEED_CACHE_DIR="none")
-    options = {"batch_size": 10, "workers": 1, "sample_timeout": 1, "retries": 0}
+    use(SHARDFEED_CACHE_DIR="none", AWS_READ_TIMEOUT="4s")
+    options = {"batch_size": 10, "workers": 1, "sample_timeout": 2, "retries": 0}
     with shardfeed.load(f"{STORE}/set", **options) as loader:
-        mock.fault = lambda request: "slow"
+        mock.requests.clear()
+        mock.fault = lambda request: None if mock.requests else fault
         assert flat(map(ids, loader)) == numbers
         assert not loader.failures
-    with shardfeed.load(f"{STORE}/set", **options) as loader:
-        mock.fault = lambda request: "silent"
-        with pytest.raises(shardfeed.WorkerDied) as raised:
-            list(loader)
-        assert raised.value.timed_out
+
+
+@pytest.mark.parametrize("cache", [{"cache_dir": "/proc/absent"}, {"cache_size": "1MiB"}])
+def test_a_cache_without_room_downloads_no_more_than_none(mock, cache):
+    data = b'{"text": "%s"}\n' % (b"x" * 1000) * 8000
+    mock.put("a.jsonl", data)
+    read(f"{STORE}/a.jsonl", shuffle=True, shuffle_window="16MiB", **cache)
+    assert mock.downloaded() < 2.5 * len(data)
 
 
 @pytest.mark.parametrize("cache", ["on", "off"])

@@ -1,5 +1,7 @@
 """What is particular to web servers."""
 
+import time
+
 import pytest
 import shardfeed
 from formats import ids, read
@@ -49,3 +51,24 @@ def test_what_cannot_be_read_is_named(web_server, monkeypatch):
     assert "hunter2" not in refusal(web_server.url.replace("//", "//me:hunter2@") + "/a.npy")
     monkeypatch.delenv("SSL_CERT_FILE")
     assert "certificate" in refusal(f"{web_server.url}/set/part-00.npy")
+
+
+def test_an_address_is_sent_as_it_is_written(web):
+    web.put("a/b+[1].npy", npy([1]))
+    assert ids(read(f"{web.url}/a%2Fb%2B%5B1%5D.npy#part")) == [1]
+    assert {request.target for request in web.requests} == {"/data/a%2Fb%2B%5B1%5D.npy"}
+
+
+def test_an_address_that_is_signed_only_for_get_is_read(web):
+    web.put("a.npy", npy(range(10_000)))
+    web.fault = lambda request: "denied" if request.method == "HEAD" else None
+    for _ in "cold", "warm":
+        assert ids(read(f"{web.url}/a.npy")) == list(range(10_000))
+
+
+def test_a_file_that_could_change_within_its_second_is_not_cached(web_server):
+    # nginx's ETag is the size and the second. This one will still be recent on a slow machine.
+    soon = time.time() + 100
+    for number in 1, 2:
+        web_server.put("a.npy", npy([number]), soon)
+        assert ids(read(f"{web_server.url}/a.npy")) == [number]

@@ -24,6 +24,7 @@ DATE = "Mon, 01 Jan 2024 00:00:00 GMT"
 @dataclass
 class Request:
     method: str
+    target: str
     # None for a listing.
     key: str | None
     query: dict
@@ -178,7 +179,7 @@ class _Handler(BaseHTTPRequestHandler):
         query.update(parse_qsl(self.rfile.read(int(self.headers["Content-Length"] or 0)).decode()))
         key = path.removeprefix(store.root)[1:]
         headers = {name.lower(): value for name, value in self.headers.items()}
-        self.record = Request(self.command, key or None, query, headers)
+        self.record = Request(self.command, self.path, key or None, query, headers)
         if path in store.issuers:
             status, answer = store.issuers[path](self.record)
             return self._answer(status, json.dumps(answer).encode())

@@ -38,9 +38,9 @@ class Nginx:
         self.url, self.settings = f"https://127.0.0.1:{port}", {"SSL_CERT_FILE": str(authority.pem)}
         self._files, self._times = folder / "files", itertools.count(1_700_000_000)
 
-    def put(self, key, data):
+    def put(self, key, data, time=None):
         # Its ETag is the size and the time in whole seconds.
-        time = next(self._times)
+        time = time or next(self._times)
         os.utime(write(self._files / key, data), (time, time))
 
 

@@ -24,7 +24,8 @@ use crate::activity;
 const PAGE: u64 = 4 << 10;
 /// A process that is stopped may hold the lock for good. Others then store nothing.
 const LOCK_WAIT: Duration = Duration::from_secs(5);
-/// An index is tiny for what it saves, and so counts as used this many seconds later.
+/// An index is tiny for what it saves, and so counts as used this many seconds later. That holds for
+/// the latest, up to a tenth of the cache.
 const INDEX_BONUS: i64 = 7 * 24 * 3600;
 
 /// Makes its folder too, which may have been deleted at any time.
@@ -111,6 +112,7 @@ pub fn grow(root: &Path, size: Option<u64>, file: &File, by: Range<u64>) -> io::
 struct Stored {
     path: PathBuf,
     bytes: u64,
+    kind: Kind,
     is_finished: bool,
     last_use: (i64, i64),
 }
@@ -127,11 +129,11 @@ fn stored(root: &Path) -> impl Iterator<Item = Stored> {
             && digest.bytes().all(|byte| byte.is_ascii_hexdigit())
             && entry.path().parent()?.ends_with(&digest[..2]);
         let metadata = entry.metadata().ok().filter(|_| is_digest)?;
-        let bonus = if kind == Kind::Index { INDEX_BONUS } else { 0 };
         Some(Stored {
             bytes: on_disk(metadata.len()),
+            kind,
             is_finished: !name.ends_with(UNFINISHED),
-            last_use: (metadata.mtime() + bonus, metadata.mtime_nsec()),
+            last_use: (metadata.mtime(), metadata.mtime_nsec()),
             path: entry.into_path(),
         })
     })
@@ -148,6 +150,12 @@ fn evict(root: &Path, most: u64, goal: u64) -> u64 {
     let mut used = entries.iter().map(|entry| entry.bytes).sum();
     if used > most {
         entries.sort_unstable_by_key(|entry| entry.last_use);
+        let mut favoured = 0;
+        for index in entries.iter_mut().rev().filter(|entry| entry.kind == Kind::Index) {
+            index.last_use.0 += if favoured < most / 10 { INDEX_BONUS } else { 0 };
+            favoured += index.bytes;
+        }
+        entries.sort_by_key(|entry| entry.last_use);
         for entry in entries.iter().filter(|entry| entry.is_finished) {
             if used > goal && fs::remove_file(&entry.path).is_ok() {
                 used -= entry.bytes;

@@ -79,3 +79,16 @@ fn the_least_recently_used_go_first_and_indexes_last() {
     writer(&cache, &key(11)).put(&[0; 10 << 12 | 1]);
     assert_eq!(gone(), [2, 3, 11]);
 }
+
+#[test]
+fn old_indexes_do_not_crowd_out_what_is_in_use() {
+    let (_folder, cache) = cache(20 << 12);
+    let keys = |kind| (0..15).map(move |number| Key::new(kind, &number));
+    for key in keys(Kind::Index) {
+        writer(&cache, &key).put(b"a page");
+        let time = SystemTime::now() - Duration::from_secs(100);
+        File::open(path(&cache, &key)).unwrap().set_modified(time).unwrap();
+    }
+    keys(Kind::Copy).for_each(|key| writer(&cache, &key).put(b"a page"));
+    assert!(keys(Kind::Copy).all(|key| cache.has(&key)));
+}

@@ -87,7 +87,9 @@ impl Index {
         options::check_options(options)?;
         let mut listing = source.list(report)?;
         options::check_for(options, listing.format)?;
-        listing.store.keep_copies(&cache, format::access(listing.format) == Access::Stream);
+        let is_scanned = format::access(listing.format) == Access::Stream;
+        let scanned = is_scanned.then(|| listing.files.iter().map(|file| file.size).sum());
+        listing.store.keep_copies(&cache, scanned);
         let Listing { store, files, format, .. } = &listing;
         let job = |number, waits| {
             let outline = |input: &Input<'_>| format::outline(*format, input);

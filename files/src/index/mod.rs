@@ -232,6 +232,10 @@ impl Index {
     }
 
     pub fn shuffle_warning(&self) -> Option<String> {
+        self.group_warning().or_else(|| self.mixing_warning())
+    }
+
+    fn mixing_warning(&self) -> Option<String> {
         let each = (self.blocks.len() as u64 / self.windows().max(1)).max(1);
         (self.windows() > 1 && each < FEW_BLOCKS).then(|| {
             let remedy = match self.format {

@@ -66,6 +66,18 @@ impl Index {
         };
         let processes = if index.store.is_local() { processes } else { processes.max(16) };
         processes::run((Stage::Filling, &sizes), processes, &job, take, report)?;
+        // Tables may take far more than was estimated.
+        let runs = index.blocks.iter().filter(|block| block.cut.piece == Some(0));
+        let lost =
+            runs.filter_map(|first| index.run_key(first)).filter(|key| !cache.has(key)).count();
+        if lost > 0 {
+            let warning = format!(
+                "{lost} of the recoded files or row groups have had to leave the cache again, since \
+                 cache_size is {}",
+                ByteSize(capacity)
+            );
+            report(Progress { warnings: vec![warning], ..Progress::default() })?;
+        }
         Ok(index)
     }
 }

@@ -14,6 +14,7 @@ pub struct Room {
     pub capacity: Option<u64>,
     pub all_runs: u64,
     group: u64,
+    run: u64,
 }
 
 impl Room {
@@ -21,9 +22,8 @@ impl Room {
         self.capacity.is_some_and(|capacity| bytes.min(self.all_runs) <= capacity)
     }
 
-    /// Otherwise each run would push out another that is needed as soon.
-    pub fn keeps_runs(&self) -> bool {
-        self.holds(self.group)
+    pub fn keeps_a_run(&self) -> bool {
+        self.holds(self.run)
     }
 
     /// With some to spare, since groups differ.
@@ -41,15 +41,24 @@ impl Index {
         };
         let all_runs: u64 = self.blocks.chunk_by(|a, b| a.file == b.file).map(stored).sum();
         let group = all_runs / self.order_blocks().groups();
-        self.room = Room { capacity: self.cache.capacity(), all_runs, group };
-        self.warnings.extend(self.room_warning());
+        let run = all_runs
+            / self.blocks.iter().filter(|it| it.cut.piece == Some(0)).count().max(1) as u64;
+        self.room = Room { capacity: self.cache.capacity(), all_runs, group, run };
+        if !self.room.keeps_a_run() {
+            self.warnings.extend(self.room_warning());
+        }
+    }
+
+    /// For a cache that is too small only for a shuffle.
+    pub(super) fn group_warning(&self) -> Option<String> {
+        self.room.keeps_a_run().then(|| self.room_warning()).flatten()
     }
 
     fn room_warning(&self) -> Option<String> {
         let Room { capacity, group, .. } = self.room;
         let is_kept = |run: &[Block]| self.run_key(&run[0]).is_some_and(|key| self.cache.has(&key));
         let mut runs = self.blocks.chunk_by(|_, next| next.follows()).filter(|run| run.len() > 1);
-        if self.room.keeps_runs() || runs.all(is_kept) {
+        if self.room.holds(group) || runs.all(is_kept) {
             return None;
         }
         let lack = match (capacity, self.cache.folder()) {
@@ -58,7 +67,7 @@ impl Index {
             (None, None) => "cache_dir is off".into(),
         };
         Some(format!(
-            "the blocks that are shuffled together need about {} in the cache, and {lack}; reading \
+            "the blocks that are read together need about {} in the cache, and {lack}; reading \
              will be slow, since files are unpacked again and again",
             ByteSize(group)
         ))

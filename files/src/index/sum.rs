@@ -196,12 +196,16 @@ impl Sum {
     }
 
     fn fit_records(&mut self, options: &Options) {
-        let room = |Block { cut, .. }: &Block| {
+        let room = |run: &[Block]| {
+            // Of whole runs, so that `block_bytes` changes no row.
+            let cut = Cut::of_run(run.iter().map(|block| &block.cut));
             (Allowance::usual(cut.weight, options.shuffle_window) + 8 * cut.weight)
                 / cut.rows.max(1)
         };
         if let Kind::Struct(_, Style::Record) = self.schema.kind {
-            self.schema.fit_records(self.blocks.iter().map(room).min().unwrap_or(u64::MAX));
+            self.schema.fit_records(
+                self.blocks.chunk_by(|_, next| next.follows()).map(room).min().unwrap_or(u64::MAX),
+            );
         }
     }
 

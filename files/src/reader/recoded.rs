@@ -18,6 +18,8 @@ use crate::{
 const LEVEL: i32 = 1;
 /// How long a cache that has refused a run is left alone.
 const REST: Duration = Duration::from_secs(30);
+/// A run that has to be stored more often in one epoch is being pushed out by those read with it.
+const MOST_STORES: u32 = 2;
 const SPARE_BYTES: usize = 32 << 20;
 
 /// What a reader falls back on while the cache takes no runs.
@@ -26,6 +28,16 @@ pub struct Spares {
     /// Compressed blocks that came after the last that was asked for.
     pieces: HashMap<usize, Vec<u8>>,
     refused: Option<Instant>,
+    /// How often each run has been stored, by its first block.
+    stores: HashMap<usize, u32>,
+}
+
+impl Spares {
+    fn may_store(&mut self, run: usize) -> bool {
+        let count = self.stores.entry(run).or_default();
+        *count += 1;
+        *count <= MOST_STORES
+    }
 }
 
 fn compress(piece: &[u8]) -> Result<Vec<u8>> {
@@ -85,22 +97,23 @@ impl Index {
         let run = self.run_from(block - piece as usize);
         let mut stored = spares().pieces.remove(&block);
         if let (None, Some(key)) = (&stored, self.run_key(&run[0])) {
+            let may_store = || spares().may_store(block - piece as usize);
             let may_write =
-                || self.room.keeps_runs() && spares().refused.is_none_or(|it| it.elapsed() > REST);
+                || self.room.keeps_a_run() && spares().refused.is_none_or(|it| it.elapsed() > REST);
             let lookup =
                 if may_write() { self.cache.wait_for(&key, piece) } else { Lookup::Missing(None) };
             if let Lookup::Found(bytes) = lookup {
                 return decompress(&bytes);
             }
             if let Lookup::Missing(Some(writer)) = lookup
-                && !self.store_run(run, object, writer)?
+                && !(may_store() && self.store_run(run, object, writer)?)
             {
                 spares().refused = Some(Instant::now());
-                activity::warn(format!(
-                    "the cache cannot take the blocks of {:?}, so reading is slow; free its disk, or \
-                     raise cache_size",
-                    self.name(run[0].file)
-                ));
+                activity::warn(
+                    "the cache cannot take the blocks that are read together, so reading is slow; \
+                     free its disk, or raise cache_size"
+                        .into(),
+                );
             }
             stored = self.cache.read(&key, piece);
         }

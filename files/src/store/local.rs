@@ -5,7 +5,6 @@ use std::{
     io::ErrorKind,
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
-    time::UNIX_EPOCH,
 };
 
 use walkdir::WalkDir;
@@ -28,10 +27,8 @@ fn listed(path: &Path, metadata: &Metadata) -> Listed {
     let stamp = Stamp::Modified(metadata.mtime(), metadata.mtime_nsec());
     let inode =
         Inode { number: metadata.ino(), changed: (metadata.ctime(), metadata.ctime_nsec()) };
-    // Where times are whole seconds, a file that is this new may change again and keep them.
-    let age = UNIX_EPOCH.elapsed().unwrap_or_default().as_secs() as i64 - inode.changed.0;
-    let inode = Some(inode).filter(|_| inode.changed.1 != 0 || age > 2);
-    Listed { path: path.to_owned(), size: metadata.len(), stamp, inode }
+    let is_fresh = inode.changed.1 == 0 && super::is_recent(inode.changed.0);
+    Listed { path: path.to_owned(), size: metadata.len(), stamp, inode: Some(inode), is_fresh }
 }
 
 pub fn identity(file: &Listed) -> Option<String> {

@@ -10,6 +10,7 @@ use std::{
     ops::Range,
     os::unix::fs::{FileExt, MetadataExt},
     path::{Path, PathBuf},
+    time::UNIX_EPOCH,
 };
 
 use nix::fcntl::{PosixFadviseAdvice, posix_fadvise};
@@ -32,6 +33,8 @@ pub struct Listed {
     pub size: u64,
     stamp: Stamp,
     inode: Option<Inode>,
+    /// Its times are in whole seconds, and so new that it could change again and keep them.
+    is_fresh: bool,
 }
 
 /// What tells a local file from one of the same size and modification time, wherever it is mounted.
@@ -54,7 +57,7 @@ enum Stamp {
 impl Listed {
     /// One that will fail to open.
     pub fn absent(path: PathBuf) -> Self {
-        Self { path, size: 0, stamp: Stamp::Modified(0, 0), inode: None }
+        Self { path, size: 0, stamp: Stamp::Modified(0, 0), inode: None, is_fresh: false }
     }
 
     /// As a store lists it whose root is further up.
@@ -81,6 +84,10 @@ pub enum Found {
 pub enum Store {
     Local(PathBuf),
     Remote(Box<remote::Prefix>),
+}
+
+fn is_recent(unix_seconds: i64) -> bool {
+    UNIX_EPOCH.elapsed().unwrap_or_default().as_secs() as i64 - unix_seconds <= 2
 }
 
 fn changed() -> Error {
@@ -134,16 +141,20 @@ impl Store {
         matches!(self, Self::Remote(prefix) if !prefix.is_s3())
     }
 
-    /// From now on, what is fetched is kept. `are_scanned` says that indexing reads all of each file.
-    pub fn keep_copies(&mut self, cache: &Cache, are_scanned: bool) {
+    /// From now on, what is fetched is kept. `scanned` is the size of the files, if indexing reads them
+    /// whole.
+    pub fn keep_copies(&mut self, cache: &Cache, scanned: Option<u64>) {
         if let Self::Remote(prefix) = self {
-            prefix.copies = remote::Copies { cache: cache.clone(), are_aligned: are_scanned };
+            let have_room = scanned.zip(cache.capacity()).is_some_and(|(size, room)| size <= room);
+            let (cache, are_scanned) = (cache.clone(), scanned.is_some());
+            prefix.copies = remote::Copies { cache, are_scanned, have_room };
         }
     }
 
     /// What no other file has, nor this one after a change. `None` if too little is known for that.
     pub fn identity(&self, file: &Listed) -> Option<String> {
         match self {
+            _ if file.is_fresh => None,
             Self::Local(_) => local::identity(file),
             Self::Remote(prefix) => prefix.identity(file),
         }

@@ -57,6 +57,7 @@ mod tests {
                 size: 9,
                 stamp: Stamp::Version(Some(etag.into())),
                 inode: None,
+                is_fresh: false,
             };
             // Any read of this would fail.
             (file.revision(&Vec::new().into()).unwrap(), file.stamp())

@@ -1,6 +1,7 @@
 //! Parquet and Arrow IPC. Their libraries decode a block into Arrow arrays, which are then copied.
 
 mod arrays;
+mod compact;
 pub mod ipc;
 pub mod parquet;
 mod tensors;

@@ -104,7 +104,8 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
 
     def _get_iterator(self) -> InProcess | WithWorkers:
         # A subclass may change its samples, and so is read as any dataset is.
-        is_remote = type(self.dataset) is RemoteDataset
+        kind: type = type(self.dataset)
+        is_remote = kind is RemoteDataset
         is_threaded = is_iterable(self.dataset) and has_threads(self.dataset)
         if not is_remote and (self.num_workers == 0 or is_threaded):
             return InProcess(self)

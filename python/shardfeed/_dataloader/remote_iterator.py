@@ -32,7 +32,8 @@ class OnServers(WithWorkers):
         return False
 
     def _new_keys(self) -> Keys:
-        return _Indices(len(self._dataset), mix(int(self._base_seed), self._epoch))
+        dataset: Any = self._dataset
+        return _Indices(len(dataset), mix(int(self._base_seed), self._epoch))
 
     def _start_pass(self, loader: Any, arguments: dict[str, Any]) -> DataLoaderPass:
         self._collates_here = not self._auto_collation or self._collate_fn is not default_collate

@@ -3,10 +3,12 @@
 
 use std::{env, str::FromStr, sync::Arc, time::Duration};
 
+use http::Uri;
 use object_store::{
-    ClientOptions, ObjectMeta, ObjectStore, RetryConfig,
+    ClientOptions, GetOptions, GetResult, ObjectMeta, ObjectStore, RetryConfig,
     http::HttpBuilder,
     list::{PaginatedListOptions, PaginatedListStore},
+    path::Path,
 };
 use tokio::{
     runtime::{self, Runtime},
@@ -96,8 +98,16 @@ pub struct Bucket<S> {
     pub advice: Option<&'static str>,
 }
 
+/// Where an object is.
+#[derive(Clone)]
+pub struct Location {
+    pub key: Path,
+    /// Of a web server's. The library would escape it in its own way, and ask for another file.
+    pub address: Option<Uri>,
+}
+
 pub struct Client {
-    pub store: Arc<dyn ObjectStore>,
+    store: Arc<dyn ObjectStore>,
     /// A web server has none.
     lister: Option<Arc<dyn PaginatedListStore>>,
     advice: Option<&'static str>,
@@ -107,7 +117,7 @@ pub struct Client {
 
 impl Client {
     #[allow(deprecated, reason = "the other provider, aws-lc, takes minutes to build")]
-    pub fn new(service: Service, origin: &str, query: &str) -> Result<Self> {
+    pub fn new(service: Service, origin: &str) -> Result<Self> {
         // It fails only if there is one already.
         let _ = tokio_rustls::rustls::crypto::ring::default_provider().install_default();
         let (_, name) = origin.split_once("://").expect("it is a URL");
@@ -115,7 +125,7 @@ impl Client {
             Service::S3 => aws::connect(name).and_then(Self::of_bucket),
             Service::Google => google::connect(name).and_then(Self::of_bucket),
             Service::Azure => azure::connect(name).and_then(Self::of_bucket),
-            Service::Web => Self::of_web(&format!("{origin}/{query}")),
+            Service::Web => Self::of_web(origin),
         };
         client.map_err(|error| error.at(format_args!("cannot use {origin}")))
     }
@@ -134,6 +144,17 @@ impl Client {
     fn of_store(store: Arc<dyn ObjectStore>) -> Result<Self> {
         let runtime = runtime::Builder::new_current_thread().enable_all().build()?;
         Ok(Self { store, lister: None, advice: None, requests: Semaphore::new(REQUESTS), runtime })
+    }
+
+    pub async fn get(
+        &self,
+        at: &Location,
+        mut options: GetOptions,
+    ) -> object_store::Result<GetResult> {
+        if let Some(address) = &at.address {
+            options.extensions.insert(address.clone());
+        }
+        self.store.get_opts(&at.key, options).await
     }
 
     /// Gives `take` the objects whose keys start so, page by page, for as long as it returns true.

@@ -21,10 +21,10 @@ use std::{
 };
 
 use futures_util::{StreamExt, TryStreamExt, stream};
-use object_store::{ObjectMeta, ObjectStoreExt, path::Path as Key};
+use object_store::{GetOptions, ObjectMeta, path::Path as Key};
 use percent_encoding::percent_decode_str;
 
-use self::client::{Client, REQUESTS, Service};
+use self::client::{Client, Location, REQUESTS, Service};
 pub use self::object::{Copies, Object};
 use super::{Found, Listed, Stamp};
 use crate::{
@@ -53,13 +53,13 @@ impl Prefix {
     pub fn of(scheme: &str, address: &str) -> Result<(Self, String)> {
         let service = Service::of(scheme)?;
         let is_web = service == Service::Web;
+        let address = address.split_once('#').filter(|_| is_web).map_or(address, |(it, _)| it);
         let (address, query) =
             address.split_at(address.find('?').filter(|_| is_web).unwrap_or(address.len()));
         let (host, key) = address.split_once('/').unwrap_or((address, ""));
         if host.contains('@') {
             return Err(usage!("a name or password before an @ would show in logs; leave it out"));
         }
-        let key = if is_web { percent_decode_str(key).decode_utf8_lossy() } else { key.into() };
         let plain = key.find(['*', '?', '[', '{']);
         let end = key[..plain.unwrap_or(key.len())].rfind('/').map_or(0, |slash| slash + 1);
         let (root, rest) = key.split_at(end);
@@ -106,8 +106,19 @@ impl Prefix {
         Some(format!("{:?}", (endpoint, url, &self.query, file.size, version)))
     }
 
-    fn key(&self, path: &Path) -> Result<Key> {
-        Key::parse(format!("{}{}", self.root, path.display())).map_err(|error| usage!("{error}"))
+    fn locate(&self, path: &Path) -> Result<Location> {
+        let key = format!("{}{}", self.root, path.display());
+        if self.service != Service::Web {
+            let key = Key::parse(key).map_err(|error| usage!("{error}"))?;
+            return Ok(Location { key, address: None });
+        }
+        let url = reqwest::Url::parse(&(self.url(path) + &self.query)).ok();
+        let address = url.and_then(|url| url.as_str().parse().ok());
+        let address = address.ok_or_else(|| usage!("{} is no web address", self.url(path)))?;
+        Ok(Location {
+            key: Key::from(&*percent_decode_str(&key).decode_utf8_lossy()),
+            address: Some(address),
+        })
     }
 
     pub fn disconnect(&self) {
@@ -117,7 +128,7 @@ impl Prefix {
     }
 
     fn client(&self) -> Result<Arc<Client>> {
-        let connect = || Client::new(self.service, &self.origin, &self.query).map(Arc::new);
+        let connect = || Client::new(self.service, &self.origin).map(Arc::new);
         let mut kept = loop {
             match self.client.try_lock() {
                 Ok(kept) => break kept,
@@ -141,21 +152,25 @@ impl Prefix {
             None => (object.location.to_string(), Stamp::Version(object::version(object))),
         };
         let path = key.strip_prefix(&self.root).unwrap_or(&key).trim_start_matches('/').into();
-        Listed { path, size: object.size, stamp, inode: None }
+        let is_fresh =
+            self.service == Service::Web && super::is_recent(object.last_modified.timestamp());
+        Listed { path, size: object.size, stamp, inode: None, is_fresh }
     }
 
     pub fn look_up(&self, names: &[String]) -> Result<Vec<Found>> {
         let client = self.client()?;
         let one = async |name: &String| {
-            let key = self.key(name.as_ref())?;
+            let at = self.locate(name.as_ref())?;
+            let file = |object| Found::File(Listed { path: name.into(), ..self.listed(&object) });
+            let head = client.get(&at, GetOptions { head: true, ..GetOptions::default() });
             let failed = |error| client.explain(error).at(self.url(name.as_ref()));
-            match client.store.head(&key).await {
+            match head.await.map(|answer| answer.meta) {
                 // Some stores answer for a folder as for an empty object.
-                Ok(object) if object.size > 0 => Ok(Found::File(self.listed(&object))),
+                Ok(object) if object.size > 0 => Ok(file(object)),
                 // An answer to HEAD has no body to give a refusal's cause, and a listing has.
-                answer => match (client.has_any(&format!("{key}/")).await, answer) {
+                answer => match (client.has_any(&format!("{}/", at.key)).await, answer) {
                     (Ok(true), _) => Ok(Found::Folder),
-                    (_, Ok(object)) => Ok(Found::File(self.listed(&object))),
+                    (_, Ok(object)) => Ok(file(object)),
                     (Ok(false), Err(object_store::Error::NotFound { .. })) => Ok(Found::Nothing),
                     (Err(error), _) | (_, Err(error)) => Err(failed(error)),
                 },
@@ -192,8 +207,14 @@ impl Prefix {
                  character; rename it"
             ));
         };
-        let copies = self.identity(file).filter(|_| self.copies.cache.is_on());
+        let copies = self.identity(file).filter(|_| self.copies.cache.is_on() && !file.is_fresh);
         let copies = copies.map(|identity| (self.copies.clone(), identity));
-        Ok(Object::new(self.client()?, self.key(&file.path)?, file.size, version.clone(), copies))
+        Ok(Object::new(
+            self.client()?,
+            self.locate(&file.path)?,
+            file.size,
+            version.clone(),
+            copies,
+        ))
     }
 }

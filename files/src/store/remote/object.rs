@@ -10,9 +10,9 @@ use std::{
 
 use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, stream};
-use object_store::{GetOptions, GetResult, ObjectMeta, path::Path};
+use object_store::{GetOptions, GetResult, ObjectMeta};
 
-use super::client::{Client, REQUESTS};
+use super::client::{Client, Location, REQUESTS};
 use crate::{
     activity,
     cache::{self, Cache, Key, Kind, Lookup},
@@ -29,14 +29,15 @@ const SMALL: u64 = 128 << 10;
 pub struct Copies {
     pub cache: Cache,
     /// The objects are read whole at indexing, and by other ranges later. So their copies are cut at
-    /// fixed offsets. Otherwise a copy is just the range that was asked for.
-    pub are_aligned: bool,
+    /// fixed offsets, if they all have room or are there. Otherwise a copy is just what was asked for.
+    pub are_scanned: bool,
+    pub have_room: bool,
 }
 
 #[derive(Clone)]
 pub struct Object {
     client: Arc<Client>,
-    key: Path,
+    key: Location,
     size: u64,
     version: Option<String>,
     /// With the object's identity.
@@ -60,7 +61,7 @@ fn bare(version: &str) -> &str {
 impl Object {
     pub fn new(
         client: Arc<Client>,
-        key: Path,
+        key: Location,
         size: u64,
         version: Option<String>,
         copies: Option<(Copies, String)>,
@@ -71,7 +72,15 @@ impl Object {
 
     /// The ranges to fetch for this one.
     fn parts(&self, Range { start, end }: Range<u64>) -> impl Iterator<Item = Range<u64>> + use<> {
-        let is_aligned = self.copies.as_ref().is_some_and(|(copies, _)| copies.are_aligned);
+        let is_kept = || {
+            let first = start - start % PART;
+            self.copy_of(&(first..self.size.min(first + PART)))
+                .is_some_and(|(it, key)| it.has(&key))
+        };
+        let is_aligned = self
+            .copies
+            .as_ref()
+            .is_some_and(|(it, _)| it.are_scanned && (it.have_room || is_kept()));
         let (start, end) = match (self.size <= SMALL, is_aligned) {
             _ if start == end => (0, 0),
             (true, _) => (0, self.size),
@@ -149,8 +158,7 @@ impl Object {
     async fn ask(&self, options: GetOptions) -> Result<GetResult> {
         // A weak ETag never matches, and some servers ignore the condition. So the answer is checked.
         let if_match = self.version.clone().filter(|version| !version.starts_with("W/"));
-        let answer =
-            self.client.store.get_opts(&self.key, GetOptions { if_match, ..options }).await;
+        let answer = self.client.get(&self.key, GetOptions { if_match, ..options }).await;
         let answer = answer.map_err(|error| self.client.explain(error))?;
         let is_other = |(own, now): (&str, String)| bare(own) != bare(&now);
         let versions = self.version.as_deref().zip(version(&answer.meta));

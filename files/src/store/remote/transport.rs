@@ -15,7 +15,7 @@ use std::{
 use async_trait::async_trait;
 use futures_util::TryStreamExt;
 use http::{
-    HeaderValue, Method, StatusCode,
+    HeaderValue, Method, StatusCode, Uri,
     header::{CONTENT_LENGTH, CONTENT_RANGE, RANGE, RETRY_AFTER},
 };
 use object_store::{
@@ -67,12 +67,50 @@ struct Retrying {
 
 #[async_trait]
 impl HttpService for Retrying {
-    async fn call(&self, request: HttpRequest) -> Result<HttpResponse, HttpError> {
+    async fn call(&self, mut request: HttpRequest) -> Result<HttpResponse, HttpError> {
+        let Some(address) = request.extensions().get::<Uri>() else {
+            return self.insist(&request).await;
+        };
+        *request.uri_mut() = address.clone();
+        let answer = self.insist(&request).await?;
+        if request.method() != Method::HEAD || !matches!(answer.status().as_u16(), 403 | 405 | 501)
+        {
+            return Ok(answer);
+        }
+        // A signed address is good for one method. One byte tells as much.
+        *request.method_mut() = Method::GET;
+        request.headers_mut().insert(RANGE, HeaderValue::from_static("bytes=0-0"));
+        let mut answer = self.insist(&request).await?;
+        let size = answer
+            .headers()
+            .get(CONTENT_RANGE)
+            .and_then(|range| range.to_str().ok()?.rsplit_once('/')?.1.parse::<u64>().ok());
+        if let Some(size) = size {
+            answer.headers_mut().insert(CONTENT_LENGTH, size.into());
+            *answer.status_mut() = StatusCode::OK;
+        }
+        Ok(answer)
+    }
+}
+
+/// A wait that a timeout bounds is no hang.
+async fn patiently<T>(wait: impl Future<Output = T>) -> T {
+    let mut wait = std::pin::pin!(wait);
+    loop {
+        activity::step();
+        if let Ok(answer) = tokio::time::timeout(FIRST_PAUSE, &mut wait).await {
+            return answer;
+        }
+    }
+}
+
+impl Retrying {
+    async fn insist(&self, request: &HttpRequest) -> Result<HttpResponse, HttpError> {
         let host = request.uri().authority().map_or("", |host| host.as_str());
         let (start, host_bit) = (Instant::now(), 1 << (crc32fast::hash(host.as_bytes()) % 64));
         let mut tries = 0;
         loop {
-            let answer = self.try_once(&request, host_bit).await;
+            let answer = patiently(self.try_once(request, host_bit)).await;
             tries += 1;
             let Some(trouble) = trouble(&answer) else { return answer };
             let is_stranger = ANSWERED.load(Relaxed) & host_bit == 0;
@@ -86,16 +124,10 @@ impl HttpService for Retrying {
             if start.elapsed() + pause > WARN_AFTER && !is_stranger {
                 warn(host, &trouble);
             }
-            let end = Instant::now() + pause;
-            while let Some(left) = end.checked_duration_since(Instant::now()) {
-                activity::step();
-                tokio::time::sleep(left.min(FIRST_PAUSE)).await;
-            }
+            patiently(tokio::time::sleep(pause)).await;
         }
     }
-}
 
-impl Retrying {
     async fn try_once(
         &self,
         request: &HttpRequest,
@@ -103,7 +135,6 @@ impl Retrying {
     ) -> Result<HttpResponse, HttpError> {
         let (mut head, body) = self.inner.execute(request.clone()).await?.into_parts();
         ANSWERED.fetch_or(host_bit, Relaxed);
-        activity::step();
         let text = |value: Option<&HeaderValue>| Some(value?.to_str().ok()?.to_owned());
         let length = text(head.headers.get(CONTENT_LENGTH)).and_then(|it| it.parse::<u64>().ok());
         let length = length.filter(|_| request.method() != Method::HEAD).unwrap_or(0);
@@ -123,7 +154,6 @@ impl Retrying {
         let (mut bytes, mut body) =
             (Vec::with_capacity(length.min(PIECE) as usize), body.bytes_stream());
         while let Some(more) = body.try_next().await.map_err(broken_off)? {
-            activity::step();
             bytes.extend_from_slice(&more);
             if bytes.len() as u64 > PIECE {
                 let cause = crate::limits::too_long("the answer");

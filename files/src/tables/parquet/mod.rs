@@ -74,7 +74,7 @@ impl Contents for Chunks {
         let mut is_enough = false;
         let sink = &mut |batch: &RecordBatch| {
             let mut writer = StreamWriter::try_new(Vec::new(), batch.schema_ref())?;
-            writer.write(batch)?;
+            writer.write(&super::compact::compact(batch)?)?;
             is_enough = !each(writer.into_inner()?)?;
             if is_enough { Err(bad!("no more is wanted")) } else { Ok(()) }
         };
