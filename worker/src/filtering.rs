@@ -239,7 +239,7 @@ fn serve(
                 source.filter(&Task { seed: mix(0, first), samples, ..Task::default() }, progress);
             kept.extend(flags.map_err(explain)?.into_iter().map(u8::from));
         }
-        said = Kind::Kept(kept.into());
+        said = Kind::Kept(kept);
     }
 }
 
