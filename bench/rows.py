@@ -6,6 +6,7 @@ from bench import remote
 from bench.feeds import LOCAL, NATIVE, REMOTE, SAMPLED
 from bench.files import ACTIVATIONS_ALL, ACTIVATIONS_LAST, TOKENS, UNCACHED_TOKENS
 from bench.latency import Length, Respawn, Resume
+from bench.mixing import ResumedMix
 from bench.overhead import Coordinator, Idle, SmallRows
 from bench.peers.flight import FLIGHT
 from bench.peers.parquet import PYARROW, RAY
@@ -60,6 +61,7 @@ CHECKS: dict[str, Check] = {
     "idle": Idle(at_most_percent=1),
     "length": Length(short=1000, power=10, at_most=1.5),
     "resume": Resume(power=10, at_most=1.5),
+    "resume-mix": ResumedMix(parts=1000, power=12, at_most=1.5),
     "respawn": Respawn(at_most_ms=100),
     "replicas": Replicas(count=4, target=3.5),
     "trainers-reading": ManyTrainers(256, buffer_mib=8, at_most_mb=COORDINATOR_MB),

@@ -2,7 +2,7 @@
 
 use std::{
     io::{self, Write},
-    path::{Path, PathBuf},
+    path::PathBuf,
     thread,
 };
 
@@ -15,7 +15,7 @@ use shardfeed_sys::lines::printable;
 
 use crate::{
     progress::Meter,
-    settings::{CacheSettings, ConfigFile, add_sources},
+    settings::{CacheSettings, ConfigFile, add_sources, parts},
 };
 
 #[derive(Args, Debug)]
@@ -48,16 +48,23 @@ pub fn run(flags: Flags) -> anyhow::Result<()> {
     let ConfigFile { cache, mut datasets, .. } =
         flags.config.as_ref().map(read).transpose()?.unwrap_or_default();
     add_sources(&flags.sources, &mut datasets)?;
-    datasets.retain(|_, dataset| dataset.is_of_files());
-    ensure!(!datasets.is_empty(), "there are no files to prepare; give a source such as data/");
-    let (cache, processes) = (flags.cache.or(cache), thread::available_parallelism()?.get());
+    let cache = flags.cache.or(cache);
+    let mut sources = Vec::new();
     for (name, mut dataset) in datasets {
         (dataset.files, dataset.cache) = (flags.files.clone().or(dataset.files), cache.clone());
         dataset.selection = flags.selection.clone().or(dataset.selection);
-        let index = dataset.anchor(Path::new(".")).and_then(|()| {
-            let (source, mut meter) = (dataset.into_files()?, Meter::default());
-            Ok(Index::prepare(&source, flags.shard, processes, &mut |it| meter.show(it))?)
-        });
+        let own = parts::all_files(dataset).with_context(|| format!("dataset {name:?}"))?;
+        let with_name = |(part, source): (String, _)| {
+            (if part.is_empty() { name.clone() } else { format!("{name}/{part}") }, source)
+        };
+        sources.extend(own.into_iter().map(with_name));
+    }
+    ensure!(!sources.is_empty(), "there are no files to prepare; give a source such as data/");
+    let processes = thread::available_parallelism()?.get();
+    for (name, source) in sources {
+        let mut meter = Meter::default();
+        let index = Index::prepare(&source, flags.shard, processes, &mut |it| meter.show(it));
+        drop(meter);
         let index = index.with_context(|| format!("dataset {name:?}"))?;
         let ((files, bytes), samples) = (index.extent(), index.samples());
         let mut lines =

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, Weak};
 use serde::{Deserialize, Serialize};
 use shardfeed_proto::v1::Bookmark;
 
-use crate::State;
+use crate::{Mix, State};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum EpochPosition {
@@ -57,6 +57,8 @@ pub(crate) struct Cursor {
     #[serde(skip)]
     latest: Option<Latest>,
     pub warned: bool,
+    /// With the size of an epoch. A state that is loaded changes both.
+    pub mix: Option<(Mix, u64)>,
 }
 
 #[derive(Clone, Debug)]

@@ -106,6 +106,17 @@ impl Intake {
 }
 
 impl Wanted {
+    /// What a server of release 0.1 would refuse or, worse, ignore. Each has a name for users.
+    pub fn features(&self) -> impl Iterator<Item = (v1::Feature, &'static str)> {
+        let all = [
+            matches!(self.kind, ReadKind::Indices(..))
+                .then_some((v1::Feature::Indices, "RemoteDataset")),
+            self.request.mix.as_ref().map(|_| (v1::Feature::Mix, "weights and epoch_size")),
+            self.request.locate.then_some((v1::Feature::Locate, "locate")),
+        ];
+        all.into_iter().flatten()
+    }
+
     /// Brings the request's bookmark up to date, and returns it.
     fn note_lanes(&mut self, moved: Option<Bookmark>) -> Option<Arc<Bookmark>> {
         let (all, moved) = (self.request.bookmark.as_mut()?, moved?);

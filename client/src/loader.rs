@@ -6,13 +6,14 @@ use serde::{Deserialize, Serialize};
 use shardfeed_proto::{
     MAX_BATCH_SIZE, ORDER_VERSION, Pacing,
     v1::{
-        Failure, Queue, ReadRequest, Sequential, Shuffled, Worker, WorkerDied, failure,
-        read_request::Order,
+        Dataset, Failure, Feature, Part, Queue, ReadRequest, Sequential, Shuffled, Worker,
+        WorkerDied, failure, read_request::Order,
     },
 };
 
 use crate::{
-    Batching, Connection, Error, Pass, Ranks, Remote, State, Tail, Warning, Watch,
+    Batch, Batching, Connection, Error, Mix, Mixing, Pass, Ranks, Remote, State, Tail, Warning,
+    Watch,
     cursor::{Cursor, EpochPosition, Point, Tracker},
     endpoint::Endpoint,
     journal::Journal,
@@ -78,6 +79,10 @@ struct Facts {
     instance: u64,
     /// As a server has given it. An embedded coordinator keeps to its first by itself.
     revision: String,
+    /// The mix as it would be without any loaded state.
+    mix: Option<Mix>,
+    /// If the user has given one.
+    epoch_size: Option<u64>,
 }
 
 /// All that it takes to have the same loader in another process. It is no stored format.
@@ -88,6 +93,36 @@ struct Portable {
     cursor: Cursor,
 }
 
+/// With the size of an epoch. `None` if the dataset is read epoch by epoch, as one without parts is.
+fn first_mix(
+    dataset: &Dataset,
+    mixing: &Mixing,
+    shuffle: bool,
+) -> Result<Option<(Mix, u64)>, String> {
+    let is_asked_for = !mixing.weights.is_empty() || mixing.epoch_size.is_some();
+    if !is_asked_for && (dataset.parts.is_empty() || dataset.samples() == 0) {
+        return Ok(None);
+    }
+    if dataset.lanes > 0 {
+        return Err(
+            "weights and epoch_size need a dataset with indices, and this one is iterable".into()
+        );
+    }
+    if !dataset.features().any(|feature| feature == Feature::Mix) {
+        return Err("the server is too old for weights and epoch_size; upgrade it".into());
+    }
+    if mixing.epoch_size == Some(0) || (dataset.samples() == 0 && mixing.weights.is_empty()) {
+        return Err("an epoch of a mix needs at least one sample".into());
+    }
+    let whole = [Part {
+        name: String::new(),
+        samples: dataset.samples(),
+        fingerprint: dataset.fingerprint.clone(),
+    }];
+    Mix::new(if dataset.parts.is_empty() { &whole } else { &dataset.parts }, mixing, shuffle)
+        .map(Some)
+}
+
 impl Loader {
     /// Waits until the dataset is ready. Its name may be empty if the server has only one.
     pub fn connect(
@@ -96,16 +131,31 @@ impl Loader {
         options: Options,
         watch: Watch<'_>,
     ) -> Result<Self, Error> {
+        Self::connect_mixing(connection, dataset, (options, Mixing::default()), watch)
+    }
+
+    /// As [`connect`](Self::connect), with weights for the dataset's parts or a size for its epochs.
+    pub fn connect_mixing(
+        connection: Connection,
+        dataset: &str,
+        (options, mixing): (Options, Mixing),
+        watch: Watch<'_>,
+    ) -> Result<Self, Error> {
         if options.queue.is_some() && connection.addresses.len() > 1 {
             return Err(Error::Invalid("a queue lives in one server, so give one address".into()));
         }
-        Self::open(Transport::Remote(Box::new(Remote::new(connection)?)), dataset, options, watch)
+        Self::open(
+            Transport::Remote(Box::new(Remote::new(connection)?)),
+            dataset,
+            (options, mixing),
+            watch,
+        )
     }
 
     #[doc(hidden)]
     pub fn embed(
         service: Arc<dyn Service>,
-        options: Options,
+        options: (Options, Mixing),
         watch: Watch<'_>,
     ) -> Result<Self, Error> {
         Self::open(Transport::Local(service), "", options, watch)
@@ -114,7 +164,7 @@ impl Loader {
     fn open(
         transport: Transport,
         dataset: &str,
-        options: Options,
+        (options, mixing): (Options, Mixing),
         watch: Watch<'_>,
     ) -> Result<Self, Error> {
         if let Some(size) = options.batch_size.filter(|size| !(1..=MAX_BATCH_SIZE).contains(size)) {
@@ -138,6 +188,7 @@ impl Loader {
                 "an iterable dataset decides its own order, so it cannot take shuffle=True";
             return Err(Error::Invalid(message.into()));
         }
+        let mix = first_mix(&dataset, &mixing, options.shuffle).map_err(Error::Invalid)?;
         let shuffle = if options.shuffle { ORDER_VERSION } else { 0 };
         let samples = dataset.samples.filter(|_| batching.is_none());
         let origin = State::at_start(dataset.fingerprint, samples, batching, shuffle, options.seed);
@@ -151,8 +202,11 @@ impl Loader {
             length: dataset.samples,
             instance,
             revision,
+            mix: mix.as_ref().map(|(mix, _)| mix.clone()),
+            epoch_size: mixing.epoch_size,
         };
         let loader = Self::new(transport, facts, Cursor::default());
+        loader.cursor().mix = mix;
         loader.journal().set_last_death(ready.last_death);
         let files = dataset.files.unwrap_or_default();
         for (number, bad) in files.bad_files.into_iter().enumerate() {
@@ -216,9 +270,9 @@ impl Loader {
         &self.0.facts.options
     }
 
-    /// The length of the dataset. For an iterable one it is only what the dataset claims.
+    /// The samples in an epoch. For an iterable dataset it is only what that claims.
     pub fn samples(&self) -> Option<u64> {
-        self.0.facts.length
+        self.epoch_size().or(self.0.facts.length)
     }
 
     /// The steps that one rank takes in a whole epoch, if that can be known.
@@ -246,16 +300,47 @@ impl Loader {
             drop(cursor);
         }
         let (tracker, start) = Tracker::start(&self.0.cursor);
-        let kind = self.read_kind(self.position(start.position, ranks)?, ranks)?;
+        let first = self.position(start.position, ranks)?;
+        let kind = self.read_kind(first, ranks)?;
         // Otherwise the cursor moves only with a batch, so a first one that fails costs no resume.
         if kind.steps() == Some(0) {
             tracker.reach(Point { position: EpochPosition::End, bookmark: None, ..start });
         }
-        let mut request = self.request(start.epoch);
+        let mut request = ReadRequest {
+            mix: self.mix(start.epoch, first.unwrap_or(0))?,
+            ..self.request(start.epoch)
+        };
         if let ReadKind::Turns(_) = kind {
             request.bookmark = Some(start.bookmark.as_deref().cloned().unwrap_or_default());
         }
         Ok(Pass::of_loader(self.0.endpoint.clone(), request, kind, tracker))
+    }
+
+    /// Where this rank's samples of a step are, as one batch. By default the epoch is the current one.
+    pub fn locate(
+        &self,
+        step: u64,
+        epoch: Option<u64>,
+        ranks: Ranks,
+        watch: Watch<'_>,
+    ) -> Result<Batch, Error> {
+        let epoch = epoch.unwrap_or_else(|| self.cursor().current().epoch);
+        let kind = self.read_kind(Some(0), ranks)?;
+        let ReadKind::Positions(schedule) = &kind else {
+            return Err(Error::Invalid(
+                "the steps of an iterable dataset or a queue cannot be located".into(),
+            ));
+        };
+        if step >= schedule.steps() {
+            return Err(Error::Invalid(format!(
+                "there is no step {step}, since an epoch has {}",
+                schedule.steps()
+            )));
+        }
+        let mix = self.mix(epoch, schedule.position_after(step))?;
+        let request = ReadRequest { mix, locate: true, ..self.request(epoch) };
+        let mut pass = Pass::of_step(self.0.endpoint.clone(), (request, kind), step, watch)?;
+        pass.next_batch(watch)?.ok_or_else(|| Error::Other("the server has sent no batch".into()))
     }
 
     /// A pass over the indices that its caller [supplies](Pass::supply). The cursor has no part in it.
@@ -286,15 +371,41 @@ impl Loader {
     pub fn state(&self, ranks: Ranks) -> Result<State, Error> {
         let Point { epoch, position, bookmark } = self.cursor().current().clone();
         let position = self.position(position, ranks)?;
-        Ok(State { epoch, position, ..self.0.facts.origin.clone() }
-            .with_bookmark(bookmark.as_deref()))
+        Ok(State { epoch, position, ..self.origin() }.with_bookmark(bookmark.as_deref()))
     }
 
     pub fn load_state(&self, state: &State) -> Result<(), Error> {
-        state.check(&self.0.facts.origin)?;
+        let Facts { mix, epoch_size, .. } = &self.0.facts;
+        let mut own = self.origin();
+        if mix.is_some() && state.mix.is_some() {
+            own.samples = epoch_size.or(state.samples.filter(|&size| size > 0)).or(own.samples);
+        }
+        state.check(&own)?;
         let bookmark = state.decode_bookmark()?;
-        self.cursor().load(state, bookmark);
+        let at = (state.epoch, state.samples.unwrap_or(0), state.position.unwrap_or(0));
+        let mix = state.mix.as_ref().zip(mix.as_ref()).map(|(saved, own)| saved.continued(own, at));
+        let (mix, mut cursor) = (mix.transpose()?, self.cursor());
+        cursor.mix = mix.zip(state.samples);
+        cursor.load(state, bookmark);
         Ok(())
+    }
+
+    /// The state at the start of epoch 0.
+    fn origin(&self) -> State {
+        let (origin, mix) = (self.0.facts.origin.clone(), self.cursor().mix.clone());
+        if let Some(mix) = mix { origin.with_mix(mix) } else { origin }
+    }
+
+    /// The positions in an epoch, unless the dataset is iterable.
+    fn epoch_size(&self) -> Option<u64> {
+        self.cursor().mix.as_ref().map(|(_, size)| *size).or(self.0.facts.origin.samples)
+    }
+
+    /// For a request of an epoch's positions from `first` on.
+    fn mix(&self, epoch: u64, first: u64) -> Result<Option<shardfeed_proto::v1::Mix>, Error> {
+        let cursor = self.cursor();
+        let both = cursor.mix.as_ref().zip(self.0.facts.mix.as_ref());
+        both.map(|((mix, size), own)| mix.request(own, (epoch, *size, first))).transpose()
     }
 
     pub fn workers(&self, watch: Watch<'_>) -> Result<Vec<Worker>, Error> {
@@ -326,9 +437,9 @@ impl Loader {
 
     /// The rest of an epoch from `position`, where `None` is the end of an iterable dataset's.
     fn read_kind(&self, position: Option<u64>, ranks: Ranks) -> Result<ReadKind, Error> {
-        let Facts { options, origin, instance, .. } = &self.0.facts;
+        let (Facts { options, instance, .. }, samples) = (&self.0.facts, self.epoch_size());
         let batch_size = options.batch_size.unwrap_or(1);
-        let of = |position, ranks| match (position, origin.samples) {
+        let of = |position, ranks| match (position, samples) {
             (Some(first), None) => ReadKind::turns(first, ranks, options.tail),
             (first, length) => {
                 let positions = first.unwrap_or(0)..length.unwrap_or(0);
@@ -337,7 +448,7 @@ impl Loader {
         };
         match options.queue.clone() {
             None => of(position, ranks),
-            Some(_) if position != Some(0) && position != origin.samples => {
+            Some(_) if position != Some(0) && position != samples => {
                 Err(Error::Invalid("a queue cannot start in mid-epoch".into()))
             }
             Some(name) => match of(position, Ranks::ALONE)? {
@@ -351,7 +462,7 @@ impl Loader {
         match position {
             EpochPosition::Start => Ok(Some(0)),
             EpochPosition::At(position) => Ok(Some(position)),
-            EpochPosition::End => Ok(self.0.facts.origin.samples),
+            EpochPosition::End => Ok(self.epoch_size()),
             EpochPosition::Step(step) => {
                 // Rank 0 takes the most steps.
                 let epoch = self.read_kind(Some(0), ranks.first())?;

@@ -78,6 +78,19 @@ impl Pass {
         Self::new(endpoint, request, kind, Owner::Loader(tracker))
     }
 
+    /// Of one step, which no cursor follows.
+    pub(crate) fn of_step(
+        endpoint: Endpoint,
+        (request, kind): (ReadRequest, ReadKind),
+        step: u64,
+        watch: Watch<'_>,
+    ) -> Result<Self, Error> {
+        let mut pass = Self::new(endpoint, request, kind, Owner::DataLoader { failure: None });
+        pass.missing = std::iter::once(step..step + 1).collect();
+        pass.start_fetch(pass.missing.clone(), Pacing::Free, watch)?;
+        Ok(pass)
+    }
+
     fn new(endpoint: Endpoint, request: ReadRequest, kind: ReadKind, owner: Owner) -> Self {
         let missing =
             if let ReadKind::Supplied = kind { Missing::all(0) } else { kind.all_steps() };

@@ -6,9 +6,11 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use shardfeed_proto::v1::Bookmark;
 
-use crate::Error;
+use crate::{Error, Mix};
 
 const STATE_VERSION: u64 = 1;
+/// Of a state that has a mix.
+const MIX_STATE_VERSION: u64 = 2;
 
 /// A saved position. It is a stored format: every later release must read it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -31,6 +33,10 @@ pub struct State {
     /// so a release that does not know it still resumes rightly.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub bookmark: Option<String>,
+    /// For a dataset of parts, or with an `epoch_size`. `samples` is then the size of an epoch, and the
+    /// parts have the fingerprints.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub mix: Option<Mix>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -58,7 +64,13 @@ impl State {
             epoch: 0,
             position: Some(0),
             bookmark: None,
+            mix: None,
         }
+    }
+
+    pub(crate) fn with_mix(self, (mix, epoch_size): (Mix, u64)) -> Self {
+        let (version, fingerprint) = (MIX_STATE_VERSION, String::new());
+        Self { version, fingerprint, samples: Some(epoch_size), mix: Some(mix), ..self }
     }
 
     pub(crate) fn with_bookmark(self, bookmark: Option<&Bookmark>) -> Self {
@@ -94,9 +106,9 @@ impl State {
             |e| Error::StateMismatch(format!("this is not a shardfeed loader's state: {e}"));
         let value: Value = serde_json::from_str(json).map_err(invalid)?;
         match value.get("version").and_then(Value::as_u64) {
-            Some(version) if version > STATE_VERSION => Err(Error::StateMismatch(format!(
+            Some(version) if version > MIX_STATE_VERSION => Err(Error::StateMismatch(format!(
                 "the state has format version {version}, and this shardfeed reads up to \
-                 {STATE_VERSION}; upgrade it"
+                 {MIX_STATE_VERSION}; upgrade it"
             ))),
             _ => serde_json::from_value(value).map_err(invalid),
         }
@@ -120,7 +132,19 @@ impl State {
                 format!("{lanes} lanes in batches of {size}, with {short} short last one")
             }
         };
-        let (saved, now) = if (self.samples, self.batching) != (own.samples, own.batching) {
+        let kind = |state: &Self| {
+            if state.mix.is_some() {
+                "parts or an epoch_size"
+            } else {
+                "no parts and no epoch_size"
+            }
+        };
+        let (saved, now) = if self.mix.is_some() != own.mix.is_some() {
+            (kind(self).into(), kind(own).into())
+        } else if self.mix.is_some() && self.samples != own.samples {
+            let size = |state: &Self| format!("epoch_size={}", state.samples.unwrap_or(0));
+            (size(self), size(own))
+        } else if (self.samples, self.batching) != (own.samples, own.batching) {
             (extent(self), extent(own))
         } else if self.fingerprint != own.fingerprint {
             let saved = format!(

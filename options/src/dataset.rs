@@ -31,6 +31,8 @@ table! {
         /// For a source made of files: where they are and how to read them. Only the template
         /// interprets it.
         files: Option<String>,
+        /// For any other source: how to read the files of its parts, if it turns out to have any.
+        part_defaults: String,
         selection: SelectionOptions,
     },
 

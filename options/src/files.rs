@@ -59,7 +59,7 @@ table! {
     options: FileOptions {
         /// The name of the split whose files are read.
         split: Option<String>,
-        /// A split or a filter is given.
+        /// A split or a filter is given, or the files are a part of a dataset.
         has_selection: bool,
     },
 

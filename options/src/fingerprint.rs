@@ -21,6 +21,15 @@ impl DatasetOptions {
         let facts = facts(Chosen::all(self, GeneralSettings::declarations()), found);
         Sha256::digest(facts)[..12].iter().map(|byte| format!("{byte:02x}")).collect()
     }
+
+    /// Of one part of a dataset. Its `identity` has its transform, which may be the dataset's.
+    pub fn part_fingerprint(&self, length: u64, identity: &str) -> String {
+        Self { transform: None, ..self.clone() }.fingerprint(
+            Some(length),
+            None,
+            [Some(identity), None],
+        )
+    }
 }
 
 impl FileOptions {

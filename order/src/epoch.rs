@@ -8,6 +8,7 @@ const SET_EPOCH: u64 = 2;
 const BATCHES: u64 = 3;
 const PARTS: u64 = 4;
 const GROUPS: u64 = 5;
+const PASSES: u64 = 7;
 
 /// What a reader says about the order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -34,6 +35,13 @@ impl Epoch {
     /// For the runs of blocks, which are number 0, or for the blocks in a group of them.
     pub(crate) fn of_group(self, number: u64) -> Self {
         Self { seed: self.key(GROUPS), number, ..self }
+    }
+
+    /// For a pass through the part of a mix that has this name. With no name it is an ordinary epoch.
+    pub(crate) fn of_pass(self, name: &str, number: u64) -> Self {
+        let named =
+            || name.bytes().fold(mix(self.seed, PASSES), |seed, byte| mix(seed, byte.into()));
+        Self { seed: if name.is_empty() { self.seed } else { named() }, number, ..self }
     }
 
     /// Tells the orders of one dataset apart.

@@ -5,6 +5,8 @@
 
 mod blocks;
 mod epoch;
+mod mixed;
+mod mixture;
 mod permutation;
 mod selection;
 mod windowed;
@@ -13,6 +15,8 @@ use std::{ops::Range, sync::Arc};
 
 pub use blocks::Blocks;
 pub use epoch::Epoch;
+pub use mixed::{Mixed, Part};
+pub use mixture::{Mixture, Phase};
 pub use permutation::Permutation;
 pub use selection::Selection;
 pub use windowed::Windowed;
@@ -23,6 +27,7 @@ pub enum Order {
     Permutation(Permutation),
     /// For a dataset made of files. It takes time and memory for each block, so it is shared.
     Windowed(Arc<Windowed>),
+    Mixed(Arc<Mixed>),
 }
 
 impl Order {
@@ -31,6 +36,7 @@ impl Order {
         match self {
             Self::Permutation(order) => order.samples(positions),
             Self::Windowed(order) => order.samples(positions),
+            Self::Mixed(order) => order.samples(positions),
         }
     }
 }

@@ -1,15 +1,20 @@
 """A Transformers `Trainer` that takes loaders. `import shardfeed` does not import this module."""
 
+import json
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import transformers
 from accelerate.data_loader import DataLoaderStateMixin  # type: ignore[import-untyped]
 from accelerate.state import GradientState  # type: ignore[import-untyped]
+from transformers.trainer_utils import get_last_checkpoint
 
 from shardfeed._loader.loader import Loader
 
 __all__ = ["Trainer"]
+
+_MIX_FILE = "shardfeed_mix.json"
 
 
 class Trainer(transformers.Trainer):
@@ -19,6 +24,24 @@ class Trainer(transformers.Trainer):
     training arguments. A resumed run goes on at the checkpoint's step without replaying any.
     Several ranks evaluate with `tail="pad"`, and the padding is left out of the predictions.
     """
+
+    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        folder = resume_from_checkpoint
+        if folder is True:
+            folder = get_last_checkpoint(self.args.output_dir)  # type: ignore[no-untyped-call]
+        loader: Any = self.train_dataset
+        if isinstance(loader, Loader) and folder and (saved := Path(folder, _MIX_FILE)).exists():
+            loader.load_state_dict(json.loads(saved.read_text()))
+        return super().train(resume_from_checkpoint, *args, **kwargs)
+
+    def _save_rng_state(self, output_dir: str) -> None:
+        """Epoch and step tell where a loader is, but for a mix whose weights may change."""
+        super()._save_rng_state(output_dir)
+        loader: Any = self.train_dataset
+        options = loader._reading.options if isinstance(loader, Loader) else {}
+        is_ours = options.get("in_order") and options["queue"] is None
+        if is_ours and self.args.should_save and "mix" in (state := loader.state_dict()):
+            Path(output_dir, _MIX_FILE).write_text(json.dumps(state))
 
     def get_train_dataloader(self) -> Any:
         loader: Any = self.train_dataset

@@ -30,13 +30,14 @@ fn parse(settings: &str) -> PyResult<(FileSource, Choice)> {
     Ok((source, choice.map_err(PyValueError::new_err)?))
 }
 
-/// The samples in the order in which they were asked for.
+/// So many samples in the order in which they were asked for, with `None` for those that are not there.
 pub fn rows_of<'py>(
     py: Python<'py>,
+    count: usize,
     parts: Vec<Picked>,
     decoder: &mut Decoder,
 ) -> PyResult<Bound<'py, PyList>> {
-    let mut rows = vec![py.None().into_bound(py); parts.iter().map(|it| it.offsets.len()).sum()];
+    let mut rows = vec![py.None().into_bound(py); count];
     for Picked { offsets, root, payload } in parts {
         let own = decoder.decode(py, &Held::of_parts(py, root, payload)?)?;
         for (offset, row) in offsets.into_iter().zip(own.try_iter()?) {
@@ -164,7 +165,10 @@ impl FileReader {
         let parts = parts.map_err(|misread| {
             interruption.unwrap_or_else(|| self.explain(py, &samples, &misread))
         })?;
-        Ok((rows_of(py, parts, &mut Decoder::new(self.output.clone(), false))?, is_wasteful))
+        Ok((
+            rows_of(py, samples.len(), parts, &mut Decoder::new(self.output.clone(), false))?,
+            is_wasteful,
+        ))
     }
 }
 

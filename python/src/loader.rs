@@ -1,10 +1,11 @@
 //! The client's loader, for `shardfeed.Loader` to wrap.
 
-use std::{path::PathBuf, time::Duration};
+use std::{collections::BTreeMap, path::PathBuf, time::Duration};
 
 use pyo3::{exceptions::PyStopIteration, prelude::*};
 use shardfeed_client::{
-    self as client, Connection, Error, Offer, Options, Ranks, Receipt, State, Tls, Token,
+    self as client, Connection, Error, Mixing, Offer, Options, Ranks, Receipt, State, Tls, Token,
+    Weights,
 };
 
 use crate::{
@@ -38,6 +39,8 @@ struct OptionArguments {
     in_order: bool,
     max_skipped: u64,
     queue: Option<String>,
+    weights: BTreeMap<u64, Weights>,
+    epoch_size: Option<u64>,
 }
 
 impl From<ConnectionArguments> for Connection {
@@ -53,13 +56,14 @@ impl From<ConnectionArguments> for Connection {
     }
 }
 
-impl TryFrom<OptionArguments> for Options {
+impl TryFrom<OptionArguments> for (Options, Mixing) {
     type Error = Error;
 
     fn try_from(given: OptionArguments) -> Result<Self, Error> {
-        let OptionArguments { batch_size, shuffle, seed, tail, in_order, max_skipped, queue } =
-            given;
-        Ok(Self { batch_size, shuffle, seed, tail: tail.parse()?, in_order, max_skipped, queue })
+        let OptionArguments { batch_size, shuffle, seed, in_order, max_skipped, queue, .. } = given;
+        let (tail, weights, epoch_size) = (given.tail.parse()?, given.weights, given.epoch_size);
+        let options = Options { batch_size, shuffle, seed, tail, in_order, max_skipped, queue };
+        Ok((options, Mixing { weights, epoch_size }))
     }
 }
 
@@ -73,7 +77,7 @@ impl Loader {
         options: OptionArguments,
     ) -> PyResult<Self> {
         blocking(py, |watch| {
-            client::Loader::connect(connection.into(), dataset, options.try_into()?, watch)
+            client::Loader::connect_mixing(connection.into(), dataset, options.try_into()?, watch)
         })
         .map(Self)
     }
@@ -117,6 +121,19 @@ impl Loader {
             decoder: Decoder::new(output, self.0.is_embedded()),
             offered: None,
         })
+    }
+
+    fn locate<'py>(
+        &self,
+        py: Python<'py>,
+        step: u64,
+        epoch: Option<u64>,
+        rank: u32,
+        world_size: u32,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let batch =
+            blocking(py, |watch| self.0.locate(step, epoch, Ranks::new(rank, world_size)?, watch))?;
+        Decoder::new("numpy".into(), self.0.is_embedded()).decode(py, &Held::new(py, batch)?)
     }
 
     fn set_epoch(&self, epoch: u64, step: Option<u64>) {

@@ -161,7 +161,7 @@ impl Coordinator {
         let dataset = spec.dataset;
         let read = Read::open(&self.engine, &self.registry, spec, request, caller)?;
         let files = self.engine.with(|state, _| {
-            Some((state.datasets[dataset.0].files()?.clone(), state.read_positions(dataset)))
+            Some((state.datasets[dataset.0].files()?.clone(), state.read_positions(dataset, 0)))
         });
         let shortage = files.and_then(|(files, reads)| match request.indices.is_empty() {
             true => files.buffer_warning(&reads),

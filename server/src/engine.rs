@@ -119,12 +119,12 @@ impl State {
         self.readers.values_mut().filter(move |reader| reader.dataset == dataset)
     }
 
-    /// Where the readers of a dataset of files are.
-    pub fn read_positions(&self, dataset: DatasetId) -> ReadPositions {
+    /// Where the readers of a dataset are in one of its parts.
+    pub fn read_positions(&self, dataset: DatasetId, part: usize) -> ReadPositions {
         let mut positions = ReadPositions::default();
         for reader in self.readers.values().filter(|reader| reader.dataset == dataset) {
-            if let Some((runs, order)) = reader.plan.windowed() {
-                positions.add(order.epoch, runs.start(reader.sent));
+            if let Some((epoch, position)) = reader.plan.position_in(part, reader.sent) {
+                positions.add(epoch, position);
             }
         }
         positions
@@ -231,10 +231,13 @@ impl Engine {
 
     pub fn expire_blocks(&self) {
         for id in (0..self.config.datasets.len()).map(DatasetId) {
-            let found = self.with(|state, _| {
-                Some((state.datasets[id.0].files()?.clone(), state.read_positions(id)))
-            });
-            if let Some((files, reads)) = found {
+            let Some(build) = self.with(|state, _| state.datasets[id.0].build().cloned()) else {
+                continue;
+            };
+            let files =
+                (0..build.parts.len()).filter_map(|part| Some((part, build.kind.files(part)?)));
+            for (part, files) in files.filter(|(_, files)| files.cache.decoded() > 0) {
+                let reads = self.with(|state, _| state.read_positions(id, part));
                 files.cache.expire(&reads, Instant::now());
             }
         }

@@ -9,7 +9,7 @@ use shardfeed_proto::{
 };
 
 use crate::{
-    dataset::Condition,
+    dataset::{Condition, Kind},
     engine::{Engine, State},
     ids::DatasetId,
 };
@@ -27,7 +27,7 @@ pub fn dataset(engine: &Engine, state: &State, id: DatasetId, now: Instant) -> D
     let mut dataset = Dataset {
         name: engine.config.datasets[id.0].name.clone(),
         workers: workers.collect(),
-        features: vec![Feature::Indices.into()],
+        features: [Feature::Indices, Feature::Mix, Feature::Locate].map(Into::into).into(),
         ..Dataset::default()
     };
     dataset.workers.sort_by_key(|worker| worker.index);
@@ -63,6 +63,9 @@ pub fn dataset(engine: &Engine, state: &State, id: DatasetId, now: Instant) -> D
             dataset.fingerprint = build.fingerprint.clone();
             dataset.revision = build.revision.clone();
             dataset.warnings = build.warnings.clone();
+            if let Kind::Parts(parts) = &build.kind {
+                dataset.parts = parts.described.clone();
+            }
             dataset.rebuilding = known.rebuilding;
         }
         Condition::Failed(reason) => {

@@ -2,7 +2,7 @@
 //! behind, and once mapped it needs no descriptor.
 #![allow(unsafe_code)]
 
-use std::{ffi::CStr, fs::File, io, os::fd::OwnedFd};
+use std::{ffi::CStr, fs::File, io, os::fd::OwnedFd, sync::Arc};
 
 use memmap2::{Mmap, MmapOptions, MmapRaw, RemapOptions};
 use nix::{
@@ -57,12 +57,12 @@ impl SharedMemory {
 
 /// A read-only mapping of as much of a growing memory file as has been needed.
 pub struct Prefix {
-    file: File,
+    file: Arc<File>,
     map: Option<Mmap>,
 }
 
 impl Prefix {
-    pub fn new(file: File) -> Self {
+    pub fn new(file: Arc<File>) -> Self {
         Self { file, map: None }
     }
 
@@ -79,7 +79,7 @@ impl Prefix {
             // and `&mut self` shows that nothing refers to the old mapping.
             Some(map) => unsafe { map.remap(size, RemapOptions::new().may_move(true)) }?,
             // SAFETY: as above.
-            None => self.map = Some(unsafe { MmapOptions::new().len(size).map(&self.file) }?),
+            None => self.map = Some(unsafe { MmapOptions::new().len(size).map(&*self.file) }?),
         }
         Ok(())
     }

@@ -178,8 +178,10 @@ def test_the_large_data_page(reader):
 @follows("docs/choosing.md")
 def test_the_choosing_page(reader):
     write_lines(reader.folder / "rows.jsonl", ({"text": "x" * (n % 20)} for n in range(1000)))
+    write_lines(reader.folder / "code.jsonl", [{"text": "pass"}] * 100)
     reader.python("import shardfeed")
     reader.follow()
+    assert reader.shell("shardfeed prepare --config mix.toml").startswith("text/code: 1 files")
     assert reader.python("print(long.samples, len(list(weighted)))") == "500 10\n"
 
 

@@ -2,14 +2,12 @@
 
 use std::{
     fs::File,
-    io,
-    os::fd::OwnedFd,
     sync::Arc,
     time::{Duration, Instant},
 };
 
 use shardfeed_files::{
-    Error, FileSource, Form, Gathered, Index, Misread, Picked, Picker, Reader, Row, catching_bugs,
+    Error, FileSource, Form, Index, Misread, Picked, Picker, Reader, Row, catching_bugs,
 };
 use shardfeed_order::Blocks;
 use shardfeed_proto::{
@@ -19,7 +17,7 @@ use shardfeed_proto::{
 };
 use shardfeed_sys::slot::Activity;
 
-use crate::{Fault, Loaded, Output, Progress, Source, Task, shared_blocks::SharedBlocks};
+use crate::{Fault, Loaded, Location, Output, Progress, Source, Task, shared_blocks::SharedBlocks};
 
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
 const FEW_FILES: u64 = 1000;
@@ -28,27 +26,26 @@ const BAD_FILES_LISTED: usize = 1000;
 const MESSAGE_BYTES: usize = 1000;
 
 pub struct Files {
-    index: Arc<Index>,
+    pub(crate) index: Arc<Index>,
     description: Description,
     blocks: Arc<Blocks>,
     reader: Reader,
     picker: Picker,
+    /// The rows that were last read straight from the files.
+    collected: Vec<u8>,
     /// `None` if rows are read straight from the files.
     shared: Option<SharedBlocks>,
 }
 
 impl Files {
-    /// `memory` is where the workers share decoded blocks.
     pub(crate) fn index(
+        source: &FileSource,
         setup: &Setup,
-        memory: OwnedFd,
         report: &mut dyn FnMut(Indexing),
-    ) -> Result<Self, Error> {
-        let source: FileSource =
-            serde_json::from_str(&setup.files).map_err(|error| Error::Usage(error.to_string()))?;
+    ) -> Result<Index, Error> {
         shardfeed_sys::heap::share_among_threads();
         let mut next = Instant::now();
-        let index = Index::build(&source, setup.workers as usize, &mut |progress| {
+        let index = Index::build(source, setup.workers as usize, &mut |progress| {
             let (done, files, warnings) = (progress.files_done, progress.files, progress.warnings);
             // Each of a few files may take long, and be the last news for a while.
             let is_news = files <= FEW_FILES || done == files || !warnings.is_empty();
@@ -60,9 +57,13 @@ impl Files {
             }
             Ok(())
         })?;
-        index.verdict()?;
-        let shared =
-            (!index.is_direct()).then(|| SharedBlocks::new(File::from(memory), index.blocks.len()));
+        index.verdict().map(|()| index)
+    }
+
+    /// `memory` is where the workers share decoded blocks. It is this part of so many.
+    pub(crate) fn new(index: Index, memory: &Arc<File>, (part, parts): (usize, usize)) -> Self {
+        let shared = SharedBlocks::new(memory.clone(), part as u32, index.blocks.len());
+        let shared = Some(shared).filter(|_| !index.is_direct());
         let blocks = Arc::new(index.order_blocks());
         let description = Description {
             length: Some(index.samples()),
@@ -71,16 +72,18 @@ impl Files {
             ..Description::default()
         };
         let index = Arc::new(index);
-        Ok(Self {
-            reader: Reader::new(index.clone()),
+        Self {
+            collected: Vec::new(),
+            reader: Reader::new(index.clone()).among(parts),
             picker: Picker::new(index.clone()).in_order(),
             index,
             description,
             blocks,
             shared,
-        })
+        }
     }
 
+    /// Without the rows and weights of its blocks, which [`with_rows`] adds.
     pub(crate) fn catalog(&self) -> Catalog {
         let Index { blocks, bad_files, .. } = &*self.index;
         let bad_files = bad_files.iter().take(BAD_FILES_LISTED).map(|bad| SampleError {
@@ -90,7 +93,6 @@ impl Files {
         Catalog {
             files: self.index.names().collect(),
             block_files: blocks.iter().map(|block| block.file).collect(),
-            // The template fills these in, once it knows which rows are selected.
             block_rows: Vec::new(),
             block_weights: Vec::new(),
             block_follows: blocks.iter().map(|block| block.follows()).collect(),
@@ -116,7 +118,11 @@ impl Files {
         task: &Task,
         progress: Progress<'_>,
     ) -> Result<(Node, Vec<u8>), Fault> {
-        self.gather(task, Form::Listed, progress, |gathered| Ok(gathered.into_parts()))
+        let index = self.index.clone();
+        let rows = self.rows(task, progress)?;
+        progress.about_to(Activity::Collate);
+        let parts = catching_bugs(|| index.gather(&rows, Form::Listed).into_parts());
+        parts.map_err(|error| fault(task, &Misread { offset: 0, error }))
     }
 
     /// The same for a process that belongs to no pool, and decodes its own blocks. The samples rise.
@@ -140,30 +146,54 @@ impl Files {
         fault
     }
 
-    fn gather<T>(
+    pub(crate) fn rows(
         &mut self,
         task: &Task,
-        form: Form,
         progress: Progress<'_>,
-        take: impl FnOnce(Gathered<'_>) -> io::Result<T>,
-    ) -> Result<T, Fault> {
-        let own;
-        let rows: Vec<_> = match &mut self.shared {
-            None => {
-                let about_to = |offset| progress.about_to(Activity::Sample(offset as u32));
-                own = self.reader.collect(&task.samples, &about_to).map_err(|e| fault(task, &e))?;
-                own.1.iter().map(|&index| Row { block: &own.0, index }).collect()
-            }
-            Some(shared) => {
-                let located: Vec<_> = task.samples.iter().map(|&s| self.index.locate(s)).collect();
-                let rows = shared.rows(&located, &mut self.reader, progress)?;
-                rows.map_err(|misread| fault(task, &misread))?
-            }
+    ) -> Result<Vec<Row<'_>>, Fault> {
+        let Some(shared) = &mut self.shared else {
+            let about_to = |offset| progress.about_to(Activity::Sample(offset as u32));
+            let places;
+            (self.collected, places) =
+                self.reader.collect(&task.samples, &about_to).map_err(|e| fault(task, &e))?;
+            return Ok(places
+                .into_iter()
+                .map(|index| Row { block: &self.collected, index })
+                .collect());
         };
-        progress.about_to(Activity::Collate);
-        let gathered = catching_bugs(|| take(self.index.gather(&rows, form)));
-        Ok(gathered.map_err(|error| fault(task, &Misread { offset: 0, error }))??)
+        let located: Vec<_> = task.samples.iter().map(|&s| self.index.locate(s)).collect();
+        shared.rows(&located, &mut self.reader, progress)?.map_err(|misread| fault(task, &misread))
     }
+}
+
+/// `selected` are the blocks with the rows that are read.
+pub(crate) fn with_rows(mut catalog: Catalog, selected: &Blocks) -> Catalog {
+    (catalog.block_rows, catalog.block_weights) =
+        selected.each().map(|(samples, weight)| (samples.end - samples.start, weight)).unzip();
+    catalog
+}
+
+/// Makes a task's batch of its rows.
+pub(crate) fn write(
+    (index, rows): (&Index, &[Row<'_>]),
+    (task, collate): (&Task, bool),
+    progress: Progress<'_>,
+    output: &mut Output<'_>,
+) -> Result<Loaded, Fault> {
+    let form = match (collate, task.listed) {
+        (true, _) => Form::Collated,
+        (false, true) => Form::Listed,
+        (false, false) => Form::Single,
+    };
+    progress.about_to(Activity::Collate);
+    let bug = |error| fault(task, &Misread { offset: 0, error });
+    let mut gathered = catching_bugs(|| index.gather(rows, form)).map_err(bug)?;
+    gathered.root = output.envelop(std::mem::take(&mut gathered.root));
+    let payload = output.add(&gathered.layout(), rows.len())?;
+    catching_bugs(|| gathered.write(payload)).map(|()| Loaded::Batch).map_err(|error| {
+        output.discard_latest();
+        bug(error)
+    })
 }
 
 fn short(text: impl ToString) -> String {
@@ -197,16 +227,17 @@ impl Source for Files {
         Some(self.blocks.clone())
     }
 
+    fn locate(&self, sample: u64) -> Location {
+        Location { part: None, index: sample, file: Some(self.index.origin(sample)) }
+    }
+
     fn labels(&mut self, samples: &[u64]) -> Option<Vec<Vec<u8>>> {
         self.index.labels(samples)
     }
 
     fn start_shard(&mut self, shard: &Shard, progress: Progress<'_>) {
         match &mut self.shared {
-            Some(shared) => {
-                shared.forget();
-                shard.upcoming.iter().for_each(|&first| self.reader.recode_ahead(first as usize));
-            }
+            Some(shared) => shared.forget(),
             None => shard.upcoming.iter().for_each(|&block| {
                 progress.about_to(Activity::Fetch(block));
                 self.reader.fetch(block as usize);
@@ -228,21 +259,8 @@ impl Source for Files {
     ) -> Result<Loaded, Fault> {
         let count = task.samples.len();
         if self.shared.is_some() || !collate {
-            let form = match (collate, task.listed) {
-                (true, _) => Form::Collated,
-                (false, true) => Form::Listed,
-                (false, false) => Form::Single,
-            };
-            return self.gather(task, form, progress, |mut gathered| {
-                gathered.root = output.envelop(std::mem::take(&mut gathered.root));
-                let layout = gathered.layout();
-                let payload = output.add(&layout, count)?;
-                if let Err(error) = catching_bugs(|| gathered.write(payload)) {
-                    output.discard_latest();
-                    return Ok(Err(fault(task, &Misread { offset: 0, error })));
-                }
-                Ok(Ok(Loaded::Batch))
-            })?;
+            let index = self.index.clone();
+            return write((&index, &self.rows(task, progress)?), (task, collate), progress, output);
         }
         let plan = catching_bugs(|| self.index.plan(count));
         let (root, planner, spans) =

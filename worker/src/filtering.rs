@@ -20,11 +20,7 @@ use shardfeed_sys::{
     slot::{Activity, Position, Slot},
 };
 
-use crate::{
-    Factory, Fault, Progress, Source, Task, inherited,
-    selected::{Choice, length_of},
-    template,
-};
+use crate::{Factory, Fault, Progress, Task, inherited, selected::Choice, template};
 
 /// Samples that are loaded together, and share a seed.
 const BATCH: u64 = 64;
@@ -32,8 +28,14 @@ const BATCH: u64 = 64;
 const TASK_BATCHES: u64 = 1024;
 const TICK: Duration = Duration::from_millis(50);
 
-/// Gives a forked process its dataset.
-pub type Provider<'a> = &'a mut dyn FnMut(&mut dyn Factory) -> Result<Box<dyn Source>, String>;
+/// Whether the filter keeps each of a task's samples.
+pub type Filter<'a> = Box<dyn FnMut(&Task, Progress<'_>) -> Result<Vec<bool>, Fault> + 'a>;
+/// Is called in each forked process. It gives the dataset's length and its filter to the callback,
+/// which returns only with an error.
+pub type Provider<'a> = &'a mut dyn FnMut(
+    &mut dyn Factory,
+    &mut dyn FnMut(&mut dyn Factory, u64, Filter<'_>) -> String,
+) -> String;
 
 struct Runner {
     helper: Helper,
@@ -202,12 +204,11 @@ impl Runner {
             Forked::Child(child) => child.live(|channel| {
                 inherited::separate_offsets()?;
                 let channel = RefCell::new(channel);
-                let source = provide(factory);
-                if source.is_ok() {
+                let reason = provide(factory, &mut |factory, stored, filter| {
                     factory.start_worker(0);
-                }
-                let Err(reason) =
-                    source.and_then(|mut it| serve(&mut *it, choice, &slot, &channel));
+                    let Err(reason) = serve((stored, filter), choice, &slot, &channel);
+                    reason
+                });
                 answer(&channel, Kind::Failure(template::clipped(reason)))
             }),
         }
@@ -219,12 +220,11 @@ fn answer(channel: &RefCell<Channel>, kind: Kind) -> io::Result<()> {
 }
 
 fn serve(
-    source: &mut dyn Source,
+    (stored, mut filter): (u64, Filter<'_>),
     choice: Choice,
     slot: &Slot,
     channel: &RefCell<Channel>,
 ) -> Result<std::convert::Infallible, String> {
-    let stored = length_of(source)?;
     let (slice, mut said) = (choice.of(stored)?, Kind::Length(stored));
     loop {
         slot.set_position(None);
@@ -234,9 +234,9 @@ fn serve(
         for (first, task) in (first..end).step_by(BATCH as usize).zip(0..) {
             let samples =
                 (first..end.min(first + BATCH)).map(|it| slice.stored_index(it)).collect();
-            let progress = Progress { slot, channel, pickles: false, task, replaying: None };
-            let flags =
-                source.filter(&Task { seed: mix(0, first), samples, ..Task::default() }, progress);
+            let progress =
+                Progress { slot, channel, pickles: false, task, replaying: None, offsets: None };
+            let flags = filter(&Task { seed: mix(0, first), samples, ..Task::default() }, progress);
             kept.extend(flags.map_err(explain)?.into_iter().map(u8::from));
         }
         said = Kind::Kept(kept);

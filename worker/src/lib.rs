@@ -5,6 +5,7 @@
 //! runtime or a logger. They wait with `poll` and write to stderr, which their owner forwards.
 
 mod buffers;
+mod building;
 mod demo;
 pub mod embedded;
 mod files;
@@ -12,6 +13,8 @@ mod filtering;
 mod inherited;
 pub mod keeper;
 mod lane;
+mod location;
+mod parts;
 mod selected;
 mod shared_blocks;
 mod signals;
@@ -22,6 +25,8 @@ mod work;
 
 pub use buffers::Output;
 pub use files::{Files, Native};
+pub use location::Location;
+pub use parts::{Contents, Drawn, PartPlan};
 pub use selected::Choice;
-pub use source::{Entered, Factory, Fault, Loaded, Progress, Snapshot, Source};
+pub use source::{Entered, Factory, Fault, Loaded, PartsOf, Progress, Snapshot, Source};
 pub use task::Task;

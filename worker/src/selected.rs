@@ -6,7 +6,7 @@ use shardfeed_options::{SelectionOptions, Slice};
 use shardfeed_order::{Blocks, Selection};
 use shardfeed_proto::channel::{Description, Setup, Shard};
 
-use crate::{Fault, Loaded, Output, Progress, Source, Task};
+use crate::{Fault, Loaded, Location, Output, Progress, Source, Task};
 
 /// At so many places, the labels of two neighbours are looked at.
 const PROBES: u64 = 32;
@@ -118,6 +118,10 @@ impl Source for Selected {
 
     fn blocks(&self) -> Option<Arc<Blocks>> {
         Some(self.inner.blocks()?.selected(&self.selection).into())
+    }
+
+    fn locate(&self, sample: u64) -> Location {
+        Location { index: sample, ..self.inner.locate(self.selection.stored_index(sample)) }
     }
 
     fn start_shard(&mut self, shard: &Shard, progress: Progress<'_>) {

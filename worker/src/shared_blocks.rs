@@ -1,7 +1,7 @@
 //! A worker's side of the decoded blocks that a pool shares. The coordinator says who decodes which
 //! block and where it goes, so no lock is shared, and a block that is half written is never read.
 
-use std::{collections::HashMap, fs::File, io, ops::Range, os::unix::fs::FileExt};
+use std::{collections::HashMap, fs::File, io, ops::Range, os::unix::fs::FileExt, sync::Arc};
 
 use shardfeed_files::{Misread, Reader, Row};
 use shardfeed_proto::channel::{Decode, Heartbeat, Need, Places, grant, worker_event::Kind};
@@ -11,14 +11,15 @@ use crate::Progress;
 
 pub(crate) struct SharedBlocks {
     memory: Prefix,
+    part: u32,
     /// Where each block is, if it stays there until this shard is done, and which blocks those are.
     places: Vec<Range<usize>>,
     placed: Vec<usize>,
 }
 
 impl SharedBlocks {
-    pub fn new(memory: File, blocks: usize) -> Self {
-        Self { memory: Prefix::new(memory), places: vec![0..0; blocks], placed: Vec::new() }
+    pub fn new(memory: Arc<File>, part: u32, blocks: usize) -> Self {
+        Self { memory: Prefix::new(memory), part, places: vec![0..0; blocks], placed: Vec::new() }
     }
 
     pub fn forget(&mut self) {
@@ -57,7 +58,7 @@ impl SharedBlocks {
     ) -> io::Result<Option<Misread>> {
         let mut blocks: Vec<_> = missing.keys().copied().collect();
         blocks.sort_unstable_by_key(|block| missing[block]);
-        let (mut say, mut decoded) = (Kind::Need(Need { blocks }), None);
+        let (mut say, mut decoded) = (Kind::Need(Need { blocks, part: self.part }), None);
         loop {
             say = match progress.ask(say)? {
                 grant::Kind::Decode(Decode { block, then }) => {
@@ -84,7 +85,8 @@ impl SharedBlocks {
                     }
                     Kind::Stored(true)
                 }
-                grant::Kind::Places(Places { blocks, offsets, sizes }) => {
+                grant::Kind::Places(Places { blocks, offsets, sizes, runs_ahead }) => {
+                    runs_ahead.into_iter().for_each(|first| reader.recode_ahead(first as usize));
                     for (block, (start, size)) in
                         blocks.into_iter().zip(offsets.into_iter().zip(sizes))
                     {

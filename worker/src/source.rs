@@ -3,7 +3,8 @@
 use std::{cell::RefCell, io, os::fd::BorrowedFd, sync::Arc};
 
 use nix::unistd::ForkResult;
-use shardfeed_order::Blocks;
+use shardfeed_files::Picked;
+use shardfeed_order::{Blocks, Part};
 use shardfeed_proto::{
     channel::{Checkpoint, Description, Grant, Lane, Setup, Shard, grant, worker_event},
     v1::SampleError,
@@ -13,7 +14,7 @@ use shardfeed_sys::{
     slot::{Activity, Position, Slot},
 };
 
-use crate::{Files, Output, Task, work};
+use crate::{Drawn, Files, Location, Output, PartPlan, Task, work};
 
 /// A dataset, built and ready to make batches.
 pub trait Source {
@@ -23,6 +24,21 @@ pub trait Source {
     /// For a source made of files.
     fn blocks(&self) -> Option<Arc<Blocks>> {
         None
+    }
+
+    /// What its orders are made of.
+    fn parts(&mut self) -> Arc<[Part]> {
+        let length = self.describe(false).length.unwrap_or(0);
+        Part::list([(String::new(), length, self.blocks())])
+    }
+
+    /// If it is a dict of parts, which the template has yet to index and put together.
+    fn as_parts(&mut self) -> Option<&mut dyn PartsOf> {
+        None
+    }
+
+    fn locate(&self, sample: u64) -> Location {
+        Location { index: sample, ..Location::default() }
     }
 
     fn start_shard(&mut self, _shard: &Shard, _progress: Progress<'_>) {}
@@ -65,6 +81,34 @@ pub trait Source {
     fn leave_lane(&mut self) -> Result<Option<Vec<u8>>, Fault> {
         Ok(None)
     }
+}
+
+/// The user's side of a dataset of parts: their own datasets, filters and transforms.
+pub trait PartsOf {
+    /// Sorted by name.
+    fn plans(&self) -> &[PartPlan];
+
+    /// Whether `collate` is given, which may join samples of any form.
+    fn collates(&self) -> bool;
+
+    /// As [`Source::filter`]. `rows` are those of a part made of files.
+    fn filter(
+        &mut self,
+        part: usize,
+        task: &Task,
+        rows: Option<Vec<Picked>>,
+        progress: Progress<'_>,
+    ) -> Result<Vec<bool>, Fault>;
+
+    fn labels(&mut self, part: usize, samples: &[u64]) -> Option<Vec<Vec<u8>>>;
+
+    fn load(
+        &mut self,
+        task: (&Task, Drawn),
+        collate: bool,
+        progress: Progress<'_>,
+        output: &mut Output<'_>,
+    ) -> Result<Loaded, Fault>;
 }
 
 #[derive(Default)]
@@ -144,6 +188,8 @@ pub struct Progress<'a> {
     pub(crate) task: u32,
     /// While a lane is replayed: the number of the batch's first item.
     pub(crate) replaying: Option<u32>,
+    /// While one part's samples are loaded: the offset of each in the batch.
+    pub(crate) offsets: Option<&'a [usize]>,
 }
 
 impl Progress<'_> {
@@ -161,6 +207,9 @@ impl Progress<'_> {
     #[inline]
     pub fn about_to(self, activity: Activity) {
         let activity = match (self.replaying, activity) {
+            (None, Activity::Sample(offset)) => {
+                Activity::Sample(self.offsets.map_or(offset, |all| all[offset as usize] as u32))
+            }
             (None, _) => activity,
             (Some(first), Activity::Sample(offset)) => Activity::Replay(first.wrapping_add(offset)),
             (Some(first), _) => Activity::Replay(first),

@@ -1,12 +1,9 @@
 //! The batches of a shard, each with its samples and its seed.
 
-use std::{collections::VecDeque, ops::Range, sync::Arc};
+use std::{ops::Range, sync::Arc};
 
-use shardfeed_order::{Blocks, Epoch, Order, Permutation, Windowed};
+use shardfeed_order::{Epoch, Mixed, Order, Part};
 use shardfeed_proto::channel::{Keys, Lane, Positions, Shard, shard::Batches};
-
-/// The order of files takes time and memory for each block, so those of a few jobs are kept.
-const ORDERS_KEPT: usize = 4;
 
 /// One batch to make.
 #[derive(Debug, Default)]
@@ -17,6 +14,8 @@ pub struct Task {
     pub probe: bool,
     /// If it is not collated, it is a list of its samples, and not its one sample.
     pub listed: bool,
+    /// It is only to say where its samples are.
+    pub locate: bool,
     /// A DataLoader's keys, pickled, if they are not plain indices. `samples` then only number them.
     pub keys: Vec<u8>,
 }
@@ -29,28 +28,16 @@ impl Task {
     }
 }
 
-pub(crate) struct Orders {
-    /// For a dataset made of files.
-    blocks: Option<Arc<Blocks>>,
-    /// The latest first.
-    recent: VecDeque<Arc<Windowed>>,
-}
+pub(crate) struct Orders(Arc<[Part]>);
 
 impl Orders {
-    pub fn new(blocks: Option<Arc<Blocks>>) -> Self {
-        Self { blocks, recent: VecDeque::new() }
+    pub fn new(parts: Arc<[Part]>) -> Self {
+        Self(parts)
     }
 
-    fn get(&mut self, length: u64, epoch: Epoch) -> Order {
-        let Some(blocks) = &self.blocks else {
-            return Order::Permutation(Permutation::new(length, epoch));
-        };
-        let known = self.recent.iter().position(|order| order.epoch == epoch);
-        let known = known.and_then(|index| self.recent.remove(index));
-        self.recent.truncate(ORDERS_KEPT - 1);
-        let order = known.unwrap_or_else(|| Arc::new(Windowed::new(blocks.clone(), epoch)));
-        self.recent.push_front(order.clone());
-        Order::Windowed(order)
+    fn get(&self, positions: &Positions, epoch: Epoch) -> Order {
+        let Some(mix) = &positions.mix else { return self.0[0].order(epoch) };
+        Order::Mixed(Mixed::new(self.0.clone(), mix, epoch).expect("it has been checked").into())
     }
 
     /// Each is worked out only when it is asked for, since a worker may stop early.
@@ -58,7 +45,7 @@ impl Orders {
         let epoch = epoch(shard);
         let tasks: Box<dyn Iterator<Item = Task>> = match (&shard.batches, &shard.lane) {
             (Some(Batches::Positions(positions)), _) => {
-                let order = self.get(positions.length, epoch);
+                let order = self.get(positions, epoch);
                 Box::new(ranges(positions).map(move |range| Task {
                     seed: epoch.batch_seed(range.start),
                     samples: order.samples(range),
@@ -97,7 +84,7 @@ fn ranges(positions: &Positions) -> impl Iterator<Item = Range<u64>> {
 }
 
 fn as_retried(mut task: Task, shard: &Shard) -> Task {
-    (task.probe, task.listed) = (shard.probe, shard.listed);
+    (task.probe, task.listed, task.locate) = (shard.probe, shard.listed, shard.locate);
     if !shard.leave_out.is_empty() {
         task.samples.retain(|sample| !shard.leave_out.contains(sample));
         if task.samples.is_empty() {

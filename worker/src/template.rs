@@ -20,12 +20,8 @@ use nix::{
     },
     unistd::{ForkResult, Pid, dup2_stderr, dup2_stdout, getppid, getsid, setpgid},
 };
-use shardfeed_order::{Blocks, Selection};
 use shardfeed_proto::{
-    VERSION,
-    channel::{
-        Exited, Fork, Ready, Setup, Start, TemplateEvent, template_event::Kind, worker_event,
-    },
+    channel::{Exited, Fork, Ready, Setup, TemplateEvent, template_event::Kind, worker_event},
     text::clip,
 };
 use shardfeed_sys::{
@@ -36,7 +32,9 @@ use shardfeed_sys::{
 };
 
 use crate::{
-    Choice, Factory, Files, Source, filtering, inherited, selected::Selected, signals, work,
+    Factory,
+    building::{Dataset, prepare},
+    inherited, signals, work,
 };
 
 /// Runs the template, and in forked children the workers. Ends the process.
@@ -94,128 +92,6 @@ fn keeper_is_gone() -> bool {
     }
 }
 
-/// What workers are forked with.
-struct Dataset {
-    state: State,
-    choice: Choice,
-    /// The dataset's length, and what the filter has left of it.
-    filtered: Option<(u64, Selection)>,
-}
-
-enum State {
-    Built(Box<dyn Source>),
-    /// Each builds its own. Files are indexed, and the filter is run, only once all the same.
-    ToBuild(Option<Box<Files>>),
-}
-
-impl State {
-    fn take(
-        &mut self,
-        setup: &Setup,
-        factory: &mut dyn Factory,
-    ) -> Result<Box<dyn Source>, String> {
-        match std::mem::replace(self, Self::ToBuild(None)) {
-            Self::Built(source) => Ok(source),
-            Self::ToBuild(files) => {
-                factory.build(setup, files.map(|files| *files)).map_err(clipped)
-            }
-        }
-    }
-}
-
-impl Dataset {
-    /// Only the selected samples of it.
-    fn take(
-        &mut self,
-        setup: &Setup,
-        factory: &mut dyn Factory,
-    ) -> Result<Box<dyn Source>, String> {
-        let is_selected = matches!(self.state, State::Built(_));
-        let source = self.state.take(setup, factory)?;
-        if is_selected { Ok(source) } else { self.select(source) }
-    }
-
-    fn select(&self, source: Box<dyn Source>) -> Result<Box<dyn Source>, String> {
-        if !self.choice.is_slice() && self.filtered.is_none() {
-            return Ok(source);
-        }
-        Ok(Box::new(Selected::new(source, self.choice, self.filtered.as_ref())?))
-    }
-}
-
-/// The inner error is for the owner.
-fn prepare(
-    setup: &Setup,
-    control: &mut Channel,
-    factory: &mut dyn Factory,
-) -> io::Result<Result<Dataset, Kind>> {
-    if setup.version != VERSION {
-        return Ok(Err(Kind::BuildFailed(format!(
-            "the server is shardfeed {}, but its workers have {VERSION} installed",
-            setup.version
-        ))));
-    }
-    let mut files = None;
-    if !setup.files.is_empty() {
-        let memory = control.descriptor()?;
-        // If the owner has gone, the keeper is about to end us.
-        let report = &mut |progress| drop(tell(control, Kind::Indexing(progress), Vec::new()));
-        match Files::index(setup, memory, report) {
-            Ok(indexed) => files = Some(Box::new(indexed)),
-            Err(error) => return Ok(Err(Kind::BuildFailed(clipped(error.to_string())))),
-        }
-    }
-    let stored =
-        files.as_ref().map(|files| (files.catalog(), files.blocks().expect("files have them")));
-    let mut state = State::ToBuild(files);
-    if setup.start() != Start::Spawn {
-        state = match (state.take(setup, factory), factory.fork_hazard()) {
-            (Err(reason), _) => return Ok(Err(Kind::BuildFailed(reason))),
-            (Ok(_), Some(hazard)) if setup.start() != Start::Fork => {
-                return Ok(Err(Kind::Unforkable(hazard)));
-            }
-            (Ok(source), _) => State::Built(source),
-        };
-    }
-    let blocks = stored.as_ref().map(|(_, blocks)| &**blocks);
-    let (dataset, blocks) = match choose(setup, state, blocks, factory) {
-        Ok(chosen) => chosen,
-        Err(reason) => return Ok(Err(Kind::BuildFailed(clipped(reason)))),
-    };
-    if let Some(((mut catalog, _), blocks)) = stored.zip(blocks) {
-        (catalog.block_rows, catalog.block_weights) =
-            blocks.each().map(|(samples, weight)| (samples.end - samples.start, weight)).unzip();
-        tell(control, Kind::Catalog(catalog), Vec::new())?;
-    }
-    Ok(Ok(dataset))
-}
-
-/// Applies the split and the filter, also to the blocks of files.
-fn choose(
-    setup: &Setup,
-    mut state: State,
-    blocks: Option<&Blocks>,
-    factory: &mut dyn Factory,
-) -> Result<(Dataset, Option<Blocks>), String> {
-    let (choice, mut filtered) = (Choice::of_setup(setup)?, None);
-    if !setup.filter.is_empty() {
-        // Only forks call this, so the template keeps its state.
-        let provide = &mut |factory: &mut dyn Factory| state.take(setup, factory);
-        filtered = Some(filtering::run((setup, choice), blocks, factory, provide)?);
-    }
-    let selected = |blocks: &Blocks| match &filtered {
-        Some((_, selection)) => Ok(blocks.selected(selection)),
-        None => choice.of(blocks.length()).map(|slice| blocks.selected(&slice)),
-    };
-    let blocks = blocks.map(selected).transpose()?;
-    let mut dataset = Dataset { state: State::ToBuild(None), choice, filtered };
-    dataset.state = match state {
-        State::Built(source) => State::Built(dataset.select(source)?),
-        to_build => to_build,
-    };
-    Ok((dataset, blocks))
-}
-
 pub(crate) fn clipped(mut reason: String) -> String {
     clip(&mut reason, work::TEXT_LIMIT);
     reason
@@ -228,7 +104,7 @@ pub(crate) fn fork() -> nix::Result<ForkResult> {
     unsafe { nix::unistd::fork() }
 }
 
-fn tell(control: &mut Channel, kind: Kind, descriptors: Vec<OwnedFd>) -> io::Result<()> {
+pub(crate) fn tell(control: &mut Channel, kind: Kind, descriptors: Vec<OwnedFd>) -> io::Result<()> {
     control.send(&TemplateEvent { kind: Some(kind) }, descriptors)
 }
 
@@ -313,12 +189,7 @@ impl Newborn {
         })
     }
 
-    fn work(
-        self,
-        mut dataset: Dataset,
-        setup: &Setup,
-        factory: &mut dyn Factory,
-    ) -> io::Result<()> {
+    fn work(self, dataset: Dataset, setup: &Setup, factory: &mut dyn Factory) -> io::Result<()> {
         dup2_stdout(self.stdout)?;
         dup2_stderr(self.stderr)?;
         setpgid(Pid::from_raw(0), Pid::from_raw(0))?;

@@ -44,13 +44,13 @@ pub(crate) fn event(kind: Kind) -> WorkerEvent {
 
 /// Works until the coordinator closes the channel.
 pub(crate) fn serve(
-    source: Box<dyn Source>,
+    mut source: Box<dyn Source>,
     channel: Channel,
     slot: &Slot,
     pickles: bool,
 ) -> io::Result<()> {
     let channel = &RefCell::new(channel);
-    let orders = Orders::new(source.blocks());
+    let orders = Orders::new(source.parts());
     let mut worker =
         Worker { source, orders, slot, channel, pid: process::id(), epoch: None, lane: None };
     let mut buffers = Buffers::new(pickles);
@@ -90,6 +90,7 @@ impl Worker<'_> {
             channel: self.channel,
             task: 0,
             replaying: None,
+            offsets: None,
         };
         // Taken out, so that after a fault the worker counts as being nowhere.
         let cursor = self.lane.take();
@@ -167,6 +168,10 @@ impl Worker<'_> {
         // Every sample has been left out.
         if task.samples.is_empty() && task.keys.is_empty() {
             output.add(&Layout::default(), 0)?;
+            return Ok(Loaded::Batch);
+        }
+        if task.locate {
+            crate::location::write(task.samples.iter().map(|&it| self.source.locate(it)), output)?;
             return Ok(Loaded::Batch);
         }
         let loaded = self.source.load(task, collate, progress, output);

@@ -14,7 +14,7 @@ use shardfeed_options::{DatasetOptions, FileSettings, GeneralSettings, Selection
 use shardfeed_server::{DatasetConfig, Template};
 
 use super::{
-    CacheSettings,
+    CacheSettings, parts,
     source::{MAX_NAME, PythonName, Source, is_name},
 };
 use crate::Host;
@@ -27,9 +27,12 @@ pub struct DatasetSettings {
     pub source: Option<String>,
     /// Those that follow `source`, of a Python `Files`.
     #[arg(skip)]
-    further_sources: Vec<String>,
+    pub(super) further_sources: Vec<String>,
+    /// In place of a source. A loader gives an empty list, and has the parts as objects.
+    #[arg(skip)]
+    pub(super) parts: Option<parts::Written>,
     #[command(flatten)]
-    general: GeneralSettings,
+    pub(super) general: GeneralSettings,
     #[command(flatten)]
     pub selection: SelectionSettings,
     #[command(flatten)]
@@ -57,6 +60,10 @@ impl<'de> Visitor<'de> for DatasetSettings {
         while let Some(key) = table.next_key::<String>()? {
             if key == "source" {
                 self.source = table.next_value()?;
+            } else if key == "parts" {
+                let written = table.next_value()?;
+                parts::check(&written).map_err(|error| de::Error::custom(format!("{error:#}")))?;
+                self.parts = Some(written);
             } else if !self.general.read_key(&key, &mut table)?
                 && !self.selection.read_key(&key, &mut table)?
                 && !self.files.read_key(&key, &mut table)?
@@ -92,9 +99,7 @@ impl DatasetSettings {
             };
             settings = settings.or(own.context(key)?);
         }
-        if settings.is_of_files() {
-            settings.cache = settings.cache.or(CacheSettings::from_env()?);
-        }
+        settings.cache = settings.cache.or(CacheSettings::from_env()?);
         Ok(settings)
     }
 
@@ -107,6 +112,7 @@ impl DatasetSettings {
                 other.further_sources
             },
             source: self.source.or(other.source),
+            parts: self.parts.or(other.parts),
             general: self.general.or(other.general),
             selection: self.selection.or(other.selection),
             files: self.files.or(other.files),
@@ -116,6 +122,7 @@ impl DatasetSettings {
 
     /// Makes its relative paths start from `folder`.
     pub fn anchor(&mut self, folder: &Path) -> anyhow::Result<()> {
+        self.parts.iter_mut().try_for_each(|parts| parts::anchor(parts, folder))?;
         if let Some(source) = &mut self.source {
             *source = Source::parse(source)?.anchored(folder)?;
         }
@@ -141,8 +148,15 @@ impl DatasetSettings {
     ) -> anyhow::Result<DatasetConfig> {
         ensure!(is_name(&name), "a name has 1 to {MAX_NAME} letters, digits, '_', '-' and '.'");
         self.anchor(Path::new("."))?;
-        let Some(source) = self.source.clone() else { bail!("it has no source") };
-        let object = (!self.is_of_files()).then_some(&source);
+        let source = match (&self.source, &self.parts) {
+            (Some(source), None) => source.clone(),
+            (None, Some(all)) if !all.is_empty() => {
+                parts::PREFIX.to_owned() + &serde_json::to_string(all)?
+            }
+            (None, _) => bail!("it has no source"),
+            (Some(_), Some(_)) => bail!("it has both a source and parts"),
+        };
+        let object = self.source.as_ref().filter(|_| !self.is_of_files());
         let names: Vec<_> = object
             .into_iter()
             .chain(&self.general.collate)
@@ -151,7 +165,7 @@ impl DatasetSettings {
             .collect();
         names.iter().try_for_each(|name| PythonName::parse(name)?.check_file())?;
         let template = Template::Command(match names[..] {
-            [] => host.template(),
+            [] if self.parts.is_none() => host.template(),
             _ => vec![python.into(), "-m".into(), "shardfeed._worker.template".into()],
         });
         Ok(DatasetConfig { name, source, template, options: self.into_options()?, pinned: false })
@@ -164,7 +178,7 @@ impl DatasetSettings {
         options.has_selection = selection.is_set();
         shardfeed_files::check_options(&options)?;
         let paths = self.source.into_iter().chain(self.further_sources).collect();
-        Ok(FileSource { paths, options, cache: self.cache.into_options()? })
+        Ok(FileSource { paths, options, cache: self.cache.into_options()?, inherited: Vec::new() })
     }
 
     pub fn into_options(self) -> anyhow::Result<DatasetOptions> {
@@ -177,15 +191,17 @@ impl DatasetSettings {
             options.files = Some(serde_json::to_string(&self.into_files()?)?);
         } else {
             ensure!(
-                self.files == FileSettings::default(),
+                self.files == FileSettings::default() || self.parts.is_some(),
                 "options such as select and columns are for files, not for a Python source"
             );
-            if let Some(name) = split.name {
+            if let (Some(name), None) = (split.name, &self.parts) {
                 bail!(
                     "a Python source has no split named {name:?}, but only slices such as \"[:90%]\"; \
                      if it is a callable that takes one, pass that in args"
                 );
             }
+            options.part_defaults =
+                serde_json::to_string(&Self { source: None, ..self }.into_files()?)?;
         }
         ensure!(
             options.workers.get() <= MAX_WORKERS,

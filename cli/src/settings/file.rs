@@ -66,7 +66,7 @@ fn check_keys(table: &Table) -> anyhow::Result<()> {
     let server =
         [keys::<ServerSettings>(&["config_version", "datasets"]), keys::<CacheSettings>(&[])]
             .concat();
-    let dataset = keys::<DatasetSettings>(&["source"]);
+    let dataset = keys::<DatasetSettings>(&["source", "parts"]);
     check_table(table, &server, (&dataset, "under [datasets.NAME]"))?;
     for (name, options) in table.get("datasets").and_then(Value::as_table).into_iter().flatten() {
         let options = options.as_table().with_context(|| {

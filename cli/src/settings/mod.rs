@@ -3,6 +3,7 @@
 mod cache;
 mod dataset;
 mod file;
+pub mod parts;
 mod server;
 mod source;
 
@@ -119,7 +120,7 @@ impl Flags {
         let datasets = datasets.into_iter().map(|(name, own)| {
             let mut given = self.dataset.clone();
             given.cache = self.cache.clone();
-            if any_files && !own.is_of_files() {
+            if any_files && !own.is_of_files() && own.parts.is_none() {
                 given.files = FileSettings::default();
             }
             let context = format!("dataset {name:?}");

@@ -7,7 +7,7 @@ use std::{
 };
 
 use prost::Message;
-use shardfeed_proto::v1::{Bookmark, Feature, ReadRequest};
+use shardfeed_proto::v1::{Bookmark, ReadRequest};
 use tokio::task::{AbortHandle, JoinSet};
 
 use super::{
@@ -24,7 +24,6 @@ use crate::{
     background::Reporter,
     dial::Failed,
     intake::{Arrival, Wanted},
-    read_kind::ReadKind,
 };
 
 /// How often overdue steps are looked for, and how often a lone replica's name.
@@ -92,13 +91,12 @@ impl Fetcher {
         let buffer = self.buffer.clone();
         loop {
             let mut usable = self.view.usable(&buffer.reporter);
-            if let ReadKind::Indices(..) = self.wanted.kind {
-                let is_able =
-                    |one: &Replica| one.dataset().features().any(|it| it == Feature::Indices);
+            for (feature, name) in self.wanted.features() {
+                let is_able = |one: &Replica| one.dataset().features().any(|it| it == feature);
                 if !usable.is_empty() && !usable.iter().any(is_able) {
-                    return Err(Error::Other(
-                        "the server is too old to be asked for indices; upgrade it".into(),
-                    ));
+                    return Err(Error::Other(format!(
+                        "the server is too old for {name}; upgrade it"
+                    )));
                 }
                 usable.retain(is_able);
             }

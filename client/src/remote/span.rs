@@ -51,7 +51,8 @@ impl Span {
         };
         buffer.state().spread.accepted(self.id);
 
-        let is_short = matches!(self.wanted.kind, ReadKind::Indices(..));
+        let is_short =
+            matches!(self.wanted.kind, ReadKind::Indices(..)) || self.wanted.request.locate;
         let (mut reservation, mut last, mut heard) = (None, None, false);
         loop {
             let response = match responses.next().await {

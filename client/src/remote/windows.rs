@@ -20,6 +20,9 @@ pub async fn first_steps(
     else {
         return Vec::new();
     };
+    if wanted.request.mix.is_some() {
+        return Vec::new();
+    }
     let ReadRequest { dataset, seed, epoch, order, .. } = wanted.request.clone();
     let order = order.map(|order| match order {
         Order::Sequential(order) => epoch::Order::Sequential(order),

@@ -35,9 +35,48 @@ pub struct FileSource {
     pub paths: Vec<String>,
     pub options: Options,
     pub cache: CacheOptions,
+    /// Of a part: the options that are only its dataset's. They are dropped where they do not apply.
+    pub inherited: Vec<String>,
+}
+
+/// `options`, with those that are `chosen` by name as they are in `other`.
+fn take_options(options: &Options, other: &Options, chosen: impl Fn(&str) -> bool) -> Options {
+    let [mut own, other] =
+        [options, other].map(|it| serde_json::to_value(it).expect("it is plain"));
+    for (name, value) in other.as_object().into_iter().flatten().filter(|(name, _)| chosen(name)) {
+        own[name] = value.clone();
+    }
+    serde_json::from_value(own).expect("each value is of its own option")
 }
 
 impl FileSource {
+    /// As a part of a dataset. It keeps the options that are `own`, and takes the others.
+    pub fn within(self, dataset: &Self, own: &[&str]) -> Self {
+        let is_inherited = |name: &str| !own.contains(&name) && name != "split";
+        let options = take_options(&self.options, &dataset.options, is_inherited);
+        let names = shardfeed_options::FileSettings::declarations().into_iter().map(|it| it.name);
+        Self {
+            options: Options { has_selection: true, ..options },
+            cache: if own.iter().any(|it| it.starts_with("cache_")) {
+                self.cache
+            } else {
+                dataset.cache.clone()
+            },
+            inherited: names.filter(|name| is_inherited(name)).map(Into::into).collect(),
+            paths: self.paths,
+        }
+    }
+
+    fn options_for(&self, format: Format) -> Options {
+        let mut options = self.options.clone();
+        while let Some(name) =
+            options.misplaced(format).filter(|it| self.inherited.iter().any(|own| own == it))
+        {
+            options = take_options(&options, &Options::default(), |it| it == name);
+        }
+        options
+    }
+
     fn list(&self, report: Report<'_>) -> Result<Listing> {
         if !self.paths.iter().any(|path| path.contains("://")) {
             return listing::list(&self.paths, &self.options);
@@ -86,6 +125,7 @@ impl Index {
         let (options, cache) = (&source.options, Cache::new(&source.cache));
         options::check_options(options)?;
         let mut listing = source.list(report)?;
+        let options = &source.options_for(listing.format);
         options::check_for(options, listing.format)?;
         let is_scanned = format::access(listing.format) == Access::Stream;
         let scanned = is_scanned.then(|| listing.files.iter().map(|file| file.size).sum());

@@ -10,6 +10,7 @@ mod room;
 mod sum;
 #[cfg(test)]
 mod tests;
+mod together;
 mod warnings;
 
 use std::path::PathBuf;

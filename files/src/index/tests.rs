@@ -38,7 +38,12 @@ fn options() -> Options {
 
 fn index(folder: &TempDir) -> Index {
     let paths = vec![folder.path().to_str().unwrap().into()];
-    let source = super::FileSource { paths, options: options(), cache: crate::CacheOptions::off() };
+    let source = super::FileSource {
+        paths,
+        options: options(),
+        cache: crate::CacheOptions::off(),
+        inherited: Vec::new(),
+    };
     Index::build(&source, 1, &mut |_| Ok(())).unwrap()
 }
 

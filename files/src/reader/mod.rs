@@ -33,6 +33,7 @@ const OPEN_FILES: usize = 128;
 pub struct Reader {
     index: Arc<Index>,
     open: HashMap<u32, Object>,
+    most_open: usize,
     reads_ahead: bool,
     /// The blocks that the kernel has been asked to read ahead.
     fetched: HashSet<usize>,
@@ -75,6 +76,13 @@ impl Index {
     pub fn locate(&self, sample: u64) -> (usize, usize) {
         let block = self.blocks.partition_point(|block| block.first <= sample) - 1;
         (block, (sample - self.blocks[block].first) as usize)
+    }
+
+    /// The file that a sample is in, and its row there.
+    pub fn origin(&self, sample: u64) -> (String, u64) {
+        let file = self.blocks[self.locate(sample).0].file;
+        let first = self.blocks[self.blocks.partition_point(|block| block.file < file)].first;
+        (self.name(file), sample - first)
     }
 
     pub fn gather<'a>(&'a self, rows: &'a [Row<'a>], form: Form) -> Gathered<'a> {
@@ -133,12 +141,18 @@ impl Reader {
         Self {
             index,
             open: HashMap::new(),
+            most_open: OPEN_FILES,
             reads_ahead: true,
             fetched: HashSet::new(),
             mappings: Mappings::default(),
             begun: HashMap::new(),
             shared: Arc::default(),
         }
+    }
+
+    /// As one of so many in a process.
+    pub fn among(self, readers: usize) -> Self {
+        Self { most_open: OPEN_FILES / readers, ..self }
     }
 
     /// Closes its files, and forgets what it has had read ahead.
@@ -153,14 +167,16 @@ impl Reader {
         read: impl FnOnce(&Object, &mut HashSet<usize>) -> Result<T>,
     ) -> Result<T> {
         let (store, listed) = (&self.index.store, &self.index.files[file as usize].0);
-        if self.open.len() >= OPEN_FILES && !self.open.contains_key(&file) {
+        if self.open.len() >= self.most_open.max(1) && !self.open.contains_key(&file) {
             let any = *self.open.keys().next().expect("it is full");
             self.open.remove(&any);
         }
         let object = self.open.remove(&file).map_or_else(|| store.open(listed), Ok);
         let result = object.and_then(|object| Ok((read(&object, &mut self.fetched)?, object)));
         let (value, object) = store.check_unchanged(listed).and(result)?;
-        self.open.insert(file, object);
+        if self.most_open > 0 {
+            self.open.insert(file, object);
+        }
         Ok(value)
     }
 

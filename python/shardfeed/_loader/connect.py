@@ -7,6 +7,7 @@ from typing import Any, Literal
 from shardfeed import _native
 from shardfeed._loader.loader import Loader
 from shardfeed._loader.reading import Reading
+from shardfeed._loader.weights import Weights
 
 _Path = str | os.PathLike[str]
 
@@ -18,6 +19,8 @@ def connect(
     batch_size: int | None = 1,
     shuffle: bool = False,
     seed: int = 0,
+    weights: Weights | None = None,
+    epoch_size: int | None = None,
     rank: int | None = None,
     world_size: int | None = None,
     tail: Literal["spread", "drop", "pad", "uneven"] | None = None,
@@ -44,6 +47,9 @@ def connect(
         batch_size: Samples per step and rank. None gives single samples, not collated.
         shuffle: Whether each epoch has an order of its own.
         seed: With the epoch, decides the order and the dataset's random draws.
+        weights: The shares of a dataset's parts, by name. Or a dict of such dicts, by the position
+            in the run from which each counts.
+        epoch_size: Samples in an epoch, over all ranks. Each epoch goes on where the last ended.
         rank: This trainer's share. By default from torch.distributed, else `RANK`, else 0.
         world_size: The number of shares. By default from there too, else `WORLD_SIZE`, else 1.
         tail: What becomes of samples that do not fill a last step. "spread", the default, shares
@@ -68,6 +74,8 @@ def connect(
         batch_size=batch_size,
         shuffle=shuffle,
         seed=seed,
+        weights=weights,
+        epoch_size=epoch_size,
         rank=rank,
         world_size=world_size,
         tail=tail,

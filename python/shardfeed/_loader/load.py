@@ -11,6 +11,8 @@ from shardfeed._loader.files import chain, first_source, unwrap, warn_of_paths
 from shardfeed._loader.loader import Loader
 from shardfeed._loader.reading import Reading
 from shardfeed._loader.service import Service
+from shardfeed._loader.weights import Weights
+from shardfeed._parts import has_parts, parts_of
 from shardfeed._recipe import Recipe, is_factory, is_iterable
 from shardfeed._relay import Relay, has_threads
 
@@ -21,6 +23,8 @@ def load(
     batch_size: int | None = 1,
     shuffle: bool = False,
     seed: int = 0,
+    weights: Weights | None = None,
+    epoch_size: int | None = None,
     rank: int | None = None,
     world_size: int | None = None,
     tail: Literal["spread", "drop", "pad", "uneven"] | None = None,
@@ -74,7 +78,7 @@ def load(
 
     Args:
         source: A dataset, a callable that returns one, or the name of either. Or `Files`, or a
-            file, folder, glob, brace range or URL.
+            file, folder, glob, brace range or URL. Or a dict of such parts, by name.
         cache_dir: Keeps indexes, recoded blocks and copies of remote objects. By default
             `shardfeed` in the user's cache folder. "none" turns it off.
         cache_size: The most that it holds. By default, half of the space that is free or its own.
@@ -125,6 +129,8 @@ def load(
         batch_size=batch_size,
         shuffle=shuffle,
         seed=seed,
+        weights=weights,
+        epoch_size=epoch_size,
         rank=rank,
         world_size=world_size,
         tail=tail,
@@ -147,11 +153,14 @@ def load(
             raise ValueError("both Files and load have a filter; join them in one")
         filter = files._filter if filter is None else filter
     source, name, is_files = _locate(source)
+    if is_of_parts := has_parts(source):
+        source, name = parts_of(source), "parts"
     collate, transform, filter = (
         _locate(part, files=False)[0] for part in (collate, transform, filter)
     )
     given = {
         "source": source if is_files else None,
+        "parts": {} if is_of_parts else None,
         "cache_dir": settings.folder(cache_dir),
         "cache_size": cache_size,
         # Written from the tables in options/src, down to the closing brace.
@@ -202,7 +211,7 @@ def load(
             given["start"] = "fork"
     native = is_files and collate is None and transform is None and filter is None
     service = Service(name, None if native else recipe, given, spawn=spawn)
-    if is_files:
+    if is_files or is_of_parts:
         service.wait_for_index(reading.progress)
     return Loader(_native.Loader.embed(service.native, reading.options), reading, service)
 

@@ -22,6 +22,16 @@ class Worker:
     host: str
 
 
+@dataclass(frozen=True)
+class Location:
+    """Where a sample is. `index` is its part's own, and `row` its file's."""
+
+    part: str | None
+    index: int
+    file: str | None
+    row: int | None
+
+
 class Loader:
     """The batches of one rank, epoch after epoch. `connect` and `load` make one.
 
@@ -56,7 +66,7 @@ class Loader:
 
     @property
     def samples(self) -> int | None:
-        """The length of the dataset. For an iterable one, what it claims, if anything."""
+        """The samples in an epoch. For an iterable dataset, what it claims, if anything."""
         return self._native.samples()
 
     @property
@@ -86,6 +96,11 @@ class Loader:
         """
         steps = None if step is None else integer("step", step)
         self._native.set_epoch(integer("epoch", epoch), steps)
+
+    def locate(self, step: int, epoch: int | None = None) -> list[Location]:
+        """This rank's samples at that step, without loading them. By default, of this epoch."""
+        place = integer("step", step), None if epoch is None else integer("epoch", epoch)
+        return [Location(*it) for it in self._native.locate(*place, *self._reading.ranks.resolve())]
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the batches handed over: small, JSON-safe, equal on all ranks."""

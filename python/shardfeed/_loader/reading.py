@@ -3,6 +3,7 @@
 from shardfeed import _output
 from shardfeed._arguments import U64, choice, integer
 from shardfeed._loader.ranks import Ranks
+from shardfeed._loader.weights import Weights, schedule
 
 
 class Reading:
@@ -23,6 +24,8 @@ class Reading:
         output: str | None,
         pin_memory: bool,
         progress: bool,
+        weights: Weights | None,
+        epoch_size: int | None,
     ) -> None:
         if drop_last and tail not in (None, "drop"):
             raise ValueError(f'drop_last=True means tail="drop", but tail is {tail!r}')
@@ -35,6 +38,8 @@ class Reading:
             "in_order": bool(in_order),
             "max_skipped": integer("max_skipped", max_skipped) if skip else 0,
             "queue": queue,
+            "weights": schedule(weights),
+            "epoch_size": None if epoch_size is None else integer("epoch_size", epoch_size, 1),
         }
         self.ranks = Ranks(rank, world_size) if queue is None else Ranks(0, 1)
         self.output = _output.choose(output)

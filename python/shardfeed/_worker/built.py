@@ -77,7 +77,14 @@ class Built:
                 next(iter(self.dataset))
         return claimed, True, self._info.was_asked, *self.revision
 
-    def labels(self, samples: list[int]) -> list[bytes] | None:
+    def roots(self) -> list[Any]:
+        """The user's objects that its batches follow from."""
+        return [self.dataset, self.collate, self.transform]
+
+    def describe_parts(self) -> list[Any]:
+        return []
+
+    def labels(self, samples: list[int], part: int = 0) -> list[bytes] | None:
         return labels_of(self.dataset, samples)
 
     def set_epoch(self, epoch: int, seed: int) -> str | None:
@@ -89,7 +96,7 @@ class Built:
         self._as_built.restore()
         own(epoch)
         self._seeder.adopt(self.dataset, self.collate, self.transform)
-        return _length_warning(self._length or 0, self._measure() or 0)
+        return length_warning(self._length or 0, self._measure() or 0)
 
     def enter_lane(self, index: int, count: int, start: tuple[bytes, bool] | None) -> Entered:
         """`start` is a snapshot, and whether that is portable."""
@@ -120,7 +127,7 @@ class Built:
         return None
 
 
-def _length_warning(built: int, now: int) -> str | None:
+def length_warning(built: int, now: int) -> str | None:
     if now == built:
         return None
     effect = "the others are never read" if now > built else "some of those no longer exist"

@@ -13,6 +13,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -20,9 +21,11 @@ from typing import Any
 # All that a worker may need is imported before the fork.
 from shardfeed import _output, _pickling
 from shardfeed._errors import DatasetError
+from shardfeed._parts import Part, has_parts, part_of_config, parts_of
 from shardfeed._recipe import Recipe, TorchRecipe, is_factory, is_iterable
 from shardfeed._worker import columns, revision  # noqa: F401
 from shardfeed._worker.built import Built
+from shardfeed._worker.parts import BuiltParts, identity_of
 from shardfeed._worker.seeding import Seeder
 
 _built: Built | None = None
@@ -63,16 +66,40 @@ def build(
 
         _built = TorchBuilt(recipe, seeder)
     else:
+        if source.startswith("parts:"):
+            written = json.loads(source.removeprefix("parts:"))
+            parts = {name: part_of_config(keys) for name, keys in written.items()}
+            recipe = Recipe(parts, {}, *(name or None for name in callables))
         recipe = recipe or Recipe(source, json.loads(args), *(name or None for name in callables))
-        dataset = _make(recipe) if rows is None else _Rows(rows)
-        _built = Built(
-            dataset, _callable(recipe.collate), _callable(recipe.transform), seeder, in_process
-        )
-        _built.filter = _callable(recipe.filter)
+        dataset: Any = _make(recipe) if rows is None else _Rows(rows)
+        if has_parts(dataset):
+            _built = _build_parts(parts_of(dataset), recipe, seeder)
+        else:
+            _built = Built(
+                dataset, _callable(recipe.collate), _callable(recipe.transform), seeder, in_process
+            )
+            _built.filter = _callable(recipe.filter)
     factory = [_resolve(recipe.source)] if rows is None and _is_named(recipe) else []
-    built = [_built.dataset, _built.collate, _built.transform]
-    _built.revision = revision.of([*recipe.parts(), *factory, *built], inherited)
+    _built.revision = revision.of([*recipe.parts(), *factory, *_built.roots()], inherited)
     return _built
+
+
+def _build_parts(parts: dict[str, Part], whole: Recipe, seeder: Seeder) -> Built:
+    built, identities = {}, []
+    for name, given in parts.items():
+        part = replace(
+            given,
+            transform=whole.transform if given.transform is None else given.transform,
+            filter=whole.filter if given.filter is None else given.filter,
+        )
+        identities.append(identity_of(part))
+        if part.dataset is not None:
+            part.dataset = _make(Recipe(part.dataset, part.settings.get("args", {})))
+            if is_iterable(part.dataset) or has_parts(part.dataset):
+                raise DatasetError(f"the part {name!r} is no dataset with indices")
+        part.transform, part.filter = _callable(part.transform), _callable(part.filter)
+        built[name] = part
+    return BuiltParts(built, identities, _callable(whole.collate), seeder)
 
 
 def _part_from_trainer() -> None:

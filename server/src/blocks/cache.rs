@@ -7,6 +7,7 @@
 use std::{
     collections::{HashMap, HashSet},
     ops::Range,
+    sync::{Arc, Mutex},
     time::{Duration, Instant},
 };
 
@@ -57,11 +58,13 @@ pub struct Cache {
     /// By block.
     entries: HashMap<u32, Entry>,
     claims: Claims,
-    space: Space,
+    /// The caches of a dataset's parts have it in common.
+    space: Arc<Mutex<Space>>,
     weight: u64,
     window: u64,
     /// What one job needs: this window, the next, and the drift.
     per_job: u64,
+    drift: u64,
     buffer: u64,
     workers: u32,
     gives_batches: bool,
@@ -85,15 +88,22 @@ impl Cache {
         Self {
             entries: HashMap::new(),
             claims: Claims::default(),
-            space: Space::default(),
+            space: Arc::default(),
             weight: 0,
             window,
             gives_batches: false,
             per_job: window.saturating_mul(2).saturating_add(DRIFT),
+            drift: DRIFT,
             buffer,
             workers: workers as u32,
             troubled: HashSet::new(),
         }
+    }
+
+    /// As that of one of so many parts.
+    pub(super) fn among(self, parts: u64, space: Arc<Mutex<Space>>) -> Self {
+        let (drift, buffer) = (DRIFT / parts, self.buffer / parts);
+        Self { space, drift, buffer, per_job: self.per_job - DRIFT + drift, ..self }
     }
 
     pub(super) fn with_batches(self, gives_batches: bool) -> Self {
@@ -227,7 +237,8 @@ impl Cache {
 
     fn places(&mut self, lease: &mut Lease, now: Instant) -> Places {
         let others = if lease.current.len() <= SMALL_WINDOW { lease.current.clone() } else { 0..0 };
-        let mut places = Places::default();
+        let mut places =
+            Places { runs_ahead: std::mem::take(&mut lease.runs_ahead), ..Places::default() };
         for turn in std::mem::take(&mut lease.needed).into_iter().chain(others) {
             if let State::Ready(range) = self.state(lease, turn) {
                 places.blocks.push(lease.order.block(turn));
@@ -242,7 +253,7 @@ impl Cache {
     /// Where the block that the worker has decoded is to go. `None` if it was given none.
     pub fn room(&mut self, lease: &mut Lease, size: u64) -> Option<u64> {
         let (_, room) = lease.decoding.as_mut().filter(|(_, room)| room.is_none() && size > 0)?;
-        Some(room.insert(self.space.take(size)).start)
+        Some(room.insert(self.space.lock().unwrap().take(size)).start)
     }
 
     /// Ends the decoding of a block, and returns its weight if it is `stored`. The room of one that is
@@ -256,7 +267,7 @@ impl Cache {
                 entry.state = State::Ready(room);
                 return entry.weight;
             }
-            Some(room) if stopped => self.space.give_back(room),
+            Some(room) if stopped => self.space.lock().unwrap().give_back(room),
             _ => {}
         }
         entry.state = State::Absent;
@@ -306,7 +317,7 @@ impl Cache {
             }
             // Where their windows just fit, each still has to be able to move on to its next.
             if self.window.saturating_mul(jobs) <= limit {
-                limit = limit.max(self.window.saturating_mul(jobs + 1) + DRIFT);
+                limit = limit.max(self.window.saturating_mul(jobs + 1) + self.drift);
             }
         }
         if need == Need::Now && self.weight + weight > limit {
@@ -315,7 +326,7 @@ impl Cache {
             unused.sort_unstable();
             // Somewhat more than it takes, so that this search is rare.
             for (_, block) in unused {
-                if self.weight + weight > limit - DRIFT / 2 {
+                if self.weight + weight > limit - self.drift / 2 {
                     self.evict(block);
                 }
             }
@@ -339,22 +350,21 @@ impl Cache {
     fn evict(&mut self, block: u32) {
         if let Some(Entry { state: State::Ready(range), weight, .. }) = self.entries.remove(&block)
         {
-            self.space.give_back(range);
+            self.space.lock().unwrap().give_back(range);
             self.weight -= weight;
         }
     }
 
-    /// Drops the blocks of epochs that nobody has read for a while. If there were any, returns the
-    /// ranges that are free now.
-    pub(super) fn expire(&mut self, reads: &ReadPositions, now: Instant) -> Vec<Range<u64>> {
-        let Some(before) = now.checked_sub(LIFETIME) else { return Vec::new() };
+    /// Drops the blocks of epochs that nobody has read for a while. Returns whether there were any.
+    pub(super) fn expire(&mut self, reads: &ReadPositions, now: Instant) -> bool {
+        let Some(before) = now.checked_sub(LIFETIME) else { return false };
         let abandoned = self.claims.abandoned(reads, before);
         for claim in &abandoned {
             if self.may_remove(claim) {
                 self.remove(*claim);
             }
         }
-        self.space.free().filter(|_| !abandoned.is_empty()).collect()
+        !abandoned.is_empty()
     }
 }
 

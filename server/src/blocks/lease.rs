@@ -19,6 +19,8 @@ pub struct Lease {
     pub(super) order: Arc<Windowed>,
     pub(super) demand: Demand,
     positions: Range<u64>,
+    /// The first blocks of the runs that its worker has yet to be told to recode.
+    pub(super) runs_ahead: Vec<u32>,
     pub(super) current: Range<u32>,
     pub(super) ahead: Range<u32>,
     pub(super) horizon: u32,
@@ -39,6 +41,7 @@ impl Lease {
         let (current, horizon) = (order.current(positions.start), order.horizon(last));
         let ahead = order.ahead(positions.clone());
         Self {
+            runs_ahead: order.runs_ahead(positions.clone(), horizon).to_vec(),
             order,
             demand,
             positions,
@@ -51,11 +54,6 @@ impl Lease {
             decoding: None,
             reserved: VecDeque::new(),
         }
-    }
-
-    /// The first blocks of the runs that its worker is to recode.
-    pub fn runs_ahead(&self) -> Vec<u32> {
-        self.order.runs_ahead(self.positions.clone(), self.horizon).to_vec()
     }
 
     /// The turns that the read comes to before long, in their order.

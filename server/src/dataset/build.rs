@@ -2,15 +2,17 @@
 
 use std::sync::Arc;
 
-use shardfeed_order::{Epoch, Order, Permutation};
+use shardfeed_order::{Epoch, Order, Part, Permutation};
 use shardfeed_proto::v1::{DatasetError, Failure, FingerprintMismatch, failure};
 
-use super::Files;
+use super::{Files, Parts};
 
 #[derive(Debug)]
 pub struct Build {
     pub name: String,
     pub kind: Kind,
+    /// What a mix draws from. A dataset without parts is one.
+    pub parts: Arc<[Part]>,
     /// Saved states and requests are bound to this.
     pub fingerprint: String,
     /// Where this differs, so do the code or the data.
@@ -32,6 +34,7 @@ pub enum Kind {
         read_once: bool,
     },
     Files(Arc<Files>),
+    Parts(Arc<Parts>),
 }
 
 impl Kind {
@@ -40,6 +43,32 @@ impl Kind {
             Self::Indexed { length } => Some(*length),
             Self::Iterable { claimed_length, .. } => *claimed_length,
             Self::Files(files) => Some(files.blocks.length()),
+            Self::Parts(parts) => parts.list.last().map(|last| last.samples.end),
+        }
+    }
+
+    pub fn parts(&self) -> Arc<[Part]> {
+        let blocks = match self {
+            Self::Parts(parts) => return parts.list.clone(),
+            Self::Files(files) => Some(files.blocks.clone()),
+            Self::Indexed { .. } | Self::Iterable { .. } => None,
+        };
+        Part::list([(String::new(), self.length().unwrap_or(0), blocks)])
+    }
+
+    /// Those of this part, if it is made of files.
+    pub fn files(&self, part: usize) -> Option<&Arc<Files>> {
+        match self {
+            Self::Files(files) => Some(files).filter(|_| part == 0),
+            Self::Parts(parts) => parts.files.get(part)?.as_ref(),
+            Self::Indexed { .. } | Self::Iterable { .. } => None,
+        }
+    }
+
+    pub fn file_of_sample(&self, sample: u64) -> Option<&String> {
+        match self {
+            Self::Parts(parts) => parts.file_of_sample(sample),
+            _ => self.files(0)?.file_of_sample(sample),
         }
     }
 

@@ -1,15 +1,12 @@
 //! A dataset made of files, as one template has indexed them. The coordinator never opens a file.
 
-use std::{
-    fs::File,
-    sync::{Arc, Mutex, Weak},
-};
+use std::sync::{Arc, Mutex, Weak};
 
 use bytesize::ByteSize;
 use shardfeed_order::{Blocks, Epoch, Windowed};
 use shardfeed_proto::{channel::Catalog, v1::Run};
 
-use crate::blocks::{BlockCache, ReadPositions};
+use crate::blocks::{BlockCache, Memory, ReadPositions};
 
 const MAX_WINDOW_STARTS: u64 = 1 << 16;
 /// Less repeated work among ranks, or fewer ranks, are not worth a word.
@@ -27,8 +24,7 @@ pub struct Files {
 }
 
 impl Files {
-    /// `buffer` bounds what the blocks of several jobs may take together.
-    pub fn new(mut catalog: Catalog, memory: File, buffer: u64, workers: usize) -> Self {
+    pub fn new(mut catalog: Catalog, memory: Memory) -> Self {
         let rows = std::mem::take(&mut catalog.block_rows);
         let weights = std::mem::take(&mut catalog.block_weights);
         let largest = weights.iter().copied().max().unwrap_or(0);
@@ -36,7 +32,7 @@ impl Files {
         let follows = std::mem::take(&mut catalog.block_follows);
         Self {
             blocks: Blocks::new(&rows, weights, catalog.shuffle_window).with_runs(&follows).into(),
-            cache: BlockCache::new(memory, window, buffer, workers, catalog.remote),
+            cache: BlockCache::new(memory, window, catalog.remote),
             catalog,
             orders: Mutex::default(),
         }

@@ -3,6 +3,7 @@
 mod build;
 mod deaths;
 mod files;
+mod parts;
 
 use std::{sync::Arc, time::Instant};
 
@@ -13,6 +14,7 @@ use self::deaths::Deaths;
 pub use self::{
     build::{Build, Kind},
     files::Files,
+    parts::Parts,
 };
 use crate::{
     ids::{PoolId, StreamId},

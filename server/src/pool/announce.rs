@@ -22,7 +22,15 @@ impl Seat {
         self.compare_with_first(&dataset)?;
         let Some(kind) = self.kind(&dataset).map_err(Fate::NotStarted)? else { return Ok(()) };
         let config = self.pool.config();
-        let digest = self.files().map(|files| files.catalog.digest.as_str());
+        let mut warnings = dataset.warnings.clone();
+        let digest = match &kind {
+            Kind::Files(files) => Some(files.catalog.digest.clone()),
+            Kind::Parts(parts) => {
+                warnings.extend(parts.warnings());
+                Some(parts.digest())
+            }
+            Kind::Indexed { .. } | Kind::Iterable { .. } => None,
+        };
         let (count, what) = match kind.lanes() {
             Some(lanes) => (lanes.into(), "lanes"),
             None => (dataset.length.unwrap_or(0), "samples"),
@@ -32,10 +40,11 @@ impl Seat {
             fingerprint: config.options.fingerprint(
                 dataset.length,
                 kind.lanes(),
-                [digest, dataset.selection.as_deref()],
+                [digest.as_deref(), dataset.selection.as_deref()],
             ),
+            parts: kind.parts(),
             kind,
-            warnings: dataset.warnings.clone(),
+            warnings,
             revision: dataset.revision,
             // Workers that each build their own may differ in these for no reason.
             details: if self.seating.forked { dataset.details } else { String::new() },
@@ -92,7 +101,7 @@ impl Seat {
             (Serves::Lane(_), _) => return Ok(None),
             _ if !dataset.iterable => {
                 let indexed = Kind::Indexed { length: dataset.length.unwrap_or(0) };
-                return Ok(Some(self.files().cloned().map_or(indexed, Kind::Files)));
+                return Ok(Some(self.indexed().cloned().unwrap_or(indexed)));
             }
             (Serves::PinnedLane, _) => options.workers.get() as u32,
             _ if self.index > 0 => return Ok(None),

@@ -11,7 +11,7 @@ use shardfeed_sys::slot::{Activity, Position};
 use super::report::Doing;
 use crate::{
     buffers::Contents,
-    dataset::Files,
+    dataset::Kind,
     plan::{Plan, Work},
     scheduler::{Outcome, Parcel, SHARD_TIME, Shard},
 };
@@ -28,6 +28,7 @@ impl Assignment {
             seed: plan.epoch.seed,
             epoch: plan.epoch.number,
             uncollated: plan.uncollated,
+            locate: plan.locate,
             listed: matches!(plan.work, Work::Indices { .. }),
             batches: Some(plan.describe(shard.batches.clone())),
             leave_out: shard.retry.leave_out.clone(),
@@ -46,7 +47,7 @@ impl Assignment {
         parcels: Vec<Parcel<Contents>>,
         done: Done,
         dataset: &str,
-        files: Option<&Files>,
+        files: Option<&Kind>,
     ) -> io::Result<(u64, Outcome<Contents>)> {
         let made = parcels.iter().map(|parcel| parcel.batches).sum::<u64>();
         let (answered, asked) = (

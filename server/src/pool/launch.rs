@@ -89,6 +89,7 @@ pub fn setup(pool: &Pool, start: Start) -> Setup {
         split: config.options.selection.split.clone().unwrap_or_default(),
         split_seed: config.options.selection.split_seed,
         filter: config.options.selection.filter.clone().unwrap_or_default(),
+        part_defaults: config.options.part_defaults.clone(),
         retries: config.options.retries,
         sample_timeout_ms: config.options.sample_timeout.map(|time| time.as_millis() as u64),
     }

@@ -20,7 +20,7 @@ use super::{
     worker::{Fate, Worker},
 };
 use crate::{
-    dataset::{Files, Pools},
+    dataset::{Files, Kind, Pools},
     ids::PoolId,
 };
 
@@ -39,8 +39,8 @@ pub struct Seating {
     pub worked: Arc<AtomicBool>,
     /// The dataset as the first worker to be ready described it.
     pub first: Arc<OnceLock<Description>>,
-    /// For a source made of files. It is set before any worker is forked.
-    pub files: Arc<OnceLock<Arc<Files>>>,
+    /// For a source made of files or of parts. It is set before any worker is forked.
+    pub indexed: Arc<OnceLock<Kind>>,
 }
 
 impl Seating {
@@ -51,7 +51,7 @@ impl Seating {
             end: watch::Sender::new(None),
             worked: Arc::default(),
             first: Arc::default(),
-            files: Arc::default(),
+            indexed: Arc::default(),
         }
     }
 }
@@ -186,9 +186,13 @@ impl Seat {
         })
     }
 
-    /// For a source made of files.
-    pub fn files(&self) -> Option<&Arc<Files>> {
-        self.seating.files.get()
+    /// For a source made of files or of parts.
+    pub fn indexed(&self) -> Option<&Kind> {
+        self.seating.indexed.get()
+    }
+
+    pub fn files(&self, part: usize) -> Option<&Arc<Files>> {
+        self.indexed()?.files(part)
     }
 
     pub fn note_work(&self) {

@@ -11,7 +11,7 @@ use std::{
 };
 
 use shardfeed_proto::{
-    channel::{Catalog, Fork, KeeperEvent, TemplateEvent, keeper_event, template_event},
+    channel::{Catalog, Fork, KeeperEvent, Part, TemplateEvent, keeper_event, template_event},
     v1::WorkerDied,
 };
 use shardfeed_sys::{
@@ -39,6 +39,8 @@ use super::{
 };
 use crate::{
     Start,
+    blocks::Memory,
+    dataset::{self, Parts},
     dataset::{Build, Files},
     keeper::Keeper,
 };
@@ -109,6 +111,8 @@ struct Tree {
     template: (u32, Option<PidFd>),
     /// Where its workers share decoded blocks.
     memory: Option<File>,
+    /// Those that the template has told of, until it is ready.
+    parts: Vec<Part>,
     /// The same file, until the files are indexed.
     memory_for_index: Option<File>,
     stack: StackFile,
@@ -125,8 +129,7 @@ impl Tree {
         let (output, tail) = pool.output.capture(&pool.label("template"))?;
         let (stack, stack_file) = StackFile::create()?;
         let mut control = Link::new(control)?;
-        let has_files = pool.config().options.files.is_some();
-        let memory = has_files.then(|| growing_file(c"shardfeed-blocks")).transpose()?;
+        let memory = Some(growing_file(c"shardfeed-blocks")?);
         let copy = || memory.as_ref().map(File::try_clone).transpose();
         let memory_for_index = copy()?;
         for file in memory.iter().chain(&memory_for_index) {
@@ -145,6 +148,7 @@ impl Tree {
             template: (0, None),
             memory,
             memory_for_index,
+            parts: Vec::new(),
             stack,
             stderr: tail,
             ready: None,
@@ -171,7 +175,10 @@ impl Tree {
                 () = self.pool.engine.stopped() => return (End::Stopped, None),
                 Some(event) = async { Some(control?.receive::<TemplateEvent>().await) } => {
                     match event.map(|event| event.kind) {
-                        Ok(Some(template_event::Kind::Ready(_))) => self.seat_workers(seating, seats),
+                        Ok(Some(template_event::Kind::Ready(_))) => {
+                            self.join_parts(seating);
+                            self.seat_workers(seating, seats);
+                        }
                         Ok(Some(event)) => match self.template_said(event, seating) {
                             Some(end) => return (end, None),
                             None => continue,
@@ -266,7 +273,15 @@ impl Tree {
                     *known = progress;
                 });
             }
-            Kind::Catalog(catalog) => drop(seating.files.set(self.indexed(catalog)?.into())),
+            Kind::Catalog(mut catalog) => {
+                self.log_remarks(&mut catalog);
+                let files = Files::new(catalog, self.memory_for(1)?);
+                let _ = seating.indexed.set(dataset::Kind::Files(files.into()));
+            }
+            Kind::Part(mut part) => {
+                part.catalog.iter_mut().for_each(|catalog| self.log_remarks(catalog));
+                self.parts.push(part);
+            }
             Kind::BuildFailed(reason) => return Some(End::NotBuilt(reason)),
             Kind::Unforkable(hazard) => return Some(End::Unforkable(hazard)),
             Kind::Forked(pid) => {
@@ -291,7 +306,7 @@ impl Tree {
         None
     }
 
-    fn indexed(&mut self, mut catalog: Catalog) -> Option<Files> {
+    fn log_remarks(&self, catalog: &mut Catalog) {
         let config = self.pool.config();
         for bad in &mut catalog.bad_files {
             bad.dataset = config.name.clone();
@@ -301,12 +316,22 @@ impl Tree {
             .remarks
             .iter()
             .for_each(|remark| tracing::warn!("{:?}: {}", config.name, printable(remark)));
-        Some(Files::new(
-            catalog,
-            self.memory_for_index.take()?,
-            self.pool.engine.config.buffer,
-            config.options.workers.get(),
-        ))
+    }
+
+    fn join_parts(&mut self, seating: &Seating) {
+        let parts = std::mem::take(&mut self.parts);
+        let decoded = parts.iter().filter(|it| it.catalog.as_ref().is_some_and(|it| !it.direct));
+        if let Some(memory) = self.memory_for(decoded.count()).filter(|_| !parts.is_empty()) {
+            let parts = Parts::new(parts, &memory, &self.pool.config().options);
+            let _ = seating.indexed.set(dataset::Kind::Parts(parts.into()));
+        }
+    }
+
+    /// For the blocks of so many parts.
+    fn memory_for(&mut self, parts: usize) -> Option<Memory> {
+        let (buffer, workers) =
+            (self.pool.engine.config.buffer, self.pool.config().options.workers);
+        Some(Memory::new(self.memory_for_index.take()?, buffer, workers.get(), parts))
     }
 
     async fn died(&mut self, role: Role, pid: u32, status: ExitStatus) -> (End, Option<Death>) {

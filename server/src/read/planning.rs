@@ -2,12 +2,12 @@
 
 use std::sync::Mutex;
 
-use shardfeed_order::Epoch;
+use shardfeed_order::Order;
 use shardfeed_proto::{Pacing, channel};
 
 use super::spec::{Batches, Origin, ReadSpec};
 use crate::{
-    dataset::{Condition, Kind},
+    dataset::Condition,
     engine::{Engine, State},
     plan::{Lane, LanePosition, Plan, Work},
     refusal::Refusal,
@@ -16,9 +16,6 @@ use crate::{
 
 /// More batches than any lane will ever have.
 const ENDLESS: u64 = 1 << 62;
-
-/// By which the blocks of named samples are known, whatever the seed.
-const STORED_ORDER: Epoch = Epoch { seed: 0, number: 0, shuffle: false };
 
 /// How far, in decoded bytes, a rank may get ahead of one that is short of batches.
 const COHORT_SLACK: u64 = 16 << 20;
@@ -43,17 +40,19 @@ pub fn plan(spec: &ReadSpec, lane: Option<(u32, &LanePosition)>) -> Plan {
     };
     let work = match &spec.batches {
         Batches::Runs(runs) => {
-            Work::Positions { runs: runs.clone(), order: spec.build.kind.order(spec.epoch) }
+            let (mix, mixed) = spec.mix.clone().unzip();
+            let order = mixed.map_or_else(|| spec.build.kind.order(spec.epoch), Order::Mixed);
+            Work::Positions { runs: runs.clone(), order, mix }
         }
         Batches::Indices(batches) => {
-            Work::Indices { batches: batches.clone(), order: spec.build.kind.order(STORED_ORDER) }
+            Work::Indices { batches: batches.clone(), parts: spec.build.parts.clone() }
         }
         Batches::Supplied(_) => Work::Supplied { keys: Mutex::default(), lane: lane(0, false) },
         Batches::Lanes(lanes) => {
             Work::Items(lane(lanes.batch_size, lanes.drops_last()).expect("items come in lanes"))
         }
     };
-    Plan { epoch: spec.epoch, uncollated: spec.uncollated, work }
+    Plan { epoch: spec.epoch, uncollated: spec.uncollated, locate: spec.locate, work }
 }
 
 pub fn stream_spec(spec: &ReadSpec, plan: &Plan) -> StreamSpec {
@@ -85,10 +84,10 @@ pub fn stream_spec(spec: &ReadSpec, plan: &Plan) -> StreamSpec {
 
 /// For files whose workers share decoded blocks.
 fn cohort(spec: &ReadSpec) -> Option<Cohort> {
-    let (Kind::Files(files), Batches::Runs(runs)) = (&spec.build.kind, &spec.batches) else {
-        return None;
-    };
-    let run = runs.first().filter(|_| !files.catalog.direct)?;
-    let slack = files.blocks.samples_in(COHORT_SLACK).max(run.stride.saturating_mul(2)).max(1);
+    let Batches::Runs(runs) = &spec.batches else { return None };
+    let files = (0..spec.build.parts.len()).filter_map(|part| spec.build.kind.files(part));
+    let decoded = files.filter(|files| !files.catalog.direct && files.blocks.length() > 0);
+    let (run, slack) = (runs.first()?, decoded.map(|it| it.blocks.samples_in(COHORT_SLACK)).min()?);
+    let slack = slack.max(run.stride.saturating_mul(2)).max(1);
     Some(Cohort { id: spec.epoch.id(), origin: run.first, stride: run.stride, slack })
 }

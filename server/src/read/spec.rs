@@ -2,15 +2,21 @@
 
 use std::sync::Arc;
 
-use shardfeed_order::Epoch;
+use shardfeed_order::{Epoch, Mixed};
 use shardfeed_proto::{
     MAX_BATCH_SIZE, ORDER_VERSION, Pacing,
     channel::Keys,
-    v1::{Deal, ReadRequest, Tail, read_request},
+    v1::{Deal, Mix, ReadRequest, Tail, read_request},
 };
 
 use super::bookmark::{Form, Positions};
-use crate::{config::DatasetConfig, dataset::Build, ids::DatasetId, plan::Runs, refusal::Refusal};
+use crate::{
+    config::DatasetConfig,
+    dataset::{Build, Kind},
+    ids::DatasetId,
+    plan::Runs,
+    refusal::Refusal,
+};
 
 /// A shared iteration holds up to three batches for each.
 const MAX_RANKS: u32 = 1 << 16;
@@ -22,6 +28,9 @@ pub struct ReadSpec {
     pub build: Arc<Build>,
     pub origin: Origin,
     pub epoch: Epoch,
+    /// With its order, if the positions are those of a mix.
+    pub mix: Option<(Mix, Arc<Mixed>)>,
+    pub locate: bool,
     pub uncollated: bool,
     pub in_order: bool,
     pub max_skipped: u64,
@@ -73,6 +82,8 @@ impl ReadSpec {
             build.check_fingerprint(&request.fingerprint).map_err(Refusal::Failed)?;
         }
         let shuffle = shuffle(request).map_err(Refusal::BadRequest)?;
+        let epoch = Epoch { seed: request.seed, number: request.epoch, shuffle };
+        let mix = mix(request, &build, epoch).map_err(Refusal::BadRequest)?;
         // A DataLoader's saved state holds its workers' own snapshots.
         let form = match origin {
             Origin::InProcess(_) if config.pinned => Form::Pickled,
@@ -93,12 +104,17 @@ impl ReadSpec {
                 let pinned = config.pinned.then(|| start(config.options.workers.get() as u32));
                 pinned.transpose().map(Batches::Supplied)
             }
-            None => runs(request, build.kind.length().unwrap_or(0)).map(Batches::Runs),
+            None => {
+                let length = mix.as_ref().map(|(_, mixed)| mixed.length).or(build.kind.length());
+                runs(request, length.unwrap_or(0)).map(Batches::Runs)
+            }
         };
         Ok(Self {
             dataset,
             origin,
-            epoch: Epoch { seed: request.seed, number: request.epoch, shuffle },
+            epoch,
+            mix,
+            locate: request.locate,
             uncollated: request.uncollated,
             // The ranks of an iterable dataset could not be dealt batches that have no order.
             in_order: !request.unordered || (build.kind.lanes().is_some() && !config.pinned),
@@ -128,7 +144,8 @@ impl ReadSpec {
     /// Whether it asks for the same as another, of whichever build.
     pub fn asks_the_same(&self, other: &Self) -> bool {
         let own = |spec: &Self| (spec.epoch, spec.uncollated, spec.in_order, spec.max_skipped);
-        own(self) == own(other) && self.batches == other.batches
+        let mix = |spec: &Self| (spec.locate, spec.mix.as_ref().map(|(mix, _)| mix.clone()));
+        own(self) == own(other) && mix(self) == mix(other) && self.batches == other.batches
     }
 }
 
@@ -141,6 +158,31 @@ fn shuffle(request: &ReadRequest) -> Result<bool, String> {
             order.version
         )),
     }
+}
+
+fn mix(
+    request: &ReadRequest,
+    build: &Build,
+    epoch: Epoch,
+) -> Result<Option<(Mix, Arc<Mixed>)>, String> {
+    let mix = match (&request.mix, &build.kind) {
+        (_, Kind::Iterable { .. }) if request.mix.is_some() || request.locate => {
+            return Err("an iterable dataset has no positions to mix or locate".into());
+        }
+        (Some(_), _) if !request.indices.is_empty() => {
+            return Err("give either mix or indices".into());
+        }
+        (Some(mix), _) => mix.clone(),
+        (None, Kind::Parts(_)) if request.indices.is_empty() && build.kind.length() > Some(0) => {
+            Mixed::plain(&build.parts, epoch.shuffle)
+        }
+        (None, _) => return Ok(None),
+    };
+    let mixed = Mixed::new(build.parts.clone(), &mix, epoch)?;
+    if let Kind::Parts(parts) = &build.kind {
+        parts.check_memory(&mixed)?;
+    }
+    Ok(Some((mix, mixed.into())))
 }
 
 fn runs(request: &ReadRequest, length: u64) -> Result<Runs, String> {

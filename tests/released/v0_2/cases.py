@@ -4,9 +4,40 @@ import zlib
 
 import numpy as np
 import shardfeed
+from released.states import Saved
 from released.v0_1 import cases as earlier
 
-LOADER_STATES = {}
+
+def mix(names="abc", **options):
+    def make(data, rank):
+        files = shardfeed.Files(data / "array.json", split="[:9]", transform=number_of)
+        parts = {"a": list(range(100, 107)), "b": files, "c": list(range(200, 204))}
+        reading = {"batch_size": 3, "rank": rank, "world_size": 2, "workers": 1, "seed": 5}
+        return shardfeed.load({name: parts[name] for name in names}, **reading, **options)
+
+    return make
+
+
+def number_of(row):
+    return row["a"]
+
+
+def from_another_mix(loader):
+    options = {"batch_size": 6, "workers": 1, "seed": 5, "shuffle": True, "epoch_size": 24}
+    with shardfeed.load({"a": list(range(100, 107)), "d": [1, 2]}, **options) as other:
+        next(iter(other))
+        loader.load_state_dict(other.state_dict())
+
+
+SCHEDULE = {0: {"a": 0.7, "b": 0.3}, 40: {"b": 1 / 3, "c": 1e-5, "a": 5}}
+LOADER_STATES = {
+    "parts": Saved(mix(), step=1, ranks=2),
+    "shuffled-parts": Saved(mix(shuffle=True), step=1, ranks=2),
+    "schedule": Saved(mix(shuffle=True, weights=SCHEDULE, epoch_size=24), step=2, ranks=2),
+    "changed-mix": Saved(
+        mix(shuffle=True, weights={"a": 1, "c": 2}), step=1, ranks=2, prepare=from_another_mix
+    ),
+}
 DATALOADER_STATES = {}
 
 

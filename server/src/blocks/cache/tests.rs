@@ -104,9 +104,10 @@ fn an_epoch_that_nobody_reads_is_freed_after_a_while() {
     let (reading, lease) = (reads(&windows, &[0]), lease(&mut cache, &windows, 0));
     work(&mut cache, lease, &reading);
     let later = Instant::now() + 2 * LIFETIME;
-    assert!(cache.expire(&reading, later).is_empty());
-    assert!(cache.expire(&ReadPositions::default(), Instant::now()).is_empty());
-    assert_eq!(cache.expire(&ReadPositions::default(), later).pop(), Some(0..2 * BLOCK));
+    assert!(!cache.expire(&reading, later));
+    assert!(!cache.expire(&ReadPositions::default(), Instant::now()));
+    assert!(cache.expire(&ReadPositions::default(), later));
+    assert_eq!(cache.space.lock().unwrap().free().last(), Some(0..2 * BLOCK));
     assert_eq!(cache.weight, 0);
 }
 

@@ -1,12 +1,13 @@
 //! A worker's requests for decoded blocks, in the middle of a shard.
 
-use std::{io, time::Instant};
+use std::{collections::hash_map::Entry, io, time::Instant};
 
 use shardfeed_proto::channel::{Decode, Grant, grant, worker_event::Kind};
 
 use super::Worker;
 use crate::{
     blocks::Step,
+    dataset,
     pool::{assignment::Assignment, report::Doing},
 };
 
@@ -16,7 +17,15 @@ fn out_of_turn() -> io::Error {
 
 impl Worker<'_> {
     pub(super) fn hear_of_blocks(&mut self, request: Kind) -> io::Result<()> {
-        let (files, lease) = self.seat.files().zip(self.lease.as_mut()).ok_or_else(out_of_turn)?;
+        if let (Kind::Need(need), Some(assignment)) = (&request, &self.assignment) {
+            self.part = need.part as usize;
+            if let Entry::Vacant(free) = self.leases.entry(self.part) {
+                let lease = assignment.plan.lease(self.part, &assignment.shard.batches);
+                free.insert(lease.ok_or_else(out_of_turn)?);
+            }
+        }
+        let own = self.seat.files(self.part).zip(self.leases.get_mut(&self.part));
+        let (files, lease) = own.ok_or_else(out_of_turn)?;
         let cache = &files.cache;
         match request {
             Kind::Need(need) => {
@@ -44,8 +53,11 @@ impl Worker<'_> {
 
     /// Answers, or starts to wait. The time that others take is not held against this worker.
     pub(super) fn grant(&mut self) {
-        let Some((files, lease)) = self.seat.files().zip(self.lease.as_mut()) else { return };
-        let reads = || self.pool.engine.with(|state, _| state.read_positions(self.pool.dataset));
+        let (part, dataset) = (self.part, self.pool.dataset);
+        let Some((files, lease)) = self.seat.files(part).zip(self.leases.get_mut(&part)) else {
+            return;
+        };
+        let reads = || self.pool.engine.with(|state, _| state.read_positions(dataset, part));
         self.watchdog.reset();
         // Before the look at the cache, so that no change is missed.
         let changes = files.cache.changed.subscribe();
@@ -59,33 +71,32 @@ impl Worker<'_> {
         self.link.send(&Grant { kind: Some(kind) }, Vec::new());
     }
 
-    /// Returns the blocks that the worker is to have fetched or recoded in the background.
-    pub(super) fn start_lease(&mut self, assignment: &Assignment) -> Vec<u32> {
-        self.lease = assignment.plan.lease(&assignment.shard.batches);
-        match self.seat.files().zip(self.lease.as_ref()) {
-            Some((files, lease)) if files.catalog.direct => files.cache.lock().upcoming(lease),
-            Some((_, lease)) => lease.runs_ahead(),
-            None => Vec::new(),
-        }
+    /// The blocks to read ahead, if the worker reads rows straight from the files.
+    pub(super) fn upcoming(&self, assignment: &Assignment) -> Vec<u32> {
+        let Some(dataset::Kind::Files(files)) = self.seat.indexed() else { return Vec::new() };
+        let lease =
+            files.catalog.direct.then(|| assignment.plan.lease(0, &assignment.shard.batches));
+        lease.flatten().map_or(Vec::new(), |lease| files.cache.lock().upcoming(&lease))
     }
 
     /// `doing` is what the worker has left unfinished. `stopped` says that it is sure to write no more.
     pub(super) fn end_lease(&mut self, doing: Doing, stopped: bool) {
-        let Some((files, lease)) = self.seat.files().zip(self.lease.take()) else { return };
-        let mut cache = files.cache.lock();
-        if let Doing::ReadingAhead(block) = doing {
-            cache.troubled.insert(block);
+        if let (Doing::ReadingAhead(block), Some(files)) = (doing, self.seat.files(self.part)) {
+            files.cache.lock().troubled.insert(block);
         }
-        cache.release(lease, stopped);
-        files.cache.changed.send_replace(());
+        for (part, lease) in self.leases.drain() {
+            if let Some(files) = self.seat.files(part) {
+                files.cache.lock().release(lease, stopped);
+                files.cache.changed.send_replace(());
+            }
+        }
     }
 
     /// The file that it reads while doing this.
     pub(super) fn file(&self, doing: Doing) -> Option<String> {
-        let files = self.seat.files()?;
         match doing {
-            Doing::ReadingAhead(block) => files.file_of_block(block).cloned(),
-            doing => files.file_of_sample(doing.suspect().sample()?).cloned(),
+            Doing::ReadingAhead(block) => self.seat.files(self.part)?.file_of_block(block).cloned(),
+            doing => self.seat.indexed()?.file_of_sample(doing.suspect().sample()?).cloned(),
         }
     }
 }

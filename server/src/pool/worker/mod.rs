@@ -4,7 +4,7 @@ mod blocks;
 mod ending;
 mod stuck;
 
-use std::{io, sync::Arc, time::Duration};
+use std::{collections::HashMap, io, sync::Arc, time::Duration};
 
 use shardfeed_proto::{
     channel::{Description, Done, Fork, WorkerEvent, worker_event::Kind},
@@ -81,7 +81,10 @@ pub struct Worker<'a> {
     watchdog: Watchdog,
     ready: bool,
     assignment: Option<Assignment>,
-    lease: Option<Lease>,
+    /// For each part whose blocks it has asked for in this shard.
+    leases: HashMap<usize, Lease>,
+    /// The part that it has asked for last.
+    part: usize,
     /// Set while it waits for blocks that other workers are decoding.
     waiting: Option<watch::Receiver<()>>,
     shards: u64,
@@ -118,7 +121,8 @@ impl<'a> Worker<'a> {
             watchdog: Watchdog::new(pool.config().options.sample_timeout),
             ready: false,
             assignment: None,
-            lease: None,
+            leases: HashMap::new(),
+            part: 0,
             waiting: None,
             shards: 0,
             next_measurement: Instant::now(),
@@ -162,7 +166,7 @@ impl<'a> Worker<'a> {
             self.pool.engine.make_room_for_buffer();
         }
         message.dropped_buffers = self.buffers.take_dropped();
-        message.upcoming = self.start_lease(&assignment);
+        message.upcoming = self.upcoming(&assignment);
         self.link.send(&message, Vec::new());
         self.assignment = Some(assignment);
         self.watchdog.reset();
@@ -237,7 +241,7 @@ impl<'a> Worker<'a> {
         for warning in std::mem::take(&mut done.warnings) {
             self.pass_on(stream, &warning);
         }
-        let (name, files) = (&self.pool.config().name, self.seat.files().map(Arc::as_ref));
+        let (name, files) = (&self.pool.config().name, self.seat.indexed());
         let (end, outcome) = assignment.outcome(parcels, done, name, files)?;
         self.assignment = None;
         self.end_lease(Doing::Nothing, true);
@@ -279,7 +283,7 @@ impl<'a> Worker<'a> {
 
     /// The batch that it is making, and what it is doing.
     fn whereabouts(&self) -> (Option<u64>, Doing) {
-        if let Some(block) = self.lease.as_ref().and_then(Lease::reading_ahead) {
+        if let Some(block) = self.leases.get(&self.part).and_then(Lease::reading_ahead) {
             return (None, Doing::ReadingAhead(block));
         }
         match &self.assignment {

@@ -2,6 +2,8 @@
 //! dataset's own threads run while a worker waits.
 #![allow(unsafe_code)]
 
+mod parts;
+
 use std::{
     os::fd::{AsRawFd, BorrowedFd},
     sync::Arc,
@@ -21,7 +23,8 @@ use shardfeed_proto::{
 };
 use shardfeed_sys::slot::{Activity, stack_signal};
 use shardfeed_worker::{
-    Entered, Factory, Fault, Files, Loaded, Output, Progress, Snapshot, Source, Task,
+    Drawn, Entered, Factory, Fault, Files, Loaded, Location, Output, PartPlan, PartsOf, Progress,
+    Snapshot, Source, Task,
 };
 
 use crate::{
@@ -58,17 +61,17 @@ impl Factory for PythonFactory {
                 let arguments =
                     (source, args, (collate, transform, filter), &self.recipe, rows, pickles);
                 let built = dataset_module(py)?.call_method1("build", arguments)?;
-                let decoder = || {
-                    built
-                        .getattr("dataset")?
-                        .getattr("output")?
-                        .extract()
-                        .map(|output| Decoder::new(output, false))
+                let plans = parts::plans(&built, setup)?;
+                let has_rows = files.is_some() || !plans.is_empty();
+                let output = if has_rows {
+                    built.getattr("dataset")?.getattr("output")?.extract()?
+                } else {
+                    String::new()
                 };
-                let files =
-                    files.map(|files| decoder().map(|decoder| (files, decoder))).transpose()?;
                 PyResult::Ok(PythonSource {
                     files,
+                    decoder: Decoder::new(output, false),
+                    plans,
                     parts: built.extract()?,
                     like_torch: built.getattr("like_torch")?.extract()?,
                     built: built.unbind(),
@@ -141,11 +144,22 @@ struct PythonSource {
     parts: Parts,
     arrays: Arrays,
     /// If the samples are rows of files, and Python only transforms or collates them.
-    files: Option<(Files, Decoder)>,
+    files: Option<Files>,
+    /// For those rows, or for those of parts.
+    decoder: Decoder,
+    /// If it is a dict of parts.
+    plans: Vec<PartPlan>,
     /// It serves a `DataLoader`, so types and exceptions are to arrive as they would from torch's.
     like_torch: bool,
     /// In a lane of an iterable dataset: its items, and whether a short batch is left out.
     lane: Option<(Py<PyIterator>, bool)>,
+}
+
+/// What native code has read of a batch.
+enum Rows {
+    None,
+    OfFiles((Node, Vec<u8>)),
+    OfParts(Drawn),
 }
 
 fn fault(py: Python<'_>, Unfit { error, path, culprit }: Unfit, samples: &[u64]) -> Fault {
@@ -169,7 +183,7 @@ impl PythonSource {
     fn make(
         &mut self,
         py: Python<'_>,
-        (task, rows): (&Task, Option<(Node, Vec<u8>)>),
+        (task, rows): (&Task, Rows),
         collate: bool,
         progress: Progress<'_>,
         output: &mut Output<'_>,
@@ -177,11 +191,19 @@ impl PythonSource {
         let loading = Loading { py, parts: &self.parts, task, progress };
         let (mut count, mut loaded) = (task.samples.len(), Loaded::Batch);
         let samples = match &self.lane {
-            None => match rows.zip(self.files.as_mut()) {
-                Some(((root, bytes), (_, decoder))) => {
-                    loading.of_rows(&decoder.decode(py, &Held::of_parts(py, root, bytes)?)?)?
+            None => match rows {
+                Rows::None => loading.by_key(collate)?,
+                Rows::OfFiles((root, bytes)) => {
+                    loading.of_rows(&self.decoder.decode(py, &Held::of_parts(py, root, bytes)?)?)?
                 }
-                None => loading.by_key(collate)?,
+                Rows::OfParts(drawn) => {
+                    let inputs = parts::inputs(py, drawn, &mut self.decoder)?;
+                    let samples = loading.of_rows(&inputs)?;
+                    if collate && self.parts.collate.is_none() {
+                        self.parts.dataset.call_method1(py, "check_fields", (inputs, &samples))?;
+                    }
+                    samples
+                }
             },
             Some((items, drop_last)) => {
                 let items = loading.next_items(items.bind(py).clone())?;
@@ -255,7 +277,7 @@ impl Source for PythonSource {
         let (length, iterable, splits, revision, details) = described.unwrap_or_default();
         let mut description =
             Description { length, iterable, splits, revision, details, ..Description::default() };
-        if let Some((files, _)) = &mut self.files {
+        if let Some(files) = &mut self.files {
             let own = files.describe(false);
             description.revision += &own.revision;
             description.details += &own.details;
@@ -264,28 +286,36 @@ impl Source for PythonSource {
     }
 
     fn blocks(&self) -> Option<Arc<Blocks>> {
-        self.files.as_ref()?.0.blocks()
+        self.files.as_ref()?.blocks()
+    }
+
+    fn as_parts(&mut self) -> Option<&mut dyn PartsOf> {
+        if self.plans.is_empty() { None } else { Some(self) }
+    }
+
+    fn locate(&self, sample: u64) -> Location {
+        let plain = || Location { index: sample, ..Location::default() };
+        self.files.as_ref().map_or_else(plain, |files| files.locate(sample))
     }
 
     fn start_shard(&mut self, shard: &Shard, progress: Progress<'_>) {
-        if let Some((files, _)) = &mut self.files {
+        if let Some(files) = &mut self.files {
             files.start_shard(shard, progress);
         }
     }
 
     fn set_epoch(&mut self, epoch: u64, seed: u64) -> Result<Option<String>, Fault> {
-        if let Some((files, _)) = &mut self.files {
+        if let Some(files) = &mut self.files {
             files.set_epoch(epoch, seed)?;
         }
         self.call(|built| built.call_method1("set_epoch", (epoch, seed))?.extract())
     }
 
     fn filter(&mut self, task: &Task, progress: Progress<'_>) -> Result<Vec<bool>, Fault> {
-        let picked =
-            self.files.as_mut().map(|(files, _)| files.picked(task, progress)).transpose()?;
+        let picked = self.files.as_mut().map(|files| files.picked(task, progress)).transpose()?;
         let kept = Python::attach(|py| {
-            let rows = picked.zip(self.files.as_mut());
-            let rows = rows.map(|(picked, (_, decoder))| rows_of(py, picked, decoder)).transpose();
+            let rows =
+                picked.map(|it| rows_of(py, task.samples.len(), it, &mut self.decoder)).transpose();
             let loading = Loading { py, parts: &self.parts, task, progress };
             let kept = rows
                 .map_err(Unfit::from)
@@ -293,14 +323,14 @@ impl Source for PythonSource {
             kept.map_err(|unfit| fault(py, unfit, &task.samples))
         });
         kept.map_err(|fault| match &self.files {
-            Some((files, _)) => files.with_file(fault),
+            Some(files) => files.with_file(fault),
             None => fault,
         })
     }
 
     fn labels(&mut self, samples: &[u64]) -> Option<Vec<Vec<u8>>> {
         match &mut self.files {
-            Some((files, _)) => files.labels(samples),
+            Some(files) => files.labels(samples),
             None => self.call(|built| built.call_method1("labels", (samples,))?.extract()).ok()?,
         }
     }
@@ -336,10 +366,15 @@ impl Source for PythonSource {
         progress: Progress<'_>,
         output: &mut Output<'_>,
     ) -> Result<Loaded, Fault> {
-        let rows =
-            self.files.as_mut().map(|(files, _)| files.listed(task, progress)).transpose()?;
+        let rows = self.files.as_mut().map(|files| files.listed(task, progress)).transpose()?;
         Python::attach(|py| {
-            let unfit = match self.make(py, (task, rows), collate, progress, output) {
+            let unfit = match self.make(
+                py,
+                (task, rows.map_or(Rows::None, Rows::OfFiles)),
+                collate,
+                progress,
+                output,
+            ) {
                 Ok(loaded) => return Ok(loaded?),
                 Err(unfit) => unfit,
             };
