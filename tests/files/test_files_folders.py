@@ -68,7 +68,7 @@ def test_splits_that_are_read_as_one_are_warned_of_by_load_and_inspect(tmp_path)
     assert inspect(tmp_path)["warnings"] == hear(tmp_path)[1]
     assert samples(tmp_path, split="test+train") == [{"of": "test"}, {"of": "Train"}]
     assert len(samples(tmp_path / "{Train,test}.jsonl")) == 2
-    assert "no slice" in refusal(tmp_path, split="train[:50%]")
+    assert samples(tmp_path, split="train[-1:]") == [{"of": "Train"}]
 
 
 def test_a_saved_dataset_dict(tmp_path):

@@ -68,10 +68,7 @@ impl Splits {
         let named = |name: &str| {
             splits.iter().find(|split| split.name == name.trim()).ok_or_else(|| {
                 let names: Vec<_> = splits.iter().map(|split| &split.name).collect();
-                match name.contains('[') {
-                    true => usage!("split takes a name, and no slice; the splits are {names:?}"),
-                    false => usage!("it has no split {name:?}; its splits are {names:?}"),
-                }
+                usage!("it has no split {name:?}; its splits are {names:?}")
             })
         };
         let chosen: Vec<_> = match wanted {
