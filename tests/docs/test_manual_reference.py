@@ -14,8 +14,11 @@ from probes import ADMIN, get
 COMMANDS, FILES, PYTHON = (PAGES[f"docs/{name}.md"] for name in ("commands", "files", "python"))
 FILE_OPTIONS = FILES.column("Options", "File option")
 DATASET_OPTIONS = COMMANDS.column("serve", "Dataset option")
+SAMPLE_OPTIONS = COMMANDS.column("serve", "Sample option")
+SERVER_OPTIONS = COMMANDS.column("serve", "Server option")
+CACHE_OPTIONS = {name: text for name, text in SERVER_OPTIONS.items() if name.startswith("cache_")}
 CREDENTIALS = COMMANDS.column("Reaching a server", "Flag")
-SUBCOMMANDS = ["demo", "serve", "status", "inspect", "read", "health", "run"]
+SUBCOMMANDS = ["demo", "serve", "status", "inspect", "prepare", "read", "health", "run"]
 OTHER_VARIABLES = {"version": "SHARDFEED_DATA_VERSION"}
 
 
@@ -43,7 +46,7 @@ def helped(command):
     flags = {}
     for entry in re.split(r"\n +(?:-\w, )?(?=--[a-z])", help_text(command))[1:]:
         entry = " ".join(entry.split())
-        notes = dict(re.findall(r"\[(env|default): (.*?)=?\]", entry))
+        notes = dict(re.findall(r"\[(env|default): ([^=\]]*).*?\]", entry))
         flags[re.match(r"[\w-]+", entry)[0]] = (notes.get("env"), notes.get("default"))
     del flags["--help"]
     return flags
@@ -57,9 +60,11 @@ def plain(default):
 def in_the_manual(command):
     options = {}
     if command == "serve":
-        options = COMMANDS.column("serve", "Server option") | DATASET_OPTIONS
-    if command in ("serve", "inspect"):
-        options |= FILE_OPTIONS
+        options = SERVER_OPTIONS | DATASET_OPTIONS
+    if command in ("serve", "inspect", "prepare"):
+        options |= CACHE_OPTIONS | SAMPLE_OPTIONS | FILE_OPTIONS
+    if command == "prepare":
+        options["config"] = SERVER_OPTIONS["config"]
     flags = {flag: (None, plain(text)) for flag, text in COMMANDS.column(command, "Flag").items()}
     for name, text in options.items():
         variable = OTHER_VARIABLES.get(name, f"SHARDFEED_{name.upper()}")
@@ -114,13 +119,14 @@ def test_the_signatures_are_those_in_the_manual():
 
 
 def test_load_has_the_keywords_and_defaults_of_connect_and_serve():
-    shared, dataset, files = (names(row[1]) for row in PYTHON.table("load", "Described under"))
-    assert (dataset, files) == ([*DATASET_OPTIONS], [*FILE_OPTIONS])
+    shared, *groups = (names(row[1]) for row in PYTHON.table("load", "Described under"))
+    assert groups == [[*DATASET_OPTIONS], [*SAMPLE_OPTIONS], [*CACHE_OPTIONS], [*FILE_OPTIONS]]
+    options = DATASET_OPTIONS | SAMPLE_OPTIONS | CACHE_OPTIONS | FILE_OPTIONS
 
     of_connect, of_load = defaults(shardfeed.connect), defaults(shardfeed.load)
-    assert {*of_load} == {"source", "queue", *shared, *dataset, *files}
+    assert {*of_load} == {"source", "queue", *shared, *options}
     assert [of_load[name] for name in shared] == [of_connect[name] for name in shared]
-    for name, text in (DATASET_OPTIONS | FILE_OPTIONS).items():
+    for name, text in options.items():
         # `None` leaves it to the code that `serve` uses too.
         assert of_load[name] == "None" or plain(of_load[name]) == plain(text), name
 
