@@ -57,6 +57,10 @@ pub(crate) struct Cursor {
     #[serde(skip)]
     latest: Option<Latest>,
     pub warned: bool,
+    /// For the next pass to give.
+    pub warning: Option<String>,
+    /// The epoch and the position of a loaded state, from which steps have been cut anew.
+    pub resumed: Option<(u64, u64)>,
     /// With the size of an epoch. A state that is loaded changes both.
     pub mix: Option<(Mix, u64)>,
 }
@@ -85,6 +89,7 @@ impl Cursor {
             None if is_pending => self.point.clone(),
             None => Point::new(epoch, EpochPosition::Start),
         };
+        self.resumed.take_if(|(resumed, _)| *resumed == epoch && (step.is_some() || !is_pending));
         self.put(point, Intent::Exact);
         if let Some(latest) = &mut self.latest {
             latest.went_on = false;
@@ -102,6 +107,8 @@ impl Cursor {
             Intent::Resume,
         );
         self.latest = None;
+        self.resumed =
+            if let EpochPosition::At(at) = position { Some((state.epoch, at)) } else { None };
     }
 
     /// What a saved state is to hold. `set_epoch` chooses the next pass, so it does not count while

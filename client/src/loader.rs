@@ -2,6 +2,7 @@
 
 use std::sync::{Arc, Mutex, MutexGuard};
 
+use prost::Message;
 use serde::{Deserialize, Serialize};
 use shardfeed_proto::{
     MAX_BATCH_SIZE, ORDER_VERSION, Pacing,
@@ -25,6 +26,8 @@ use crate::{
 };
 
 const BAD_FILES_WARNED_OF: usize = 10;
+/// A request may have 64 KiB.
+const MOST_MIX_BYTES: usize = 60 << 10;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Options {
@@ -83,6 +86,8 @@ struct Facts {
     mix: Option<Mix>,
     /// If the user has given one.
     epoch_size: Option<u64>,
+    /// The user has given neither that nor weights.
+    is_plain: bool,
 }
 
 /// All that it takes to have the same loader in another process. It is no stored format.
@@ -204,9 +209,14 @@ impl Loader {
             revision,
             mix: mix.as_ref().map(|(mix, _)| mix.clone()),
             epoch_size: mixing.epoch_size,
+            is_plain: mixing.epoch_size.is_none() && mixing.weights.is_empty(),
         };
         let loader = Self::new(transport, facts, Cursor::default());
         loader.cursor().mix = mix;
+        // Now, and not when the run has come that far.
+        for start in mixing.weights.keys() {
+            loader.mix(start / loader.epoch_size().unwrap_or(1), 0)?;
+        }
         loader.journal().set_last_death(ready.last_death);
         let files = dataset.files.unwrap_or_default();
         for (number, bad) in files.bad_files.into_iter().enumerate() {
@@ -283,6 +293,8 @@ impl Loader {
     /// Starts the next pass: over the rest of the epoch if a state was just loaded or a step set,
     /// over the next epoch if this one is over, and otherwise over this one from its start.
     pub fn pass(&self, ranks: Ranks, watch: Watch<'_>) -> Result<Pass, Error> {
+        let waiting = self.cursor().warning.take();
+        waiting.map_or(Ok(()), |text| tell(watch, Some(&Warning::Other(text))))?;
         let mut cursor = self.cursor();
         if self.0.facts.options.shuffle
             && self.0.facts.options.queue.is_none()
@@ -306,10 +318,9 @@ impl Loader {
         if kind.steps() == Some(0) {
             tracker.reach(Point { position: EpochPosition::End, bookmark: None, ..start });
         }
-        let mut request = ReadRequest {
-            mix: self.mix(start.epoch, first.unwrap_or(0))?,
-            ..self.request(start.epoch)
-        };
+        let mix =
+            if kind.steps() == Some(0) { None } else { self.mix(start.epoch, first.unwrap_or(0))? };
+        let mut request = ReadRequest { mix, ..self.request(start.epoch) };
         if let ReadKind::Turns(_) = kind {
             request.bookmark = Some(start.bookmark.as_deref().cloned().unwrap_or_default());
         }
@@ -335,6 +346,13 @@ impl Loader {
             return Err(Error::Invalid(format!(
                 "there is no step {step}, since an epoch has {}",
                 schedule.steps()
+            )));
+        }
+        let resumed = self.cursor().resumed.filter(|(resumed, _)| *resumed == epoch);
+        if resumed.is_some_and(|(_, at)| schedule.position_after(schedule.steps_before(at)) != at) {
+            return Err(Error::Invalid(format!(
+                "epoch {epoch} was resumed with another batch size or number of ranks, between two of \
+                 its steps, so its batches have no step numbers; later epochs have"
             )));
         }
         let mix = self.mix(epoch, schedule.position_after(step))?;
@@ -385,6 +403,14 @@ impl Loader {
         let at = (state.epoch, state.samples.unwrap_or(0), state.position.unwrap_or(0));
         let mix = state.mix.as_ref().zip(mix.as_ref()).map(|(saved, own)| saved.continued(own, at));
         let (mix, mut cursor) = (mix.transpose()?, self.cursor());
+        cursor.warning = mix.as_ref().zip(self.0.facts.mix.as_ref()).and_then(|(mix, own)| {
+            let is_changed = self.0.facts.is_plain && !mix.goes_on_as(own);
+            is_changed.then(|| {
+                "the state has had other parts or weights, and its epochs keep their size, so an epoch \
+                 no longer has each sample once; pass weights or epoch_size if that is meant"
+                    .into()
+            })
+        });
         cursor.mix = mix.zip(state.samples);
         cursor.load(state, bookmark);
         Ok(())
@@ -405,7 +431,16 @@ impl Loader {
     fn mix(&self, epoch: u64, first: u64) -> Result<Option<shardfeed_proto::v1::Mix>, Error> {
         let cursor = self.cursor();
         let both = cursor.mix.as_ref().zip(self.0.facts.mix.as_ref());
-        both.map(|((mix, size), own)| mix.request(own, (epoch, *size, first))).transpose()
+        let mix =
+            both.map(|((mix, size), own)| mix.request(own, (epoch, *size, first))).transpose()?;
+        if !self.is_embedded() && mix.as_ref().is_some_and(|mix| mix.encoded_len() > MOST_MIX_BYTES)
+        {
+            return Err(Error::Invalid(format!(
+                "the weights of epoch {epoch} do not fit in a request; round them, or have fewer phases \
+                 in one epoch"
+            )));
+        }
+        Ok(mix)
     }
 
     pub fn workers(&self, watch: Watch<'_>) -> Result<Vec<Worker>, Error> {

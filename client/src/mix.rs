@@ -151,6 +151,11 @@ impl Mix {
         Ok(())
     }
 
+    /// Whether it has had no phases but those of `own`.
+    pub(crate) fn goes_on_as(&self, own: &Self) -> bool {
+        self.phases == own.phases
+    }
+
     /// This saved run up to a position, and from there on the phases of `own`, which has just begun.
     pub(crate) fn continued(
         &self,
@@ -177,13 +182,17 @@ impl Mix {
             let Some(saved) = self.parts.get(name).filter(|saved| *saved != now) else { continue };
             let what =
                 if name.is_empty() { "the dataset".into() } else { format!("the part {name:?}") };
+            let or = if name.is_empty() {
+                ""
+            } else {
+                ", or give the part a new name to read it from its start"
+            };
             let how = match saved.samples == now.samples {
                 true => "another version, or other files, args, options, split or filter".into(),
                 false => format!("{} samples, and now has {}", saved.samples, now.samples),
             };
             return Err(mismatch(format!(
-                "when the state was saved, {what} had {how}; restore that, or give the part a new name \
-                 to read it from its start"
+                "when the state was saved, {what} had {how}; restore that{or}"
             )));
         }
         let now = place(epoch, epoch_size, position)?;
@@ -211,7 +220,7 @@ impl Mix {
         let from = self.phases.partition_point(|phase| phase.start <= start) - 1;
         let phases: Vec<_> =
             self.phases[from..].iter().take_while(|phase| phase.start < end).collect();
-        let mut asked = Vec::new();
+        let (mut asked, mut after_dropped) = (Vec::new(), false);
         for (number, phase) in phases.iter().enumerate() {
             let is_past = phases.get(number + 1).is_some_and(|next| next.start <= first);
             let dropped = phase.weights.keys().find(|name| !own.parts.contains_key(*name));
@@ -231,17 +240,15 @@ impl Mix {
                 }
             };
             let weights = || own.parts.keys().map(|name| phase.weight(name));
+            // The server works out the others.
+            let has_counts = (number == 0 && phase.start > 0) || dropped.is_some() || after_dropped;
+            after_dropped = dropped.is_some();
             let has_high = weights().any(|weight| weight > u64::MAX.into());
             asked.push(v1::Phase {
                 start: phase.start,
                 weights: weights().map(|weight| weight as u64).collect(),
                 weights_high: weights().filter(|_| has_high).map(|it| (it >> 64) as u64).collect(),
-                counts: own
-                    .parts
-                    .keys()
-                    .filter(|_| phase.start > 0)
-                    .map(|it| phase.count(it))
-                    .collect(),
+                counts: own.parts.keys().filter(|_| has_counts).map(|it| phase.count(it)).collect(),
                 in_turn: phase.in_turn,
             });
         }

@@ -69,8 +69,12 @@ fn replace(code: &mut String, after: &str, until: &str, lines: String) {
 
 /// `before` ends the docstring's line above the options. `indent` is that of the function.
 fn hold(file: &str, general: &[Declaration], before: &str, indent: &str) {
-    let files: Vec<_> =
+    let mut files: Vec<_> =
         SelectionSettings::declarations().into_iter().chain(FileSettings::declarations()).collect();
+    // As a part, `Files` has to tell what is not given from what is given as the default.
+    if general.is_empty() {
+        files.iter_mut().for_each(|option| option.python_default = Some("None"));
+    }
     let all = || general.iter().chain(&files);
     let parameters = all().map(|option| format!("{indent}{}", parameter(option)));
     let settings = general.iter().map(|option| setting(option, false));

@@ -77,10 +77,10 @@ class Files:
         columns: str | Sequence[str] | None = None,
         raw: str | Sequence[str] | None = None,
         select: int | str | None = None,
-        rows: Literal["all", "last"] = "all",
+        rows: Literal["all", "last"] | None = None,
         row_dims: int | Literal["all"] | None = None,
         dtype: Any = None,
-        header_bytes: int = 0,
+        header_bytes: int | None = None,
         seq_len: int | None = None,
         stride: int | None = None,
         cast: Any = None,
@@ -91,7 +91,7 @@ class Files:
         encoding: str | None = None,
         shuffle_window: int | str | None = None,
         block_bytes: int | str | None = None,
-        bad_files: Literal["raise", "skip"] = "raise",
+        bad_files: Literal["raise", "skip"] | None = None,
     ) -> None:
         if not (transform is None or callable(transform)):
             raise TypeError(f"transform is a callable, not {transform!r}")
@@ -110,10 +110,10 @@ class Files:
             "columns": settings.names(columns),
             "raw": settings.names(raw),
             "select": settings.text(select),
-            "rows": settings.unless_default(rows, "all"),
+            "rows": rows,
             "row_dims": row_dims,
             "dtype": settings.type_name(dtype),
-            "header_bytes": settings.unless_default(header_bytes, 0),
+            "header_bytes": header_bytes,
             "seq_len": seq_len,
             "stride": stride,
             "cast": settings.type_name(cast),
@@ -124,7 +124,7 @@ class Files:
             "encoding": encoding,
             "shuffle_window": shuffle_window,
             "block_bytes": block_bytes,
-            "bad_files": settings.unless_default(bad_files, "raise"),
+            "bad_files": bad_files,
         }
         self._settings: dict[str, Any] = {
             key: value for key, value in given.items() if value is not None

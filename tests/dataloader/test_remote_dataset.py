@@ -183,3 +183,15 @@ def test_bad_indices_and_bad_samples_are_named(start, start_server, tmp_path):
     stream = start_server(f"python:{tmp_path}/data.py:stream", "--workers", 1)
     with pytest.raises(shardfeed.DatasetError, match="iterable"):
         shardfeed.RemoteDataset(stream.address)
+
+
+def test_after_a_bad_sample_the_epoch_goes_on_as_in_torch(start):
+    remote = shardfeed.RemoteDataset(start("--args", '{"bad": 5}').address)
+    loader = shardfeed.DataLoader(remote, sampler=[1, 5, 5, *range(10, 40)])
+    batches = iter(loader)
+    assert indices([next(batches)]) == [[1]]
+    for _ in range(2):
+        with pytest.raises(KeyError):
+            next(batches)
+    assert loader.state_dict()["batches"] == 3
+    assert flat(indices(batches)) == list(range(10, 40))

@@ -307,10 +307,17 @@ def test_bad_weights_and_bad_parts_are_refused_before_the_first_batch(tmp_path):
         load([1], weights={"a": 1})
 
     one, other = (write_lines(tmp_path / f"{key}.jsonl", [{key: 1}]) for key in "xy")
+    records = {"a": {"m": {"p": 1}}, "b": {"m": {"p": 1, "q": 2}}}
+    nested = {key: write_lines(tmp_path / f"{key}.jsonl", [it]) for key, it in records.items()}
     table = datasets.Dataset.from_dict({"x": [1]})
     for source, options, words in [
         ({"a": one, "b": other}, {}, r'"a" has the fields \["x"\], but "b" has \["y"\]'),
+        ({"a": one, "b": [{"x": 1, "y": 2}]}, {}, "part 'a' has the fields"),
+        ({"a": [{"m": {"p": 1}}], "b": [{"m": {"p": 1, "q": 2}}]}, {}, "m.q"),
+        (nested, {}, "m.q"),
         ({"a": one}, {"split": "test"}, "train"),
+        ({"a": [1]}, {"split": "90%"}, "no part is made of files"),
+        ({"a": [1], "b": 7}, {}, "the part 'b' gave"),
         (datasets.DatasetDict(train=table), {}, "pick one of"),
         ({"x": np.zeros(3), "y": torch.zeros(3)}, {}, "bare array"),
         ({"a": iter([1])}, {}, "no dataset with indices"),
@@ -319,7 +326,7 @@ def test_bad_weights_and_bad_parts_are_refused_before_the_first_batch(tmp_path):
         with pytest.raises(shardfeed.DatasetError, match=words):
             load(source, **options)
     with pytest.raises(shardfeed.SampleError, match="part 'a' has the fields"):
-        stream({"a": one, "b": [{"x": 1, "y": 2}]})
+        stream({"a": one, "b": [{"x": 1}, {"x": 1, "y": 2}]})
     assert stream({"a": one, "b": other}, collate=list) == [{"x": 1}, {"y": 1}]
     assert stream({0: "a", 1: "b"}) == ["a", "b"]
 
@@ -377,3 +384,50 @@ def test_our_trainer_resumes_a_mix_under_other_weights(tmp_path):
 
     assert sorted(train({"a": 3, "b": 1}, 3, None)) == [-3, -2, -1, *range(9)]
     assert sorted(train({"a": 1, "b": 3}, 5, True)) == [*range(-9, -3), 9, 10]
+
+
+def test_a_part_keeps_what_it_says_itself_and_takes_the_rest(tmp_path):
+    write_lines(tmp_path / "a/train.jsonl", ({"n": n} for n in range(4)))
+    write_lines(tmp_path / "a/test.jsonl", [{"n": -1}])
+    for own, whole, expected in [("train", "[75%:]", [3]), ("[:1]", "train[2:]", [0])]:
+        with load({"a": shardfeed.Files(tmp_path / "a", split=own)}, split=whole) as loader:
+            assert next(iter(loader))["n"].tolist() == expected
+
+    path = write(tmp_path / "t.bin", np.arange(4, dtype="<u2").tobytes())
+    source = {"a": shardfeed.Files(path, header_bytes=0), "b": path}
+    found = stream(source, dtype="uint16", seq_len=2, header_bytes=4)
+    assert np.array(found).tolist() == [[0, 1], [2, 3], [2, 3]]
+
+
+def test_parts_whose_types_differ_are_warned_of(tmp_path):
+    source = {
+        key: write_lines(tmp_path / f"{key}.jsonl", [{"n": n}]) for key, n in [("a", 1), ("b", 0.5)]
+    }
+    with pytest.warns(RuntimeWarning, match='"n" is int64 in the part "a", but float64'):
+        load(source).close()
+
+
+def test_resumes_that_change_what_an_epoch_or_a_step_is_say_so():
+    with load(parts("abc"), batch_size=3) as first:
+        next(iter(first))
+        begun = first.state_dict()
+        first.set_epoch(0, len(first) - 1)
+        list(first)
+        ended = first.state_dict()
+    with load(parts("ab"), batch_size=4) as second:
+        second.load_state_dict(ended)
+        second.set_epoch(0)
+        with pytest.warns(RuntimeWarning, match="no longer has each sample once"):
+            assert list(second) == []
+    with load(parts("abc"), batch_size=4) as third:
+        third.load_state_dict(begun)
+        with pytest.raises(ValueError, match="no step numbers"):
+            third.locate(0)
+        assert [it.index for it in third.locate(0, epoch=1)] == [0, 1, 2, 3]
+
+
+def test_a_schedule_too_large_for_a_request_is_refused_at_once(served):
+    weights = {10**6 + start: {"b": 1, "c": start + 1 / 3} for start in range(3000)}
+    weights[0] = {"b": 1, "c": 1}
+    with pytest.raises(ValueError, match="epoch 1 do not fit"):
+        served.connect("bc", weights=weights, epoch_size=10**6)

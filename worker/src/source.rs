@@ -100,6 +100,9 @@ pub trait PartsOf {
         progress: Progress<'_>,
     ) -> Result<Vec<bool>, Fault>;
 
+    /// Loads these samples, and says how their fields differ, if they do.
+    fn misfit(&mut self, drawn: Drawn) -> Option<String>;
+
     fn labels(&mut self, part: usize, samples: &[u64]) -> Option<Vec<Vec<u8>>>;
 
     fn load(

@@ -66,12 +66,19 @@ pub fn resolve(
         }
         .into_options()?;
     }
-    let has_own_seed = settings.selection.split_seed.is_some();
-    settings.selection = settings.selection.or(defaults);
-    if !has_own_seed && !settings.selection.split.as_ref().is_some_and(|split| split.contains('['))
-    {
-        settings.selection.split_seed = None;
-    }
+    // A part's own name leaves the dataset's slice in force, and its own slice the dataset's name.
+    let halves = |split: Option<&str>| {
+        let text = split.unwrap_or_default();
+        let (name, slice) = text.split_at(text.find('[').unwrap_or(text.len()));
+        [name, slice].map(|half| Some(half.to_owned()).filter(|it| !it.is_empty()))
+    };
+    let ([name, slice], [its_name, its_slice]) =
+        (halves(settings.selection.split.as_deref()), halves(split.as_deref()));
+    let (name, slice) = (name.or(its_name.filter(|_| is_of_files)), slice.or(its_slice));
+    settings.selection.split_seed =
+        settings.selection.split_seed.or(split_seed.filter(|_| slice.is_some()));
+    settings.selection.split =
+        [name, slice].into_iter().flatten().reduce(|name, slice| name + &slice);
     let selection = settings.selection.clone().with_defaults();
     let keys: Vec<_> = keys.keys().map(String::as_str).collect();
     let files = is_of_files.then(|| settings.into_files()).transpose()?;

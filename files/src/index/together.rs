@@ -4,14 +4,6 @@ use super::Index;
 use crate::schema::{self, Type};
 
 impl Index {
-    /// Sorted.
-    pub fn field_names(&self) -> Vec<&str> {
-        let mut names: Vec<_> =
-            self.schema.fields().iter().map(|(name, _)| name.as_str()).collect();
-        names.sort_unstable();
-        names
-    }
-
     /// Gives them one schema, so that the rows of all can be gathered together. Returns false, and
     /// changes nothing, if one of them would get fields or lose digits that way.
     pub fn unify(all: &mut [&mut Self]) -> bool {

@@ -6,6 +6,7 @@ from torch.utils.data import default_collate
 
 from shardfeed._dataloader.keys import Keys
 from shardfeed._dataloader.worker_iterator import WithWorkers
+from shardfeed._errors import SampleError
 from shardfeed._indexing import within
 from shardfeed._loader.loader import Worker
 from shardfeed._native import DataLoaderPass, mix
@@ -15,15 +16,21 @@ class _Indices(Keys):
     def __init__(self, length: int, seed: int) -> None:
         super().__init__()
         self._length, self._seed = length, seed
+        # By step, until it is handed over.
+        self.pending: dict[int, tuple[int, list[int], bytes | None]] = {}
 
-    def pack(self, step: int, keys: Any) -> tuple[int, list[int], None]:
+    def pack(self, step: int, keys: Any) -> tuple[int, list[int], bytes | None]:
         each = keys.tolist() if hasattr(keys, "tolist") else list(keys)
         if not each:
             raise ValueError("the batch sampler has given a batch with no indices")
         if {*map(type, each)} != {int} or min(each) < 0 or max(each) >= self._length:
             each = [within(key, self._length) for key in each]
         # The server's seed and epoch stay, so that its workers never have to switch.
-        return mix(self._seed, step), each, None
+        self.pending[step] = mix(self._seed, step), each, None
+        return self.pending[step]
+
+    def forget(self, step: int) -> None:
+        self.pending.pop(step, None)
 
 
 class OnServers(WithWorkers):
@@ -33,18 +40,33 @@ class OnServers(WithWorkers):
 
     def _new_keys(self) -> Keys:
         dataset: Any = self._dataset
-        return _Indices(len(dataset), mix(int(self._base_seed), self._epoch))
+        self._indices = _Indices(len(dataset), mix(int(self._base_seed), self._epoch))
+        return self._indices
 
     def _start_pass(self, loader: Any, arguments: dict[str, Any]) -> DataLoaderPass:
         self._collates_here = not self._auto_collation or self._collate_fn is not default_collate
+        return self._connect(self._allowance)
+
+    def _connect(self, max_skipped: int) -> DataLoaderPass:
         dataset: Any = self._dataset
         return DataLoaderPass.remote(
-            dataset._loader._native,
-            self._journal.native,
-            "torch",
-            self._collates_here,
-            self._allowance,
+            dataset._loader._native, self._journal.native, "torch", self._collates_here, max_skipped
         )
+
+    def _wait(self, current: DataLoaderPass) -> bool:
+        try:
+            return super()._wait(current)
+        except SampleError:
+            # As in torch, the batch counts as taken and the epoch goes on.
+            self._first += current.position()[0] + 1
+            self._progress.batches = self._first
+            self._pass = self._connect(max_skipped=0)
+            self._pass.supply([it for at, it in self._indices.pending.items() if at >= self._first])
+            raise
+
+    def _note_position(self, current: DataLoaderPass) -> None:
+        if current is self._pass:
+            super()._note_position(current)
 
     def _hand_over(self, batch: Any) -> Any:
         if self._collates_here:

@@ -94,7 +94,9 @@ def _build_parts(parts: dict[str, Part], whole: Recipe, seeder: Seeder) -> Built
         )
         identities.append(identity_of(part))
         if part.dataset is not None:
-            part.dataset = _make(Recipe(part.dataset, part.settings.get("args", {})))
+            part.dataset = _make(
+                Recipe(part.dataset, part.settings.get("args", {})), f"the part {name!r}"
+            )
             if is_iterable(part.dataset) or has_parts(part.dataset):
                 raise DatasetError(f"the part {name!r} is no dataset with indices")
         part.transform, part.filter = _callable(part.transform), _callable(part.filter)
@@ -124,11 +126,9 @@ def start_worker(index: int) -> None:
     _built.start_worker(index)
 
 
-def _make(recipe: Recipe) -> Any:
+def _make(recipe: Recipe, unnamed: str = "the source") -> Any:
     named = isinstance(recipe.source, str)
-    dataset, name = (
-        (_resolve(recipe.source), recipe.source) if named else (recipe.source, "the source")
-    )
+    dataset, name = (_resolve(recipe.source), recipe.source) if named else (recipe.source, unnamed)
     if is_factory(dataset):
         dataset = dataset(**recipe.args)
     elif recipe.args:

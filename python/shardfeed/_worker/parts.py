@@ -3,7 +3,8 @@
 import importlib
 import json
 import operator
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -53,20 +54,39 @@ class _Parts:
 
     def check_fields(self, inputs: list[_Drawn], samples: list[Any]) -> None:
         """Collation goes by the first sample, and would drop what only others have."""
-        firsts = {drawn[0]: sample for drawn, sample in zip(inputs, samples, strict=True)}
-        forms = {_form(sample): self.names[number] for number, sample in firsts.items()}
-        if len(forms) > 1:
-            (one, name), (other, other_name), *_ = forms.items()
-            raise ValueError(
-                f"a sample of the part {name!r} has {one}, but one of {other_name!r} has {other}; "
-                "make them the same with a transform, or give a collate that joins them"
-            )
+        pairs = zip(inputs, samples, strict=True)
+        if text := self._difference({drawn[0]: sample for drawn, sample in pairs}):
+            raise ValueError(text)
+
+    def misfit(self, inputs: list[_Drawn]) -> str | None:
+        samples = {}
+        for drawn in inputs:
+            # A bad sample is reported, or skipped, when it is read.
+            with suppress(Exception):
+                samples[drawn[0]] = self.sample(drawn)
+        return self._difference(samples)
+
+    def _difference(self, by_part: dict[int, Any]) -> str | None:
+        forms = {_form(sample): self.names[number] for number, sample in by_part.items()}
+        if len(forms) < 2:
+            return None
+        (one, name), (other, other_name), *_ = forms.items()
+        return (
+            f"a sample of the part {name!r} has {one}, but one of {other_name!r} has {other}; "
+            "make them the same with a transform, or give a collate that joins them"
+        )
 
 
 def _form(sample: Any) -> str:
     if isinstance(sample, Mapping):
-        return f"the fields {sorted(map(str, sample))}"
+        return f"the fields {sorted(_paths(sample))}"
     return f"{len(sample)} items" if isinstance(sample, tuple | list) else "no fields"
+
+
+def _paths(sample: Mapping[Any, Any]) -> Iterator[str]:
+    for key, value in sample.items():
+        inner = _paths(value) if isinstance(value, Mapping) else ()
+        yield from [f"{key}.{path}" for path in inner] or [str(key)]
 
 
 class BuiltParts(Built):

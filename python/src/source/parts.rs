@@ -40,6 +40,14 @@ pub fn plans(built: &Object<'_>, setup: &Setup) -> PyResult<Vec<PartPlan>> {
         serde_json::from_str(&setup.part_defaults).expect("the server wrote it");
     let split = Some(setup.split.clone()).filter(|split| !split.is_empty());
     let selection = SelectionOptions { split, split_seed: setup.split_seed, filter: None };
+    if let Ok(Some(name)) = selection.split().map(|split| split.name)
+        && described.iter().all(|part| part.length.is_some())
+    {
+        let text = format!(
+            "split names {name:?}, but no part is made of files; a slice is like \"[:90%]\""
+        );
+        return Err(errors::make(built.py(), "DatasetError", &text, &serde_json::Value::Null));
+    }
     let plan = |Described { name, settings, length, has_filter, has_transform, identity }| {
         let refuse = |why: String| {
             let text = format!("part {name:?}: {why}");
@@ -84,6 +92,13 @@ impl PartsOf for PythonSource {
             let inputs = inputs(py, drawn, &mut self.decoder).map_err(Unfit::from);
             let loading = Loading { py, parts: &self.parts, task, progress };
             inputs.and_then(|it| loading.kept(Some(&it))).map_err(|it| fault(py, it, &task.samples))
+        })
+    }
+
+    fn misfit(&mut self, drawn: Drawn) -> Option<String> {
+        Python::attach(|py| {
+            let inputs = inputs(py, drawn, &mut self.decoder).ok()?;
+            self.parts.dataset.call_method1(py, "misfit", (inputs,)).ok()?.extract(py).ok()?
         })
     }
 

@@ -1,5 +1,7 @@
 //! A dataset of named parts, whose samples are numbered one part after the other.
 
+mod fields;
+
 use std::{collections::BTreeMap, fs::File, sync::Arc};
 
 use shardfeed_files::{FileSource, Index, Picked, Row};
@@ -61,20 +63,6 @@ fn of_part(name: &str, text: impl std::fmt::Display) -> String {
     format!("part {name:?}: {text}")
 }
 
-/// Of the parts whose samples go into a batch as they are stored.
-fn check_fields<'a>(mut plain: impl Iterator<Item = (&'a str, &'a Index)>) -> Result<(), String> {
-    let Some((name, first)) = plain.next() else { return Ok(()) };
-    match plain.find(|(_, index)| index.field_names() != first.field_names()) {
-        None => Ok(()),
-        Some((other, index)) => Err(format!(
-            "the part {name:?} has the fields {:?}, but {other:?} has {:?}; make them the same with \
-             columns or a transform, or give a collate that joins them",
-            first.field_names(),
-            index.field_names()
-        )),
-    }
-}
-
 impl Parts {
     /// Indexes and filters the parts of a source. Also returns what the coordinator needs of each.
     pub fn new(
@@ -95,11 +83,12 @@ impl Parts {
         let plain: Vec<_> =
             plain.filter_map(|(plan, it)| Some((&*plan.name, it.as_ref()?))).collect();
         let is_plain = plain.len() == plans.len();
-        check_fields(plain.into_iter().filter(|(_, index)| index.samples() > 0))?;
+        let of_types = fields::compare_stored(&plain)?;
         let is_native =
             is_plain && Index::unify(&mut indexes.iter_mut().flatten().collect::<Vec<_>>());
 
         let mut description = inner.describe(false);
+        description.warnings.extend(of_types);
         let (mut parts, mut told, mut list) = (Vec::new(), Vec::new(), Vec::new());
         for (number, (plan, index)) in plans.iter().zip(indexes).enumerate() {
             let mut files = index.map(|index| Files::new(index, memory, (number, plans.len())));
@@ -126,6 +115,9 @@ impl Parts {
             });
             list.push((plan.name.clone(), selection.length(), blocks));
             parts.push(Part { files, selection });
+        }
+        if !is_plain && !collates && parts.len() > 1 {
+            fields::compare_loaded(&mut parts, own(&mut inner), factory)?;
         }
         description.length = Some(told.iter().map(|part| part.samples).sum());
         description.revision = short_digest(&description.revision);
