@@ -53,8 +53,6 @@ pub fn resolve(
     dataset: (&SelectionOptions, &FileSource),
 ) -> anyhow::Result<(SelectionOptions, Option<FileSource>)> {
     let (SelectionOptions { split, split_seed, .. }, files_default) = dataset;
-    let defaults =
-        SelectionSettings { split: split.clone(), split_seed: *split_seed, filter: None };
     let (keys, mut settings) =
         (serde_json::from_str::<Map<String, Value>>(own)?, DatasetSettings::from_json(own)?);
     let is_of_files = settings.is_of_files();
