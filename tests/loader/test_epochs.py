@@ -150,7 +150,7 @@ def test_a_state_that_does_not_fit_is_refused(serve, server):
         with pytest.raises(shardfeed.StateMismatch, match=text):
             other.load_state_dict(state)
     for broken, text in [
-        ({**state, "version": 2}, "upgrade"),
+        ({**state, "version": 3}, "upgrade"),
         ({**state, "position": 22}, "position 22"),
         ({**state, "epoch": -1}, "not a shardfeed"),
         ({"_sampler_iter_yielded": 3}, "not a shardfeed"),
