@@ -39,6 +39,8 @@ ELSEWHERE = {
     ],
 }
 EXCUSED = tuple(flat(ELSEWHERE.values()))
+# Files that no command of their page uses, so that the page's test does.
+USED_BY_TESTS = ("mix.toml", "prepare.yaml")
 FOLLOWED = set()
 BLOCKS = [block for page in PAGES.values() for block in page.blocks]
 
@@ -92,7 +94,7 @@ def test_every_block_is_run_or_checked_elsewhere_or_is_plain_text():
         runs = block.language in ("python", "sh")
         if block.file:
             shell = [other.text for other in PAGES[block.page].blocks if other.language == "sh"]
-            runs = block.file in "".join(shell)
+            runs = block.file in "".join(shell) or block.file in USED_BY_TESTS
         runs &= block.page in FOLLOWED
         assert runs or excused or block.language == "text", f"no test checks {block}"
 
