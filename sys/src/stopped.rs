@@ -3,6 +3,7 @@
 
 use std::{
     io,
+    mem::ManuallyDrop,
     os::fd::{AsRawFd, BorrowedFd},
     time::Duration,
 };
@@ -45,13 +46,14 @@ pub fn continue_on_input(socket: BorrowedFd<'_>, pid: u32) -> io::Result<()> {
     Ok(())
 }
 
-/// A timer by which a process continues itself.
-pub struct AlarmClock(Timer);
+/// A timer by which a process continues itself. It lasts as long as the process, which can still be
+/// stopped on its way out.
+pub struct AlarmClock(ManuallyDrop<Timer>);
 
 impl AlarmClock {
     pub fn new() -> io::Result<Self> {
         let event = SigevNotify::SigevSignal { signal: Signal::SIGCONT, si_value: 0 };
-        Ok(Self(Timer::new(ClockId::CLOCK_MONOTONIC, SigEvent::new(event))?))
+        Ok(Self(ManuallyDrop::new(Timer::new(ClockId::CLOCK_MONOTONIC, SigEvent::new(event))?)))
     }
 
     /// Replaces any earlier setting. It rings once: a repeating timer ends when a stop discards

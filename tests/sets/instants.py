@@ -88,6 +88,22 @@ def kill_then_stop_pool(owner: psutil.Process) -> None:
     send(pools, signal.SIGSTOP)
 
 
+def kill_then_stop_exiting_keeper(owner: psutil.Process) -> None:
+    children = owner.children()
+    keepers = [process for process in running_pools(owner) if process in children]
+    owner.kill()
+    # A keeper closes its signalfd when its work is done.
+    while any(has_signalfd(keeper.pid) for keeper in keepers):
+        pass
+    send(keepers, signal.SIGSTOP)
+
+
+def has_signalfd(pid: int) -> bool:
+    with suppress(OSError):
+        return any("signalfd" in os.readlink(one) for one in Path(f"/proc/{pid}/fd").iterdir())
+    return False
+
+
 def stop_keeper(owner: psutil.Process) -> None:
     send(owner.children(), signal.SIGSTOP)
 

@@ -19,6 +19,7 @@ from harness import SETS
         ("load_a_name", "stop_keeper", 4),
         ("serve", "stop_pool_then_kill", 6),
         ("serve", "kill_then_stop_pool", 3),
+        ("serve", "kill_then_stop_exiting_keeper", 3),
     ],
 )
 def test_nothing_is_left_and_nothing_hangs(tmp_path, owner, harm, instants):
