@@ -7,12 +7,14 @@ from pathlib import Path
 
 import pytest
 from harness import Server, source, wait_until
+from models import HUB
 
 for name in [*os.environ]:
     if name.startswith("SHARDFEED_") or name in ("RANK", "WORLD_SIZE"):
         del os.environ[name]
 # These libraries would otherwise call home when they are imported.
 os.environ.update(NO_ALBUMENTATIONS_UPDATE="1", HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1")
+os.environ["HF_HUB_CACHE"] = str(HUB)
 
 
 @pytest.fixture(scope="session", autouse=True)

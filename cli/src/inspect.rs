@@ -4,19 +4,19 @@ use std::{
     io::{self, Write},
     path::Path,
     sync::Arc,
-    thread,
 };
 
 use anyhow::{bail, ensure};
 use bytesize::ByteSize;
 use clap::Args;
 use serde_json::json;
-use shardfeed_files::{Index, Summary};
+use shardfeed_files::{Counts, Index, Summary};
 use shardfeed_options::{FileSettings, SelectionSettings};
 use shardfeed_sys::lines::printable;
 use shardfeed_worker::Choice;
 
 use crate::{
+    Host,
     progress::Meter,
     settings::{CacheSettings, DatasetSettings, Source},
 };
@@ -36,23 +36,31 @@ pub struct Flags {
     files: FileSettings,
 }
 
-pub fn run(Flags { source, json, cache, selection, files }: Flags) -> anyhow::Result<()> {
+pub fn run(
+    Flags { source, json, cache, selection, files }: Flags,
+    host: &Host,
+) -> anyhow::Result<()> {
     let source = match Source::parse(&source)? {
         files @ Source::Files(_) => files.anchored(Path::new("."))?,
         Source::Python(_) => bail!("inspect reads files; serve a Python dataset to see its status"),
     };
-    ensure!(selection.filter.is_none(), "inspect runs no Python code, so it cannot apply a filter");
+    ensure!(selection.filter.is_none(), "inspect cannot apply a filter");
     let choice = Choice::new(&selection.clone().with_defaults()).map_err(anyhow::Error::msg)?;
     let mut settings = DatasetSettings::of_source(source);
     (settings.cache, settings.selection, settings.files) = (cache, selection, files);
     let source = settings.into_files()?;
-    let (mut meter, processes) = (Meter::default(), thread::available_parallelism()?.get());
-    let index = Index::build(&source, processes, &mut |progress| meter.show(progress));
-    drop(meter);
-    let index = Arc::new(index?);
+    let (mut meter, supervision) = (Meter::default(), host.supervision(&source)?);
+    let mut index =
+        Arc::new(Index::build(&source, supervision.processes, &mut |it| meter.show(it))?);
     let slice = choice.of(index.samples()).map_err(anyhow::Error::msg)?;
     let warning = choice.warning((index.samples(), &slice), |samples| index.labels(samples));
-    let slice = (slice.length(), warning);
+    let mut samples = slice.length();
+    if index.is_of_documents() {
+        index = index.pack(&slice, &supervision, &mut |it| meter.show(it))?.into();
+        samples = index.samples();
+    }
+    drop(meter);
+    let slice = (samples, warning);
     let report = if json { as_json(&index, slice) } else { printable(&as_text(&index, slice)) };
     writeln!(io::stdout(), "{report}")?;
     Ok(index.verdict()?)
@@ -60,7 +68,7 @@ pub fn run(Flags { source, json, cache, selection, files }: Flags) -> anyhow::Re
 
 fn as_json(index: &Index, (samples, warning): (u64, Option<String>)) -> String {
     let (files, bytes) = index.extent();
-    json!({
+    let mut all = json!({
         "format": index.format,
         "files": files,
         "bytes": bytes,
@@ -71,8 +79,23 @@ fn as_json(index: &Index, (samples, warning): (u64, Option<String>)) -> String {
         "fields": index.fields(),
         "bad_files": index.bad_files,
         "warnings": index.all_warnings().into_iter().chain(warning).collect::<Vec<_>>(),
-    })
-    .to_string()
+    });
+    if let Some(counts) = index.counts() {
+        all["text"] = json!(counts);
+    }
+    all.to_string()
+}
+
+fn text_lines(counts: &Counts, are_packed: bool) -> impl Iterator<Item = String> {
+    let Counts { documents, tokens, packs, padding, dropped_by_tokenizer, .. } = counts;
+    [
+        Some(format!("tokens   {tokens} in {documents} documents")),
+        are_packed.then(|| format!("packs    {packs}, with {:.2}% padding", 100.0 * padding)),
+        (*dropped_by_tokenizer > 0)
+            .then(|| format!("dropped  {dropped_by_tokenizer} rows, by the tokenizer")),
+    ]
+    .into_iter()
+    .flatten()
 }
 
 fn as_text(index: &Index, (samples, warning): (u64, Option<String>)) -> String {
@@ -83,6 +106,9 @@ fn as_text(index: &Index, (samples, warning): (u64, Option<String>)) -> String {
         format!("blocks   {}", index.blocks.len()),
         format!("windows  {} of up to {}", index.windows(), ByteSize(index.window())),
     ];
+    lines.extend(
+        index.counts().into_iter().flat_map(|it| text_lines(it, index.seq_len().is_some())),
+    );
     let fields = index.fields();
     let width = fields.iter().map(|field| field.name.chars().count()).max().unwrap_or(0).min(40);
     for (Summary { name, r#type, shape, nullable }, number) in fields.into_iter().zip(0..) {

@@ -21,10 +21,13 @@ use std::{
     ffi::OsString,
     io::{self, Write},
     os::fd::RawFd,
+    sync::Arc,
+    thread,
 };
 
 use anyhow::Context;
 use clap::{Parser, Subcommand};
+use shardfeed_files::{Callable, FileSource, Supervision};
 use shardfeed_sys::{lines::log_entry, process::take_descriptor};
 
 pub use crate::status::death_json;
@@ -36,9 +39,29 @@ pub struct Host {
     pub relaunch: Vec<OsString>,
     /// The interpreter for Python sources, unless the user names another.
     pub python: OsString,
+    /// Finds a tokeniser that is Python code by its name, if this program has an interpreter.
+    pub tokenizer: Option<FindTokenizer>,
 }
 
+type FindTokenizer = fn(&str) -> Arc<dyn Callable>;
+
 impl Host {
+    /// With no interpreter of its own.
+    pub fn of(relaunch: Vec<OsString>) -> Self {
+        Self { relaunch, python: "python3".into(), tokenizer: None }
+    }
+
+    /// How this process itself tokenises these files.
+    fn supervision(&self, source: &FileSource) -> anyhow::Result<Supervision> {
+        let find = |name| {
+            let lack =
+                "a tokenizer that is Python code needs the shardfeed command that pip installs";
+            self.tokenizer.map(|find| find(name)).context(lack)
+        };
+        let callable = source.options.callable().map(find).transpose()?;
+        Ok(Supervision { callable, ..Supervision::of(thread::available_parallelism()?.get()) })
+    }
+
     fn command(&self, subcommand: &str) -> Vec<OsString> {
         self.relaunch.iter().cloned().chain([subcommand.into()]).collect()
     }
@@ -72,7 +95,7 @@ enum Command {
     Status(status::Flags),
     /// Show the length, fields and bad files of a source made of files, without a server
     Inspect(Box<inspect::Flags>),
-    /// Index, recode and fetch files into the cache, so that a later start has no need to
+    /// Index, fetch and tokenise files into the cache, so that a later start has no need to
     Prepare(Box<prepare::Flags>),
     /// Read one epoch, and print its count, rate and checksum
     Read(read::Flags),
@@ -89,7 +112,7 @@ enum Command {
 /// Runs the command line of a native executable, and returns the exit code.
 pub fn standalone() -> u8 {
     let own = env::current_exe().map_or_else(|_| "shardfeed".into(), OsString::from);
-    main(env::args_os().skip(1).collect(), &Host { relaunch: vec![own], python: "python3".into() })
+    main(env::args_os().skip(1).collect(), &Host::of(vec![own]))
 }
 
 /// Runs a command line, given without the program's name, and returns the exit code.
@@ -120,8 +143,8 @@ fn execute(command: Command, host: &Host) -> anyhow::Result<u8> {
         Command::Demo => demo::run(host)?,
         Command::Serve(flags) => return Ok(serve::run(*flags, host)),
         Command::Status(flags) => status::run(&flags)?,
-        Command::Inspect(flags) => inspect::run(*flags)?,
-        Command::Prepare(flags) => prepare::run(*flags)?,
+        Command::Inspect(flags) => inspect::run(*flags, host)?,
+        Command::Prepare(flags) => prepare::run(*flags, host)?,
         Command::Read(flags) => read::run(&flags)?,
         Command::Health(flags) => health::run(&flags)?,
         Command::Run(flags) => return run::run(flags, host),

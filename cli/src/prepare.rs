@@ -3,7 +3,6 @@
 use std::{
     io::{self, Write},
     path::PathBuf,
-    thread,
 };
 
 use anyhow::{Context, ensure};
@@ -14,6 +13,7 @@ use shardfeed_options::{FileSettings, SelectionSettings};
 use shardfeed_sys::lines::printable;
 
 use crate::{
+    Host,
     progress::Meter,
     settings::{CacheSettings, ConfigFile, add_sources, parts},
 };
@@ -29,6 +29,9 @@ pub struct Flags {
     /// Do only every Nth file, where N commands share the cache and I counts them from 0
     #[arg(long, value_name = "I/N", default_value = "0/1", value_parser = share)]
     shard: Share,
+    /// The dataset's version, under which the tokens of a Python tokenizer are kept
+    #[arg(long, value_name = "TEXT")]
+    version: Option<String>,
     #[command(flatten)]
     cache: CacheSettings,
     #[command(flatten)]
@@ -43,7 +46,7 @@ fn share(text: &str) -> Result<Share, &'static str> {
     share.filter(|it| it.number < it.count).ok_or("it is I/N, where I is from 0 to N-1, as in 0/8")
 }
 
-pub fn run(flags: Flags) -> anyhow::Result<()> {
+pub fn run(flags: Flags, host: &Host) -> anyhow::Result<()> {
     let read = |path: &PathBuf| ConfigFile::read(path).with_context(|| path.display().to_string());
     let ConfigFile { cache, mut datasets, .. } =
         flags.config.as_ref().map(read).transpose()?.unwrap_or_default();
@@ -53,6 +56,7 @@ pub fn run(flags: Flags) -> anyhow::Result<()> {
     for (name, mut dataset) in datasets {
         (dataset.files, dataset.cache) = (flags.files.clone().or(dataset.files), cache.clone());
         dataset.selection = flags.selection.clone().or(dataset.selection);
+        dataset.set_version(flags.version.clone());
         let own = parts::all_files(dataset).with_context(|| format!("dataset {name:?}"))?;
         let with_name = |(part, source): (String, _)| {
             (if part.is_empty() { name.clone() } else { format!("{name}/{part}") }, source)
@@ -60,15 +64,14 @@ pub fn run(flags: Flags) -> anyhow::Result<()> {
         sources.extend(own.into_iter().map(with_name));
     }
     ensure!(!sources.is_empty(), "there are no files to prepare; give a source such as data/");
-    let processes = thread::available_parallelism()?.get();
     for (name, source) in sources {
-        let mut meter = Meter::default();
-        let index = Index::prepare(&source, flags.shard, processes, &mut |it| meter.show(it));
+        let (mut meter, supervision) = (Meter::default(), host.supervision(&source)?);
+        let index = Index::prepare(&source, flags.shard, &supervision, &mut |it| meter.show(it));
         drop(meter);
-        let index = index.with_context(|| format!("dataset {name:?}"))?;
+        let (index, tokens) = index.with_context(|| format!("dataset {name:?}"))?;
         let ((files, bytes), samples) = (index.extent(), index.samples());
-        let mut lines =
-            vec![format!("{name}: {files} files, {}, {samples} samples", ByteSize(bytes))];
+        let made = tokens.map_or(format!("{samples} samples"), |it| format!("{it} tokens"));
+        let mut lines = vec![format!("{name}: {files} files, {}, {made}", ByteSize(bytes))];
         let bad =
             index.bad_files.iter().map(|bad| format!("  bad   {:?}: {}", bad.file, bad.message));
         lines.extend(bad.chain(index.remarks().iter().map(|text| format!("  note  {text}"))));

@@ -17,6 +17,7 @@ const LOG_INTERVAL: Duration = Duration::from_secs(10);
 
 /// Such as "3 of 8 files indexed (1.0 GiB of 2.5 GiB), 2 minutes left".
 pub fn describe(files: &Files, verb: &str) -> String {
+    let verb = if files.tokenizing { "tokenised" } else { verb };
     let text = format!("{} of {} files {verb}", files.indexed, files.count);
     let (done, all) = (ByteSize(files.indexed_bytes), ByteSize(files.stored_bytes));
     match files.seconds_left.and_then(|left| Duration::try_from_secs_f64(left).ok()) {
@@ -69,6 +70,7 @@ impl Meter {
             indexed_bytes: bytes_done,
             stored_bytes: bytes,
             seconds_left: pace.map(|pace| pace * (bytes - bytes_done) as f64),
+            tokenizing: stage == Stage::Tokenizing,
             ..Files::default()
         };
         let line = self.update(&files, if stage == Stage::Filling { "cached" } else { "indexed" });
@@ -99,6 +101,7 @@ pub async fn follow_indexing(coordinator: &Coordinator) {
                 indexed_bytes: sum.indexed_bytes + own.indexed_bytes,
                 stored_bytes: sum.stored_bytes + own.stored_bytes,
                 seconds_left: sum.seconds_left.into_iter().chain(own.seconds_left).reduce(f64::max),
+                tokenizing: sum.tokenizing || (own.tokenizing && own.indexed < own.count),
                 ..sum
             });
             if let Some(line) = meter.update(&sum, "indexed") {

@@ -6,7 +6,7 @@
 use std::{
     io, mem,
     sync::{
-        Mutex,
+        Mutex, OnceLock,
         atomic::{AtomicU64, Ordering::Relaxed},
         mpsc::{self, Receiver, RecvTimeoutError},
     },
@@ -15,6 +15,7 @@ use std::{
 };
 
 use serde::{Deserialize, Serialize};
+use shardfeed_sys::slot::{Activity, Position, Slot};
 
 use crate::{
     cache,
@@ -30,6 +31,7 @@ const MOST_WARNINGS: usize = 8;
 static STEPS: AtomicU64 = AtomicU64::new(0);
 static SCANNED: AtomicU64 = AtomicU64::new(0);
 static WARNINGS: Mutex<Vec<String>> = Mutex::new(Vec::new());
+static SLOT: OnceLock<Slot> = OnceLock::new();
 
 /// Says that a read is still getting somewhere.
 #[derive(Default, Deserialize, Serialize)]
@@ -51,6 +53,28 @@ pub fn step() {
 pub fn scanned(bytes: u64) {
     SCANNED.fetch_add(bytes, Relaxed);
     step();
+}
+
+/// From now on the parent of this process can see which row it is at, even after its death.
+pub fn show_rows_in(slot: Slot) {
+    let _ = SLOT.set(slot);
+}
+
+/// The row of a file that is about to be tokenised, or `None` once that is over.
+pub fn at_row(row: Option<u64>) {
+    let position = |row: u64| Position {
+        task: (row >> u16::BITS) as u32,
+        activity: Activity::Sample((row as u16).into()),
+    };
+    if let Some(slot) = SLOT.get() {
+        slot.set_position(row.map(position));
+    }
+    step();
+}
+
+pub fn row_in(slot: &Slot) -> Option<u64> {
+    let Position { task, activity: Activity::Sample(rest) } = slot.position()? else { return None };
+    Some(u64::from(task) << u16::BITS | u64::from(rest))
 }
 
 pub fn warn(text: String) {

@@ -4,9 +4,10 @@ use std::path::Path;
 
 use crate::{
     error::{Result, bad},
-    options::Format,
+    options::{Format, Options},
     outline::{Access, Certainty, Contents, Empty, FormatReader, Input, Outline, extension},
     stream::{self, Compression},
+    tensors::documents::Documents,
 };
 
 /// A file's [`Contents`] as bytes, in which they can pass from one process to another.
@@ -53,6 +54,14 @@ macro_rules! entries {
 }
 shardfeed_options::with_formats!(entries);
 
+/// A token file's rows are windows or, where it is packed, documents.
+fn reader(format: Format, options: &Options) -> Entry {
+    match format {
+        Format::Tokens if options.pack.is_some() => Entry::new::<Documents>(),
+        _ => entry(format),
+    }
+}
+
 /// How surely a file is of this format, by its name.
 pub fn of(path: &Path, format: Format) -> Option<Certainty> {
     let entry = entry(format);
@@ -74,7 +83,7 @@ pub fn when_empty(format: Format) -> Empty {
 }
 
 pub fn outline(format: Format, input: &Input<'_>) -> Result<Outline<Packed>> {
-    let entry = entry(format);
+    let entry = reader(format, input.options);
     let head = input.object.head(64)?;
     if head.is_empty() && entry.when_empty != Empty::Read {
         return Err(bad!("it is empty"));
@@ -94,6 +103,6 @@ pub fn outline(format: Format, input: &Input<'_>) -> Result<Outline<Packed>> {
     (entry.outline)(input)
 }
 
-pub fn unpack(format: Format, contents: &[u8]) -> Box<dyn Contents> {
-    (entry(format).unpack)(contents)
+pub fn unpack(format: Format, options: &Options, contents: &[u8]) -> Box<dyn Contents> {
+    (reader(format, options).unpack)(contents)
 }

@@ -31,17 +31,20 @@ mod tables;
 mod tar;
 mod tensors;
 mod text;
+mod tokens;
 
 pub use activity::Heartbeat;
 pub use block::{Decoded, Row};
 pub use cache::CacheOptions;
 pub use error::Error;
 pub use gather::{Form, Gathered};
-pub use index::{BadFile, Block, FileSource, Index, Progress, Share, Stage};
+pub use index::{BadFile, Block, FileSource, Index, Progress, Share, Stage, Supervision};
 pub use options::{BadFiles, Decimal, Dimensions, Format, Options, Quote, Rows, check_options};
 pub use panics::catching_bugs;
 pub use reader::{Misread, Picked, Picker, Reader};
 pub use schema::Summary;
+pub use store::hub::is_name as is_model_name;
+pub use tokens::{Callable, Counts, Encoded, Samples};
 
 /// Entry points for the fuzz targets.
 #[doc(hidden)]

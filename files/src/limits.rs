@@ -16,6 +16,9 @@ pub const ELEMENTS: usize = 1 << 22;
 /// Of the row groups of one file together.
 pub const BLOCKS: u64 = 1 << 22;
 
+/// Tokens of a pack.
+pub const SEQ_LEN: u64 = 1 << 24;
+
 const EXPANSION: u64 = 200;
 const BLOCK: u64 = 2 << 30;
 /// However well it compresses, a block may take this many shuffle windows.

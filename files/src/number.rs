@@ -104,6 +104,13 @@ pub fn convert(from: DType, source: &[u8], to: DType, target: &mut [u8]) -> Resu
         target.copy_from_slice(source);
         return Ok(());
     }
+    if to == DType::INT64 && from.size() < to.size() {
+        let wide = target.as_chunks_mut().0;
+        with_integer!(from, T => {
+            load(source, wide, |bytes| (T::from_le_bytes(bytes) as i64).to_le_bytes());
+            return Ok(());
+        }, {});
+    }
     let unfit = || bad!("a value of {} does not fit in {}", from.name(), to.name());
     let stages = source.chunks(STAGE * from.size()).zip(target.chunks_mut(STAGE * to.size()));
     for (source, target) in stages {

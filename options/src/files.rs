@@ -12,7 +12,9 @@ use crate::{
     Format::{Csv, Jsonl, Npy, Npz, Pt, Safetensors, Tar, Tokens},
     Formats,
     declaration::Chosen,
-    kinds::{Count, Delimiter, Dimensions, Names, Selector, Switch, Text, Whole, Word},
+    kinds::{
+        Count, Delimiter, Dimensions, Names, Selector, Switch, Text, Token, Tokenizer, Whole, Word,
+    },
     table::table,
     units::Size,
 };
@@ -50,6 +52,22 @@ pub enum Decimal {
     Comma,
 }
 
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Eq, Serialize, ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum Pack {
+    Cut,
+    Fit,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Eq, Serialize, ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum TooLong {
+    Raise,
+    Chunk,
+    Truncate,
+    Drop,
+}
+
 const TENSOR_FORMATS: Formats = Formats::Only(&[Pt, Safetensors, Npy, Npz]);
 
 table! {
@@ -61,6 +79,9 @@ table! {
         split: Option<String>,
         /// A split or a filter is given, or the files are a part of a dataset.
         has_selection: bool,
+        has_filter: bool,
+        /// The dataset's label, which a callable's tokens are kept under.
+        version: Option<String>,
     },
 
     /// {words}
@@ -106,15 +127,42 @@ table! {
     header_bytes: Whole<u64> = "0",
         formats: Formats::Only(&[Tokens, Csv, Jsonl]);
 
-    /// Tokens in each window of a raw token file
-    seq_len: Count<NonZero<u64>>,
-        formats: Formats::Only(&[Tokens]);
+    /// Tokens in each pack, or in each window of a raw token file
+    seq_len: Count<NonZero<u64>>;
 
     /// Tokens from the start of one window to the next
     stride: Count<NonZero<u64>>,
         if_unset: "seq_len",
         formats: Formats::Only(&[Tokens]),
         python_help: "Tokens from the start of one window to the next. By default, `seq_len`.";
+
+    /// A tokenizer.json, its folder, a model's name on the Hugging Face hub, or a Python callable
+    tokenizer: Tokenizer,
+        formats: Formats::Except(&[Pt, Safetensors, Npy, Npz]),
+        // The fingerprint takes the tokens that this and the next two turn out to give.
+        fingerprint: Fingerprint::Never,
+        python_help: "A tokenizer.json, its folder, or a model's name on the Hugging Face hub. Or a \
+            callable from a sample to a list of ids, to a dict with `input_ids` and `labels`, or to \
+            None.";
+
+    /// A token or its id, to put before each document that a tokenizer.json encodes
+    bos: Token,
+        formats: Formats::Except(&[Tokens]),
+        fingerprint: Fingerprint::Never;
+
+    /// A token or its id, to put after each such document. It also pads, and ends a token file's documents
+    eos: Token,
+        fingerprint: Fingerprint::Never;
+
+    /// Joins documents into samples of seq_len tokens, by cutting them or by fitting whole ones: {words}
+    pack: Word<Pack>,
+        formats: Formats::Except(&[Npy]),
+        python_help: "Joins documents into samples of `seq_len` tokens. \"cut\" cuts them where a \
+            sample is full, and \"fit\" places whole ones and pads.";
+
+    /// What fit does with a document of more than seq_len tokens: {words}
+    too_long: Word<TooLong> = "raise",
+        python_help: "What \"fit\" does with a document of more than `seq_len` tokens.";
 
     /// The type to deliver, such as int64
     cast: DType,
@@ -187,10 +235,21 @@ impl FileOptions {
     pub fn are_new(&self) -> bool {
         self.block_bytes.is_some()
             || self.has_selection
+            || self.are_of_documents()
             || !self.raw.is_empty()
             || self.header == Some(false)
             || self.quote.is_some_and(|quote| quote != Quote::Double)
             || self.decimal.is_some()
+    }
+
+    /// Whether rows are documents, whose tokens make the samples.
+    pub fn are_of_documents(&self) -> bool {
+        self.tokenizer.is_some() || self.pack.is_some()
+    }
+
+    /// The name of the tokeniser, if that is Python code.
+    pub fn callable(&self) -> Option<&str> {
+        self.tokenizer.as_deref().filter(|name| name.starts_with("python:"))
     }
 
     pub fn wants(&self, field: &str) -> bool {
@@ -207,12 +266,28 @@ impl FileOptions {
             .ok_or_else(|| format!("{label:?} is no encoding, such as utf-16le or windows-1252"))
     }
 
-    /// The first option that is set, although this format does not take it.
-    pub fn misplaced(&self, format: Format) -> Option<&'static str> {
+    /// The first option that is set, although it can have no effect on files of this format. With
+    /// it comes the condition under which that is so, if there is one.
+    pub fn misplaced(&self, format: Format) -> Option<(&'static str, &'static str)> {
         let all = Chosen::all(self, FileSettings::declarations());
         let set = all.into_iter().filter(|option| !option.is_default);
-        let mut declarations = set.map(|option| option.declaration);
-        declarations.find(|option| !option.formats.contains(format)).map(|option| option.name)
+        let (packs, is_callable) = (self.pack.is_some(), self.callable().is_some());
+        let encodes = self.tokenizer.is_some() && !is_callable;
+        set.map(|option| option.declaration).find_map(|option| {
+            let condition = match option.name {
+                _ if !option.formats.contains(format) => "",
+                "seq_len" if !packs && format != Tokens => " without pack",
+                "stride" if packs => " with pack",
+                "tokenizer" if format == Tokens && is_callable => " if it is a callable",
+                "tokenizer" if format == Tokens && !packs => " without pack",
+                "bos" if !encodes => " unless a tokenizer.json encodes them",
+                "eos" if !encodes && !packs => " without pack or a tokenizer.json",
+                "too_long" if self.pack != Some(Pack::Fit) => " without pack=\"fit\"",
+                "cast" if self.are_of_documents() => " with tokenizer or pack, which give int64",
+                _ => return None,
+            };
+            Some((option.name, condition))
+        })
     }
 }
 

@@ -20,7 +20,9 @@ pub mod units;
 
 pub use dataset::{DatasetOptions, GeneralSettings, Start};
 pub use declaration::{Declaration, Fingerprint, Formats};
-pub use files::{BadFiles, Decimal, FileOptions, FileSettings, Quote, Rows, is_within};
+pub use files::{
+    BadFiles, Decimal, FileOptions, FileSettings, Pack, Quote, Rows, TooLong, is_within,
+};
 pub use format::Format;
 pub use selection::{SelectionOptions, SelectionSettings};
 pub use split::{Slice, Split};

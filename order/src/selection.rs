@@ -100,6 +100,16 @@ impl Selection {
 
     /// How many samples have a stored index below this one.
     pub fn count_before(&self, index: u64) -> u64 {
+        let count = self.sliced_before(index);
+        self.kept.as_ref().map_or(count, |kept| kept.count_before(count))
+    }
+
+    pub fn contains(&self, index: u64) -> bool {
+        self.count_before(index + 1) > self.count_before(index)
+    }
+
+    /// As [`count_before`](Self::count_before), without the filter.
+    fn sliced_before(&self, index: u64) -> u64 {
         let mut count = 0;
         if let Some(seed) = self.seed {
             let mut stretch = self.root();
@@ -115,7 +125,36 @@ impl Selection {
         } else {
             count = index.clamp(self.slice.start, self.slice.end) - self.slice.start;
         }
-        self.kept.as_ref().map_or(count, |kept| kept.count_before(count))
+        count
+    }
+
+    /// Whether it has each of these stored indices.
+    pub fn flags(&self, indices: Range<u64>) -> Vec<bool> {
+        let mut flags = vec![false; (indices.end - indices.start) as usize];
+        let mut set = |all: Range<u64>| {
+            let place = |index: u64| index.clamp(indices.start, indices.end) - indices.start;
+            flags[place(all.start) as usize..place(all.end) as usize].fill(true);
+        };
+        if let Some(seed) = self.seed {
+            let mut stretches = vec![self.root()];
+            while let Some(stretch) = stretches.pop() {
+                let Range { start, end } = stretch.indices;
+                if stretch.is_whole() {
+                    set(start..end);
+                } else if stretch.count() > 0 && start < indices.end && indices.start < end {
+                    stretches.extend(stretch.halves(seed));
+                }
+            }
+        } else {
+            set(self.slice.clone());
+        }
+        if let Some(kept) = &self.kept {
+            let places = self.sliced_before(indices.start)..;
+            for (flag, place) in flags.iter_mut().filter(|flag| **flag).zip(places) {
+                *flag = kept.words[place as usize / 64] >> (place % 64) & 1 == 1;
+            }
+        }
+        flags
     }
 
     /// What it adds to a fingerprint. That is nothing if it leaves every sample.
@@ -218,6 +257,10 @@ mod tests {
             for index in 0..=400 {
                 let count = kept.partition_point(|&it| it < index) as u64;
                 prop_assert_eq!(filtered.count_before(index), count);
+            }
+            for first in (0..400).step_by(50) {
+                let expected = (first..first + 50).map(|index| kept.contains(&index));
+                prop_assert!(filtered.flags(first..first + 50).into_iter().eq(expected));
             }
         }
     }

@@ -14,6 +14,8 @@ const fn dtype(name: &'static str, size: u8) -> DType {
 impl DType {
     pub const BOOL: Self = dtype("bool", 1);
     pub const UINT8: Self = dtype("uint8", 1);
+    pub const UINT16: Self = dtype("uint16", 2);
+    pub const INT32: Self = dtype("int32", 4);
     pub const INT64: Self = dtype("int64", 8);
     pub const FLOAT32: Self = dtype("float32", 4);
     pub const FLOAT64: Self = dtype("float64", 8);

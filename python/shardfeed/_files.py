@@ -46,8 +46,17 @@ class Files:
             but the first.
         dtype: The stored type of a raw token file, such as "uint16".
         header_bytes: Bytes to pass over at the start of a token, CSV or JSON file.
-        seq_len: Tokens in each window of a raw token file.
+        seq_len: Tokens in each pack, or in each window of a raw token file.
         stride: Tokens from the start of one window to the next. By default, `seq_len`.
+        tokenizer: A tokenizer.json, its folder, or a model's name on the Hugging Face hub. Or a
+            callable from a sample to a list of ids, to a dict with `input_ids` and `labels`, or
+            to None.
+        bos: A token or its id, to put before each document that a tokenizer.json encodes.
+        eos: A token or its id, to put after each such document. It also pads, and ends a token
+            file's documents.
+        pack: Joins documents into samples of `seq_len` tokens. "cut" cuts them where a sample is
+            full, and "fit" places whole ones and pads.
+        too_long: What "fit" does with a document of more than `seq_len` tokens.
         cast: The type to deliver, such as "int64".
         delimiter: What separates a CSV file's cells. By default it is found from the header.
         header: Whether a CSV file's first row names the columns. By default it does.
@@ -83,6 +92,11 @@ class Files:
         header_bytes: int | None = None,
         seq_len: int | None = None,
         stride: int | None = None,
+        tokenizer: str | os.PathLike[str] | Callable[[Any], Any] | None = None,
+        bos: int | str | None = None,
+        eos: int | str | None = None,
+        pack: Literal["cut", "fit"] | None = None,
+        too_long: Literal["raise", "chunk", "truncate", "drop"] | None = None,
         cast: Any = None,
         delimiter: str | None = None,
         header: bool | None = None,
@@ -98,6 +112,7 @@ class Files:
         if not (filter is None or callable(filter)):
             raise TypeError(f"the filter of Files is a callable, not {filter!r}")
         self.transform, self._filter = transform, filter
+        self._tokenizer = tokenizer if callable(tokenizer) else None
         given = {
             "source": _locate_all(source),
             "cache_dir": settings.folder(cache_dir),
@@ -116,6 +131,11 @@ class Files:
             "header_bytes": header_bytes,
             "seq_len": seq_len,
             "stride": stride,
+            "tokenizer": settings.tokenizer(tokenizer),
+            "bos": bos,
+            "eos": eos,
+            "pack": pack,
+            "too_long": too_long,
             "cast": settings.type_name(cast),
             "delimiter": delimiter,
             "header": header,
@@ -129,7 +149,9 @@ class Files:
         self._settings: dict[str, Any] = {
             key: value for key, value in given.items() if value is not None
         }
-        self._opened = _Opened(json.dumps(self._settings, default=operator.index), filter)
+        self._opened = _Opened(
+            json.dumps(self._settings, default=operator.index), filter, self._tokenizer
+        )
 
     def __len__(self) -> int:
         return len(self._opened.index())
@@ -164,6 +186,7 @@ class _Opened:
         "_kept",
         "_readers",
         "_settings",
+        "_tokenizer",
         "_told_of_waste",
     )
 
@@ -171,11 +194,13 @@ class _Opened:
         self,
         settings: str,
         filter: Callable[[Any], Any] | None,
-        identity: str | None = None,
+        tokenizer: Callable[[Any], Any] | None,
+        identity: tuple[str, str] | None = None,
         kept: bytes | None = None,
     ) -> None:
         _native.FileIndex.check(settings)
         self._settings, self._filter, self._identity = settings, filter, identity
+        self._tokenizer = tokenizer
         # The filter's answers, compressed. A copy has no need to ask it again.
         self._kept = kept
         self._index: _native.FileIndex | None = None
@@ -184,22 +209,23 @@ class _Opened:
         self._told_of_waste = False
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Opened, (self._settings, self._filter, self._identity, self._kept)
+        return _Opened, (self._settings, self._filter, self._tokenizer, self._identity, self._kept)
 
     def index(self) -> _native.FileIndex:
         if self._index is None:
             index = _native.FileIndex(self._settings)
-            if self._identity not in (None, index.identity):
-                raise DatasetError(
-                    "the files have changed since this Files was copied or pickled; make a new one"
-                )
+            of_files, of_samples = self._identity or (None, None)
+            _check_unchanged("the files", of_files, index.identity)
+            of_files = index.identity
             if self._filter is not None:
                 self._kept = self._kept or zlib.compress(_flags(index, self._filter))
                 index = index.filtered(zlib.decompress(self._kept))
+            index = index.packed(self._tokenizer)
+            _check_unchanged("the tokens", of_samples, index.identity)
             if self._identity is None:
                 for text in index.warnings:
                     warnings.warn(text, RuntimeWarning, stacklevel=3)
-            self._index, self._identity = index, index.identity
+            self._index, self._identity = index, (of_files, index.identity)
         return self._index
 
     def read(self, indices: Iterable[SupportsIndex]) -> list[Any]:
@@ -211,6 +237,13 @@ class _Opened:
             self._told_of_waste = True
             warnings.warn(_WASTEFUL, RuntimeWarning, stacklevel=4)
         return samples
+
+
+def _check_unchanged(what: str, before: str | None, now: str) -> None:
+    if before not in (None, now):
+        raise DatasetError(
+            f"{what} have changed since this Files was copied or pickled; make a new one"
+        )
 
 
 def _flags(index: _native.FileIndex, keeps: Callable[[Any], Any]) -> bytes:
@@ -240,14 +273,10 @@ def _locate_all(source: Any) -> list[str]:
 @contextmanager
 def _seeded_by_caller() -> Iterator[None]:
     """Seeds the global generators with a draw from torch's, or NumPy's, and then puts them back."""
-    from shardfeed._generators import global_generators
+    from shardfeed._generators import restore_globals, seed_globals
 
-    seed = callers_seed()
-    states = [(generator, generator.get_state()) for generator in global_generators()]
-    for number, (generator, _) in enumerate(states):
-        generator.seed(_native.mix(seed, number))
+    states = seed_globals(callers_seed())
     try:
         yield
     finally:
-        for generator, state in states:
-            generator.set_state(state)
+        restore_globals(states)

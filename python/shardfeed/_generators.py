@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from shardfeed._native import mix
 from shardfeed._objects import walk
 
 
@@ -47,6 +48,19 @@ def _globals() -> list[Any]:
 
 def global_generators() -> list[Generator]:
     return [generator for value in _globals() if (generator := as_generator(value))]
+
+
+def seed_globals(seed: int) -> list[tuple[Generator, Any]]:
+    """Returns what `restore_globals` needs to undo it."""
+    states = [(generator, generator.get_state()) for generator in global_generators()]
+    for number, (generator, _) in enumerate(states):
+        generator.seed(mix(seed, number))
+    return states
+
+
+def restore_globals(states: list[tuple[Generator, Any]]) -> None:
+    for generator, state in states:
+        generator.set_state(state)
 
 
 def as_generator(value: Any) -> Generator | None:

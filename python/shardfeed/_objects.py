@@ -1,6 +1,7 @@
 """Finds the objects that a dataset is made of, without running any of its code."""
 
 import contextlib
+import dis
 import functools
 import heapq
 import sys
@@ -73,8 +74,12 @@ def is_own(code: Any, packages: set[str]) -> bool:
     """Whether a class, function or module is the user's. A library's globals are left alone."""
     name = module_of(code)
     file = attributes_of(sys.modules.get(name)).get("__file__")
-    is_library = not isinstance(file, str) or file.startswith(_LIBRARIES) or "-packages/" in file
+    is_library = not isinstance(file, str) or is_library_file(file)
     return name.partition(".")[0] in packages or not is_library
+
+
+def is_library_file(path: str) -> bool:
+    return path.startswith(_LIBRARIES) or "-packages/" in path
 
 
 def attributes_of(value: Any) -> Any:
@@ -117,6 +122,14 @@ def codes_of(function: types.FunctionType) -> list[types.CodeType]:
     for code in codes:
         codes.extend(inner for inner in code.co_consts if isinstance(inner, types.CodeType))
     return codes
+
+
+def globals_read(code: types.CodeType, namespace: dict[str, Any]) -> list[Any]:
+    """A name in the code may also be an attribute's, such as `epoch` in `self.epoch`."""
+    if namespace.keys().isdisjoint(code.co_names):
+        return []
+    names = (op.argval for op in dis.get_instructions(code) if op.opname == "LOAD_GLOBAL")
+    return [namespace.get(name) for name in names]
 
 
 def _function_parts(function: types.FunctionType) -> Iterator[tuple[object, Any]]:

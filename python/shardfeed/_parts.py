@@ -20,6 +20,7 @@ class Part:
     settings: dict[str, Any] = field(default_factory=dict)
     transform: Any = None
     filter: Any = None
+    tokenizer: Any = None
 
 
 def has_parts(source: Any) -> bool:
@@ -53,7 +54,7 @@ def _part(name: str, given: Any) -> Part:
         return given
     if type(given) is Files:
         own = {key: value for key, value in given._settings.items() if key != "filter"}
-        return Part(None, own, given.transform, given._filter)
+        return Part(None, own, given.transform, given._filter, given._tokenizer)
     if isinstance(given, str | os.PathLike):
         return part_of_config({"source": _native.locate(os.fspath(given))[0]})
     if hasattr(given, "__array_interface__") or hasattr(given, "__dlpack__"):

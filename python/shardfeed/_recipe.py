@@ -16,6 +16,7 @@ class Recipe:
     collate: Any = None
     transform: Any = None
     filter: Any = None
+    tokenizer: Any = None
 
     def parts(self) -> list[Any]:
         """What the batches follow from."""

@@ -12,13 +12,14 @@ use pyo3::{
 };
 use serde_json::{Value, json};
 use shardfeed_cli::settings::DatasetSettings;
-use shardfeed_files::{Error, FileSource, Index, Misread, Picked, Picker};
+use shardfeed_files::{Error, FileSource, Index, Misread, Picked, Picker, Progress, Supervision};
 use shardfeed_order::Selection;
 use shardfeed_worker::Choice;
 
 use crate::{
     decode::{Decoder, Held},
     errors,
+    tokenizer::Tokenizer,
 };
 
 fn parse(settings: &str) -> PyResult<(FileSource, Choice)> {
@@ -61,6 +62,7 @@ fn attend(warnings: &[String], raised: &mut Option<PyErr>) -> Result<(), Error> 
     })
 }
 
+#[derive(Clone)]
 #[pyclass(frozen, module = "shardfeed._native")]
 pub struct FileIndex {
     index: Arc<Index>,
@@ -74,19 +76,30 @@ impl FileIndex {
     #[new]
     fn new(py: Python<'_>, settings: &str) -> PyResult<Self> {
         let (source, choice) = parse(settings)?;
-        let (processes, mut interruption) = (thread::available_parallelism()?.get(), None);
-        let index = py.detach(|| {
-            let index = Index::build(&source, processes, &mut |it| {
-                attend(&it.warnings, &mut interruption)
-            })?;
+        Self::make(py, |processes, report| {
+            let index = Index::build(&source, processes, report)?;
             index.verdict()?;
             let selection = choice.of(index.samples()).map_err(Error::Usage)?.into();
-            Ok::<_, Error>(Self { index: index.into(), choice, selection })
+            Ok(Self { index: index.into(), choice, selection })
+        })
+    }
+
+    /// If its rows are documents, the samples that they make. `tokenizer` is the option's value.
+    fn packed(&self, py: Python<'_>, tokenizer: Bound<'_, PyAny>) -> PyResult<Self> {
+        if !self.index.is_of_documents() {
+            return Ok(self.clone());
+        }
+        let callable = self.index.callable().map(|name| match tokenizer.is_callable() {
+            true => Tokenizer::of(py, tokenizer),
+            false => Tokenizer::of(py, name),
         });
-        index.map_err(|error| {
-            interruption.unwrap_or_else(|| {
-                errors::make(py, "DatasetError", &error.to_string(), &Value::Null)
-            })
+        Self::make(py, |processes, report| {
+            let supervision = Supervision { callable, ..Supervision::of(processes) };
+            let mut index = self.index.pack(&self.selection, &supervision, report)?;
+            index.warnings.extend(self.selection_warning());
+            let choice = Choice::default();
+            let selection = choice.of(index.samples()).map_err(Error::Usage)?.into();
+            Ok(Self { index: index.into(), choice, selection })
         })
     }
 
@@ -123,10 +136,31 @@ impl FileIndex {
                 bad.message
             )
         });
-        let selected = (self.index.samples(), &*self.selection);
-        let of_selection = self.choice.warning(selected, |samples| self.index.labels(samples));
         let of_files = warnings.iter().chain(order_warning).cloned();
-        skipped.into_iter().chain(of_files).chain(of_selection).collect()
+        skipped.into_iter().chain(of_files).chain(self.selection_warning()).collect()
+    }
+}
+
+type Report<'a> = &'a mut dyn FnMut(Progress) -> Result<(), Error>;
+
+impl FileIndex {
+    /// `work` runs without the interpreter lock, and is told how many processes to use.
+    fn make(
+        py: Python<'_>,
+        work: impl FnOnce(usize, Report<'_>) -> Result<Self, Error> + Send,
+    ) -> PyResult<Self> {
+        let (processes, mut interruption) = (thread::available_parallelism()?.get(), None);
+        let made = py.detach(|| work(processes, &mut |it| attend(&it.warnings, &mut interruption)));
+        made.map_err(|error| {
+            interruption.unwrap_or_else(|| {
+                errors::make(py, "DatasetError", &error.to_string(), &Value::Null)
+            })
+        })
+    }
+
+    fn selection_warning(&self) -> Option<String> {
+        let selected = (self.index.samples(), &*self.selection);
+        self.choice.warning(selected, |samples| self.index.labels(samples))
     }
 }
 
@@ -180,8 +214,7 @@ impl FileReader {
         Misread { offset, error }: &Misread,
     ) -> PyErr {
         let sample = samples[*offset];
-        let (block, _) = self.index.locate(self.selection.stored_index(sample));
-        let file = self.index.name(self.index.blocks[block].file);
+        let (file, _) = self.index.origin(self.selection.stored_index(sample));
         let text = format!("sample {sample} of {file:?} cannot be read: {error}");
         let attributes = json!({
             "sample": sample,

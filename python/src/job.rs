@@ -24,7 +24,7 @@ pub fn run(
     write: &Bound<'_, PyAny>,
     should_end: &Bound<'_, PyAny>,
 ) -> PyResult<u8> {
-    let host = Host { relaunch, python: OsString::new() };
+    let host = Host::of(relaunch);
     let mut job = Job::start(&host, command, environment, label, DEFAULT_GRACE)?;
     let mut output = Vec::new();
     let pass_on = |output: &mut Vec<(Stream, Vec<u8>)>| {

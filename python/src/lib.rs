@@ -15,6 +15,7 @@ mod loading;
 mod local;
 mod service;
 mod source;
+mod tokenizer;
 
 use pyo3::prelude::*;
 
@@ -23,7 +24,10 @@ mod _native {
     use std::{ffi::OsString, os::fd::RawFd, path::Path};
 
     use pyo3::{exceptions::PyValueError, prelude::*};
-    use shardfeed_cli::{Host, settings::Source};
+    use shardfeed_cli::{
+        Host,
+        settings::{Source, anchor_tokenizer},
+    };
     use shardfeed_sys::process::take_descriptor;
 
     #[pymodule_export]
@@ -46,7 +50,9 @@ mod _native {
         relaunch: Vec<OsString>,
         python: OsString,
     ) -> u8 {
-        py.detach(|| shardfeed_cli::main(arguments, &Host { relaunch, python }))
+        let tokenizer = |name: &str| Python::attach(|py| crate::tokenizer::Tokenizer::of(py, name));
+        let host = Host { relaunch, python, tokenizer: Some(tokenizer) };
+        py.detach(|| shardfeed_cli::main(arguments, &host))
     }
 
     /// Turns this process into a template. It never returns.
@@ -69,6 +75,12 @@ mod _native {
             ))
         });
         located.map_err(|error| PyValueError::new_err(format!("{error:#}")))
+    }
+
+    #[pyfunction]
+    fn locate_tokenizer(name: &str) -> PyResult<String> {
+        anchor_tokenizer(name, Path::new("."))
+            .map_err(|it| PyValueError::new_err(format!("{it:#}")))
     }
 
     #[pyfunction]

@@ -47,20 +47,23 @@ impl Service {
         let options = options.map_err(|error| invalid(format!("{error:#}")))?;
         let dataset =
             DatasetConfig { name, source, template: Template::Command(command), options, pinned };
-        let keeper = Host { relaunch, python: OsString::new() }.keeper();
+        let keeper = Host::of(relaunch).keeper();
         Ok(Self(Arc::new(Local::new(Embedded::new(dataset, recipe, keeper)))))
     }
 
-    /// Whether the dataset is still being built, the bytes and the files that have been indexed of
-    /// all, and what holds indexing up.
-    fn indexing(&self, py: Python<'_>) -> PyResult<(bool, Fraction, Fraction, Vec<String>)> {
+    /// The stage that building is at, unless it is over; the bytes and the files that are done of all;
+    /// and what holds it up.
+    fn indexing(
+        &self,
+        py: Python<'_>,
+    ) -> PyResult<(Option<&str>, Fraction, Fraction, Vec<String>)> {
         let answer = blocking(py, |_| self.0.describe(&DescribeRequest::default()))?;
         let dataset = answer.dataset.unwrap_or_default();
         let (building, files) =
             (dataset.state() == DatasetState::Starting, dataset.files.unwrap_or_default());
         let warnings = if building { files.warnings } else { Vec::new() };
         Ok((
-            building,
+            building.then_some(if files.tokenizing { "tokenising" } else { "indexing" }),
             (files.indexed_bytes, files.stored_bytes),
             (files.indexed, files.count),
             warnings,

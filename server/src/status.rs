@@ -32,10 +32,12 @@ pub fn dataset(engine: &Engine, state: &State, id: DatasetId, now: Instant) -> D
     };
     dataset.workers.sort_by_key(|worker| worker.index);
     let known = &state.datasets[id.0];
-    if engine.config.datasets[id.0].options.files.is_some() {
+    // A dataset of parts shows the part that it is at.
+    let is_at_part = matches!(known.condition, Condition::Starting) && known.indexing.files > 0;
+    if engine.config.datasets[id.0].options.files.is_some() || is_at_part {
         let none = Catalog::default();
         let catalog = known.files().map_or(&none, |files| &files.catalog);
-        let Indexing { bytes_done, bytes, seconds, .. } = known.indexing;
+        let Indexing { bytes_done, bytes, seconds, tokenizing, .. } = known.indexing;
         let is_indexing = known.files().is_none();
         let left = (is_indexing && bytes_done > 0)
             .then(|| seconds * bytes.saturating_sub(bytes_done) as f64 / bytes_done as f64);
@@ -43,6 +45,7 @@ pub fn dataset(engine: &Engine, state: &State, id: DatasetId, now: Instant) -> D
             indexed_bytes: bytes_done,
             stored_bytes: bytes,
             seconds_left: left,
+            tokenizing: tokenizing && is_indexing,
             indexed: known.indexing.done,
             count: known.indexing.files,
             bad_files: catalog.bad_files.clone(),

@@ -1,9 +1,9 @@
-//! What a template does before it forks workers: it indexes files, builds the dataset, and applies
-//! splits and filters.
+//! What a template does before it forks workers: it indexes files, builds the dataset, applies
+//! splits and filters, and packs documents.
 
 use std::{fs::File, io, sync::Arc};
 
-use shardfeed_files::FileSource;
+use shardfeed_files::{FileSource, Index};
 use shardfeed_order::{Blocks, Selection};
 use shardfeed_proto::{
     VERSION,
@@ -27,6 +27,7 @@ pub enum Dataset {
     /// Each builds its own. Files are indexed, and the filter is run, only once all the same.
     ToBuild {
         files: Option<Box<Files>>,
+        choice: Choice,
         /// The dataset's length, and what the filter has left of it.
         filtered: Option<(u64, Selection)>,
     },
@@ -36,8 +37,8 @@ impl Dataset {
     pub fn take(self, setup: &Setup, factory: &mut dyn Factory) -> Result<Box<dyn Source>, String> {
         match self {
             Self::Built(source) => Ok(source),
-            Self::ToBuild { files, filtered } => {
-                select(build_anew(setup, files, factory)?, setup, filtered)
+            Self::ToBuild { files, choice, filtered } => {
+                select(build_anew(setup, files, factory)?, choice, filtered)
             }
         }
     }
@@ -55,10 +56,9 @@ fn build_anew(
 
 fn select(
     source: Box<dyn Source>,
-    setup: &Setup,
+    choice: Choice,
     filtered: Option<(u64, Selection)>,
 ) -> Result<Box<dyn Source>, String> {
-    let choice = Choice::of_setup(setup)?;
     if !choice.is_slice() && filtered.is_none() {
         return Ok(source);
     }
@@ -114,6 +114,12 @@ fn build(
         let index = Files::index(&source, setup, report).map_err(|error| error.to_string())?;
         files = Some(Box::new(Files::new(index, memory, (0, 1))));
     }
+    let (mut choice, mut is_filtered) = (Choice::of_setup(setup)?, !setup.filter.is_empty());
+    if let Some(documents) = files.take_if(|files| files.index.is_of_documents()) {
+        let index = pack(documents, (setup, choice), factory, report)?;
+        files = Some(Box::new(Files::new(index, memory, (0, 1))));
+        (choice, is_filtered) = (Choice::default(), false);
+    }
     let stored = files.as_ref().and_then(|files| Some((files.catalog(), files.blocks()?)));
     let mut built = None;
     if setup.start() != Start::Spawn {
@@ -131,21 +137,9 @@ fn build(
         built = Some(source);
     }
 
-    let (choice, mut filtered) = (Choice::of_setup(setup)?, None);
     let blocks = stored.as_ref().map(|(_, blocks)| &**blocks);
-    if !setup.filter.is_empty() {
-        // Only forks call this, so the template keeps what they take.
-        let provide: filtering::Provider<'_> = &mut |factory, serve| {
-            let source = built.take().map_or_else(|| build_anew(setup, files.take(), factory), Ok);
-            match source.and_then(|mut source| Ok((length_of(&mut *source)?, source))) {
-                Ok((length, mut source)) => {
-                    serve(factory, length, Box::new(|task, progress| source.filter(task, progress)))
-                }
-                Err(reason) => reason,
-            }
-        };
-        filtered = Some(filtering::run((setup, choice), blocks, factory, provide)?);
-    }
+    let filter = || filter((&mut built, &mut files), (setup, choice), blocks, factory);
+    let filtered = is_filtered.then(filter).transpose()?;
     let selected = |blocks: &Blocks| match &filtered {
         Some((_, selection)) => Ok(blocks.selected(selection)),
         None => choice.of(blocks.length()).map(|slice| blocks.selected(&slice)),
@@ -154,8 +148,44 @@ fn build(
     let catalog =
         stored.zip(selected).map(|((catalog, _), blocks)| files::with_rows(catalog, &blocks));
     let dataset = match built {
-        Some(source) => Dataset::Built(select(source, setup, filtered)?),
-        None => Dataset::ToBuild { files, filtered },
+        Some(source) => Dataset::Built(select(source, choice, filtered)?),
+        None => Dataset::ToBuild { files, choice, filtered },
     };
     Ok((dataset, catalog.map(Kind::Catalog).into_iter().collect()))
+}
+
+/// Returns the dataset's length, and what is left of it. Only forks take from `built` and `files`, so
+/// the template keeps them.
+fn filter(
+    (built, files): (&mut Option<Box<dyn Source>>, &mut Option<Box<Files>>),
+    (setup, choice): (&Setup, Choice),
+    blocks: Option<&Blocks>,
+    factory: &mut dyn Factory,
+) -> Result<(u64, Selection), String> {
+    filtering::run((setup, choice), blocks, factory, &mut |factory, serve| {
+        let source = built.take().map_or_else(|| build_anew(setup, files.take(), factory), Ok);
+        match source.and_then(|mut source| Ok((length_of(&mut *source)?, source))) {
+            Ok((length, mut source)) => {
+                serve(factory, length, Box::new(|task, progress| source.filter(task, progress)))
+            }
+            Err(reason) => reason,
+        }
+    })
+}
+
+/// The split and the filter choose among the documents, and not among the samples that those make.
+fn pack(
+    documents: Box<Files>,
+    (setup, choice): (&Setup, Choice),
+    factory: &mut dyn Factory,
+    report: &mut dyn FnMut(Indexing),
+) -> Result<Index, String> {
+    let (mut selection, blocks) = (choice.of(documents.samples())?, documents.blocks());
+    let callable = documents.index.callable().and_then(|name| factory.tokenizer(setup, name));
+    let mut files = Some(documents);
+    if !setup.filter.is_empty() {
+        (_, selection) =
+            filter((&mut None, &mut files), (setup, choice), blocks.as_deref(), factory)?;
+    }
+    files.expect("only forks take them").pack((choice, &selection), (setup, callable), report)
 }

@@ -7,17 +7,20 @@ use std::{
 };
 
 use shardfeed_files::{
-    Error, FileSource, Form, Index, Misread, Picked, Picker, Reader, Row, catching_bugs,
+    Callable, Error, FileSource, Form, Index, Misread, Picked, Picker, Reader, Row, Stage,
+    Supervision, catching_bugs,
 };
-use shardfeed_order::Blocks;
+use shardfeed_order::{Blocks, Selection};
 use shardfeed_proto::{
     channel::{Catalog, Description, Indexing, Setup, Shard},
     text::clip,
-    v1::{Node, SampleError},
+    v1::{Node, SampleError, Span},
 };
 use shardfeed_sys::slot::Activity;
 
-use crate::{Fault, Loaded, Location, Output, Progress, Source, Task, shared_blocks::SharedBlocks};
+use crate::{
+    Choice, Fault, Loaded, Location, Output, Progress, Source, Task, shared_blocks::SharedBlocks,
+};
 
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
 const FEW_FILES: u64 = 1000;
@@ -44,20 +47,29 @@ impl Files {
         report: &mut dyn FnMut(Indexing),
     ) -> Result<Index, Error> {
         shardfeed_sys::heap::share_among_threads();
-        let mut next = Instant::now();
-        let index = Index::build(source, setup.workers as usize, &mut |progress| {
-            let (done, files, warnings) = (progress.files_done, progress.files, progress.warnings);
-            // Each of a few files may take long, and be the last news for a while.
-            let is_news = files <= FEW_FILES || done == files || !warnings.is_empty();
-            if is_news || Instant::now() >= next {
-                next = Instant::now() + PROGRESS_INTERVAL;
-                let (bytes_done, bytes) = (progress.bytes_done, progress.bytes);
-                let seconds = progress.elapsed.as_secs_f64();
-                report(Indexing { done, files, bytes_done, bytes, seconds, warnings });
-            }
-            Ok(())
-        })?;
+        let index = Index::build(source, setup.workers as usize, &mut reporting(report))?;
         index.verdict().map(|()| index)
+    }
+
+    /// The samples that the selected rows make, if they are documents. Among its warnings is the
+    /// selection's.
+    pub(crate) fn pack(
+        &self,
+        (choice, selection): (Choice, &Selection),
+        (setup, callable): (&Setup, Option<Arc<dyn Callable>>),
+        report: &mut dyn FnMut(Indexing),
+    ) -> Result<Index, String> {
+        let supervision = Supervision {
+            processes: setup.workers as usize,
+            tries: setup.retries + 1,
+            callable,
+            timeout: setup.sample_timeout_ms.map(Duration::from_millis),
+        };
+        let packed = self.index.pack(selection, &supervision, &mut reporting(report));
+        let mut packed = packed.map_err(|error| error.to_string())?;
+        let labels = |samples: &[u64]| self.index.labels(samples);
+        packed.warnings.extend(choice.warning((self.samples(), selection), labels));
+        Ok(packed)
     }
 
     /// `memory` is where the workers share decoded blocks. It is this part of so many.
@@ -92,7 +104,8 @@ impl Files {
         });
         Catalog {
             files: self.index.names().collect(),
-            block_files: blocks.iter().map(|block| block.file).collect(),
+            // A group of documents may span files, so its errors name their own.
+            block_files: blocks.iter().filter(|_| !self.is_packed()).map(|it| it.file).collect(),
             block_rows: Vec::new(),
             block_weights: Vec::new(),
             block_follows: blocks.iter().map(|block| block.follows()).collect(),
@@ -110,6 +123,24 @@ impl Files {
 
     pub fn samples(&self) -> u64 {
         self.index.samples()
+    }
+
+    /// Whether its samples are made of documents.
+    pub fn is_packed(&self) -> bool {
+        self.index.counts().is_some()
+    }
+
+    /// Writes a task's packs into the payload of a plan, each at its offset in the batch.
+    pub(crate) fn fill_packs(
+        &mut self,
+        (task, offsets): (&Task, &[usize]),
+        planned: (&mut [u8], &[Span]),
+        progress: Progress<'_>,
+    ) -> Result<(), Fault> {
+        progress.about_to(Activity::Samples);
+        let listener = &mut |heartbeat| progress.pass_on(heartbeat);
+        let filled = self.reader.fill_packs((&task.samples, offsets), planned, listener);
+        filled.map_err(|misread| self.with_file(fault(task, &misread)))
     }
 
     /// A task's samples one by one: a list, and the bytes that its spans refer to.
@@ -140,8 +171,7 @@ impl Files {
     /// Names the file of the sample, where no coordinator will.
     pub fn with_file(&self, mut fault: Fault) -> Fault {
         if let Fault::Sample { error, .. } = &mut fault {
-            let block = error.sample.map(|sample| &self.index.blocks[self.index.locate(sample).0]);
-            error.file = block.map(|block| self.index.name(block.file));
+            error.file = error.sample.map(|sample| self.index.origin(sample).0);
         }
         fault
     }
@@ -151,6 +181,13 @@ impl Files {
         task: &Task,
         progress: Progress<'_>,
     ) -> Result<Vec<Row<'_>>, Fault> {
+        if self.is_packed() {
+            progress.about_to(Activity::Samples);
+            let block = self.reader.collect_packs(&task.samples, &mut |it| progress.pass_on(it));
+            self.collected = block.map_err(|misread| self.with_file(fault(task, &misread)))?;
+            let block = &self.collected;
+            return Ok((0..task.samples.len()).map(|index| Row { block, index }).collect());
+        }
         let Some(shared) = &mut self.shared else {
             let about_to = |offset| progress.about_to(Activity::Sample(offset as u32));
             let places;
@@ -164,6 +201,39 @@ impl Files {
         let located: Vec<_> = task.samples.iter().map(|&s| self.index.locate(s)).collect();
         shared.rows(&located, &mut self.reader, progress)?.map_err(|misread| fault(task, &misread))
     }
+}
+
+fn reporting(
+    report: &mut dyn FnMut(Indexing),
+) -> impl FnMut(shardfeed_files::Progress) -> Result<(), Error> {
+    let mut next = Instant::now();
+    move |progress| {
+        let (done, files, warnings) = (progress.files_done, progress.files, progress.warnings);
+        // Each of a few files may take long, and be the last news for a while.
+        let is_news = files <= FEW_FILES || done == files || !warnings.is_empty();
+        if is_news || Instant::now() >= next {
+            next = Instant::now() + PROGRESS_INTERVAL;
+            let (bytes_done, bytes) = (progress.bytes_done, progress.bytes);
+            let seconds = progress.elapsed.as_secs_f64();
+            let tokenizing = progress.stage == Stage::Tokenizing;
+            report(Indexing { done, files, bytes_done, bytes, seconds, warnings, tokenizing });
+        }
+        Ok(())
+    }
+}
+
+/// Adds a task's batch to the output, as an index plans it, and has `fill` write its numbers.
+pub(crate) fn write_planned(
+    (index, task): (&Index, &Task),
+    output: &mut Output<'_>,
+    fill: impl FnOnce((&mut [u8], &[Span])) -> Result<(), Fault>,
+) -> Result<Loaded, Fault> {
+    let count = task.samples.len();
+    let plan = catching_bugs(|| index.plan(count));
+    let (root, planner, spans) =
+        plan.map_err(|error| fault(task, &Misread { offset: 0, error }))?;
+    let payload = output.add(&planner.finish(&output.envelop(root)), count)?;
+    fill((payload, &spans)).map(|()| Loaded::Batch).inspect_err(|_| output.discard_latest())
 }
 
 /// `selected` are the blocks with the rows that are read.
@@ -257,21 +327,21 @@ impl Source for Files {
         progress: Progress<'_>,
         output: &mut Output<'_>,
     ) -> Result<Loaded, Fault> {
-        let count = task.samples.len();
-        if self.shared.is_some() || !collate {
-            let index = self.index.clone();
+        let index = self.index.clone();
+        if collate && index.seq_len().is_some() {
+            let offsets = Vec::from_iter(0..task.samples.len());
+            return write_planned((&index, task), output, |planned| {
+                self.fill_packs((task, &offsets), planned, progress)
+            });
+        }
+        if self.shared.is_some() || self.is_packed() || !collate {
             return write((&index, &self.rows(task, progress)?), (task, collate), progress, output);
         }
-        let plan = catching_bugs(|| self.index.plan(count));
-        let (root, planner, spans) =
-            plan.map_err(|error| fault(task, &Misread { offset: 0, error }))?;
-        let payload = output.add(&planner.finish(&output.envelop(root)), count)?;
         let about_to = |offset| progress.about_to(Activity::Sample(offset as u32));
-        self.reader.fill(&task.samples, (payload, &spans), &about_to).map_err(|misread| {
-            output.discard_latest();
-            fault(task, &misread)
-        })?;
-        Ok(Loaded::Batch)
+        write_planned((&index, task), output, |planned| {
+            let filled = self.reader.fill(&task.samples, planned, &about_to);
+            filled.map_err(|misread| fault(task, &misread))
+        })
     }
 }
 

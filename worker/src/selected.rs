@@ -12,7 +12,7 @@ use crate::{Fault, Loaded, Location, Output, Progress, Source, Task};
 const PROBES: u64 = 32;
 
 /// What `split` and `split_seed` say.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct Choice {
     slice: Option<Slice>,
     seed: Option<u64>,

@@ -4,7 +4,7 @@
 use std::{collections::HashMap, fs::File, io, ops::Range, os::unix::fs::FileExt, sync::Arc};
 
 use shardfeed_files::{Misread, Reader, Row};
-use shardfeed_proto::channel::{Decode, Heartbeat, Need, Places, grant, worker_event::Kind};
+use shardfeed_proto::channel::{Decode, Need, Places, grant, worker_event::Kind};
 use shardfeed_sys::{shared::Prefix, slot::Activity};
 
 use crate::Progress;
@@ -67,10 +67,7 @@ impl SharedBlocks {
                     if !then.is_empty() {
                         reader.begin([block].into_iter().chain(then).map(|block| block as usize));
                     }
-                    let result = reader.decode(block as usize, &mut |heartbeat| {
-                        let warnings = heartbeat.warnings;
-                        Ok(progress.tell(Kind::Heartbeat(Heartbeat { warnings }))?)
-                    });
+                    let result = reader.decode(block as usize, &mut |it| progress.pass_on(it));
                     match (result, offset) {
                         (Ok(block), _) => Kind::Decoded(decoded.insert(block).size()),
                         (Err(error), Some(offset)) => return Ok(Some(Misread { offset, error })),

@@ -3,10 +3,10 @@
 use std::{cell::RefCell, io, os::fd::BorrowedFd, sync::Arc};
 
 use nix::unistd::ForkResult;
-use shardfeed_files::Picked;
+use shardfeed_files::{Callable, Heartbeat, Picked};
 use shardfeed_order::{Blocks, Part};
 use shardfeed_proto::{
-    channel::{Checkpoint, Description, Grant, Lane, Setup, Shard, grant, worker_event},
+    channel::{self, Checkpoint, Description, Grant, Lane, Setup, Shard, grant, worker_event},
     v1::SampleError,
 };
 use shardfeed_sys::{
@@ -100,6 +100,9 @@ pub trait PartsOf {
         progress: Progress<'_>,
     ) -> Result<Vec<bool>, Fault>;
 
+    /// As [`Factory::tokenizer`].
+    fn tokenizer(&mut self, part: usize, name: &str) -> Arc<dyn Callable>;
+
     /// Loads these samples, and says how their fields differ, if they do.
     fn misfit(&mut self, drawn: Drawn) -> Option<String>;
 
@@ -141,6 +144,11 @@ pub enum Snapshot {
 pub trait Factory {
     /// `files` are there if the setup names any. The error is for the user, traceback included.
     fn build(&mut self, setup: &Setup, files: Option<Files>) -> Result<Box<dyn Source>, String>;
+
+    /// The dataset's tokeniser, which is code of this name. Nothing of it runs before its first use.
+    fn tokenizer(&mut self, _setup: &Setup, _name: &str) -> Option<Arc<dyn Callable>> {
+        None
+    }
 
     /// From now on, write the stack to `file` on a fatal signal, and on
     /// [`stack_signal`](shardfeed_sys::slot::stack_signal). Then call the handler that was there.
@@ -198,6 +206,12 @@ pub struct Progress<'a> {
 impl Progress<'_> {
     pub(crate) fn tell(self, event: worker_event::Kind) -> io::Result<()> {
         self.channel.borrow_mut().send(&work::event(event), Vec::new())
+    }
+
+    /// Says that a long read is still getting somewhere.
+    pub(crate) fn pass_on(self, heartbeat: Heartbeat) -> Result<(), shardfeed_files::Error> {
+        let heartbeat = channel::Heartbeat { warnings: heartbeat.warnings };
+        Ok(self.tell(worker_event::Kind::Heartbeat(heartbeat))?)
     }
 
     /// Waits for the coordinator's answer to a request about decoded blocks.

@@ -15,7 +15,7 @@ use shardfeed_server::{DatasetConfig, Template};
 
 use super::{
     CacheSettings, parts,
-    source::{MAX_NAME, PythonName, Source, is_name},
+    source::{MAX_NAME, PythonName, Source, anchor_tokenizer, is_name},
 };
 use crate::Host;
 
@@ -80,6 +80,11 @@ impl DatasetSettings {
         Self { source: Some(source), ..Self::default() }
     }
 
+    /// Takes this `version`, if there is one.
+    pub fn set_version(&mut self, version: Option<String>) {
+        self.general.version = version.or(self.general.version.take());
+    }
+
     /// From an object with the file's keys, in which null counts as not set. An error names the key.
     /// `source` may be a list.
     pub fn from_json(text: &str) -> anyhow::Result<Self> {
@@ -133,6 +138,9 @@ impl DatasetSettings {
         {
             *name = PythonName::parse(name)?.anchored(folder)?;
         }
+        if let Some(name) = &mut self.files.tokenizer {
+            *name = anchor_tokenizer(name, folder)?;
+        }
         Ok(())
     }
 
@@ -162,6 +170,7 @@ impl DatasetSettings {
             .chain(&self.general.collate)
             .chain(&self.general.transform)
             .chain(&self.selection.filter)
+            .chain(self.files.tokenizer.iter().filter(|name| name.starts_with("python:")))
             .collect();
         names.iter().try_for_each(|name| PythonName::parse(name)?.check_file())?;
         let template = Template::Command(match names[..] {
@@ -176,6 +185,9 @@ impl DatasetSettings {
         let (mut options, selection) = (self.files.with_defaults(), self.selection.with_defaults());
         options.split = selection.split().map_err(anyhow::Error::msg)?.name;
         options.has_selection = selection.is_set();
+        (options.has_filter, options.version) = (selection.filter.is_some(), self.general.version);
+        let anchor = |name: String| anchor_tokenizer(&name, Path::new("."));
+        options.tokenizer = options.tokenizer.map(anchor).transpose()?;
         shardfeed_files::check_options(&options)?;
         let paths = self.source.into_iter().chain(self.further_sources).collect();
         Ok(FileSource { paths, options, cache: self.cache.into_options()?, inherited: Vec::new() })

@@ -25,7 +25,11 @@ use shardfeed_sys::cgroup::memory_allowed;
 
 pub(crate) use self::file::ConfigFile;
 use self::server::ServerSettings;
-pub use self::{cache::CacheSettings, dataset::DatasetSettings, source::Source};
+pub use self::{
+    cache::CacheSettings,
+    dataset::DatasetSettings,
+    source::{Source, anchor_tokenizer},
+};
 use crate::{Host, log::LogFormat};
 
 pub const DEFAULT_GRACE: Duration = Duration::from_secs(5);

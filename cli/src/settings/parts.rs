@@ -7,7 +7,10 @@ use serde_json::{Map, Value};
 use shardfeed_files::FileSource;
 use shardfeed_options::{FileSettings, SelectionOptions, SelectionSettings};
 
-use super::{DatasetSettings, Source, source::PythonName};
+use super::{
+    DatasetSettings, Source,
+    source::{PythonName, anchor_tokenizer},
+};
 
 /// By name, each one's keys as they are written.
 pub type Written = BTreeMap<String, Map<String, Value>>;
@@ -40,6 +43,7 @@ pub fn anchor(parts: &mut Written, folder: &Path) -> anyhow::Result<()> {
             ("transform" | "filter", Some(name)) => {
                 PythonName::parse(name)?.anchored(folder)?.into()
             }
+            ("tokenizer", Some(name)) => anchor_tokenizer(name, folder)?.into(),
             _ => continue,
         };
     }

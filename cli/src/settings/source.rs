@@ -3,6 +3,7 @@
 use std::path::{self, Path};
 
 use anyhow::{Context, ensure};
+use shardfeed_files::is_model_name;
 
 pub const MAX_NAME: usize = 64;
 
@@ -31,6 +32,19 @@ pub fn absolute(folder: &Path, path: &str) -> anyhow::Result<String> {
     let home = path.strip_prefix("~/").and_then(|rest| Some(std::env::home_dir()?.join(rest)));
     let path = path::absolute(home.unwrap_or_else(|| folder.join(path)))?;
     path.into_os_string().into_string().ok().context("its folder's name is not UTF-8")
+}
+
+/// A tokeniser with its path made absolute. What is not there may be a model's name on the hub.
+pub fn anchor_tokenizer(name: &str, folder: &Path) -> anyhow::Result<String> {
+    match Source::parse(name).context("tokenizer")? {
+        Source::Files(model) if is_model_name(model) && !folder.join(model).exists() => {
+            Ok(model.into())
+        }
+        Source::Files(url) if url.contains("://") => {
+            anyhow::bail!("tokenizer is a local path or a model's name on the hub, and no URL")
+        }
+        source => source.anchored(folder),
+    }
 }
 
 impl<'a> Source<'a> {

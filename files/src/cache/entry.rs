@@ -38,7 +38,7 @@ pub fn renew_claims() {
 }
 
 /// In this way anyone may who can write the file, and a network's file server uses its own clock.
-fn touch(file: &File) {
+pub fn touch(file: &File) {
     let _ = futimens(file, &TimeSpec::UTIME_NOW, &TimeSpec::UTIME_NOW);
 }
 

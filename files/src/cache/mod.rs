@@ -10,7 +10,7 @@ mod tests;
 
 use std::{
     env,
-    fs::{DirBuilder, File},
+    fs::{self, DirBuilder, File},
     os::unix::fs::DirBuilderExt,
     path::{Path, PathBuf},
     thread,
@@ -46,29 +46,32 @@ impl CacheOptions {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Hash, PartialEq, Eq)]
 pub enum Kind {
     /// What indexing has learnt of a file.
     Index,
     /// The blocks of a compressed file or a row group, each compressed by itself.
     Blocks,
-    /// A range of a remote object.
+    /// A range of a remote object, or a file from the hub.
     Copy,
+    /// The tokens of some blocks of a file.
+    Tokens,
 }
 
 impl Kind {
-    const ALL: [Self; 3] = [Self::Index, Self::Blocks, Self::Copy];
+    const ALL: [Self; 4] = [Self::Index, Self::Blocks, Self::Copy, Self::Tokens];
 
     fn extension(self) -> &'static str {
         match self {
             Self::Index => "index",
             Self::Blocks => "blocks",
             Self::Copy => "copy",
+            Self::Tokens => "tokens",
         }
     }
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Hash, PartialEq, Eq)]
 pub struct Key {
     kind: Kind,
     digest: [u8; Self::BYTES],
@@ -80,7 +83,7 @@ impl Key {
     /// `facts` has to cover all that the entry's bytes depend on, but for our own code.
     pub fn new(kind: Kind, facts: &impl Serialize) -> Self {
         let code = match kind {
-            Kind::Index | Kind::Blocks => {
+            Kind::Index | Kind::Blocks | Kind::Tokens => {
                 concat!(env!("CARGO_PKG_VERSION"), env!("READERS_DIGEST"))
             }
             Kind::Copy => "",
@@ -172,6 +175,16 @@ impl Cache {
             activity::step();
             thread::sleep(POLL);
         }
+    }
+
+    /// For a reader that has checksums of its own. The pieces follow each other from the start.
+    pub fn open(&self, key: &Key) -> Option<File> {
+        File::open(key.path(self.root.as_ref()?)).ok().inspect(entry::touch)
+    }
+
+    /// Whoever has it open reads on.
+    pub fn remove(&self, key: &Key) {
+        let _ = self.root.as_ref().map(|root| fs::remove_file(key.path(root)));
     }
 
     /// Makes an entry the first to go.

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::{
     Index,
     file::Indexed,
-    processes,
+    processes::{self, Supervision},
     progress::{Progress, Report, Stage},
     sum::Sum,
 };
@@ -21,6 +21,7 @@ use crate::{
     outline::{Access, Input},
     panics::catching_bugs,
     store::{Listed, Object, Store},
+    tokens::Tokenizer,
 };
 
 /// Indexing an object mostly waits for the network.
@@ -56,7 +57,11 @@ impl FileSource {
         let options = take_options(&self.options, &dataset.options, is_inherited);
         let names = shardfeed_options::FileSettings::declarations().into_iter().map(|it| it.name);
         Self {
-            options: Options { has_selection: true, ..options },
+            options: Options {
+                has_selection: true,
+                has_filter: self.options.has_filter || dataset.options.has_filter,
+                ..options
+            },
             cache: if own.iter().any(|it| it.starts_with("cache_")) {
                 self.cache
             } else {
@@ -69,8 +74,8 @@ impl FileSource {
 
     fn options_for(&self, format: Format) -> Options {
         let mut options = self.options.clone();
-        while let Some(name) =
-            options.misplaced(format).filter(|it| self.inherited.iter().any(|own| own == it))
+        while let Some((name, _)) =
+            options.misplaced(format).filter(|(it, _)| self.inherited.iter().any(|own| own == it))
         {
             options = take_options(&options, &Options::default(), |it| it == name);
         }
@@ -125,8 +130,10 @@ impl Index {
         let (options, cache) = (&source.options, Cache::new(&source.cache));
         options::check_options(options)?;
         let mut listing = source.list(report)?;
-        let options = &source.options_for(listing.format);
-        options::check_for(options, listing.format)?;
+        let mut options = source.options_for(listing.format);
+        options::check_for(&options, listing.format)?;
+        let tokenizer = Tokenizer::of(&mut options, &cache, report)?;
+        let options = &options;
         let is_scanned = format::access(listing.format) == Access::Stream;
         let scanned = is_scanned.then(|| listing.files.iter().map(|file| file.size).sum());
         listing.store.keep_copies(&cache, scanned);
@@ -143,9 +150,9 @@ impl Index {
         };
         let sizes = files.iter().map(|file| file.size).enumerate();
         let sizes: Vec<_> = sizes.filter(|&(number, _)| chosen(number)).collect();
-        let processes = indexers(&listing, processes);
-        processes::run((Stage::Indexing, &sizes), processes, &job, take, report)?;
-        sum.finish(listing, options, cache)
+        let supervision = Supervision::of(indexers(&listing, processes));
+        processes::run((Stage::Indexing, &sizes), &supervision, &job, take, report)?;
+        Ok(Self { tokenizer, ..sum.finish(listing, options, cache)? })
     }
 
     /// Of one file that is in memory, in this process.

@@ -7,7 +7,7 @@ use crate::{
     error::Result,
     format::Packed,
     listing::Listing,
-    options::{Format, Options},
+    options::{Format, Options, TooLong},
     outline::{Input, Outline, extension},
     panics::{catching_bugs, parsing},
     store::{Found, Listed, Revision},
@@ -27,7 +27,14 @@ pub struct Indexed {
 pub fn shaping(options: &Options, format: Format) -> String {
     // Some that leave the rows as they are settle a warning.
     let settling = (options.header, options.quote, &options.encoding);
-    format!("{}{settling:?}", options.facts(format))
+    if options.pack.is_none() {
+        return format!("{}{settling:?}", options.facts(format));
+    }
+    // How documents are packed changes none of them.
+    let unpacked =
+        Options { seq_len: None, pack: None, too_long: TooLong::Raise, ..options.clone() };
+    let ends = options.eos.as_ref().filter(|_| format == Format::Tokens);
+    shaping(&unpacked, format) + &ends.map_or(String::new(), |eos| format!("{eos:?}"))
 }
 
 fn key(listing: &Listing, number: usize, options: &Options) -> Result<Option<Key>> {

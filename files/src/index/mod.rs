@@ -1,11 +1,11 @@
 //! A source's files as one dataset: one schema, and a list of blocks.
 
 mod build;
-mod file;
+pub mod file;
 pub mod partitions;
 mod prepare;
-mod processes;
-mod progress;
+pub mod processes;
+pub mod progress;
 mod room;
 mod sum;
 #[cfg(test)]
@@ -13,7 +13,7 @@ mod tests;
 mod together;
 mod warnings;
 
-use std::path::PathBuf;
+use std::{path::PathBuf, sync::Arc};
 
 use sha2::{Digest, Sha256};
 use shardfeed_order::Blocks;
@@ -22,6 +22,7 @@ use self::room::Room;
 pub use self::{
     build::FileSource,
     prepare::Share,
+    processes::Supervision,
     progress::{Progress, Stage},
 };
 use crate::{
@@ -32,6 +33,7 @@ use crate::{
     schema::{Kind, Summary, Type},
     store::{Listed, Revision, Store},
     tensors,
+    tokens::{Counts, Packed, Tokenizer},
 };
 
 /// With fewer blocks to a window, sorted files mix poorly.
@@ -39,6 +41,10 @@ const FEW_BLOCKS: u64 = 8;
 /// The bytes of a digest that is only compared, and never stored.
 const SHORT_DIGEST: usize = 8;
 
+/// With no contents if it is bad.
+type File = (Listed, Option<Box<dyn Contents>>);
+
+#[derive(Clone)]
 pub struct Index {
     pub format: Format,
     pub blocks: Vec<Block>,
@@ -52,14 +58,18 @@ pub struct Index {
     /// The fields that come from the names of folders, by their places.
     pub(crate) partitions: Vec<usize>,
     pub(crate) options: Options,
-    pub(crate) store: Store,
-    /// With no contents if it is bad.
-    pub(crate) files: Vec<(Listed, Option<Box<dyn Contents>>)>,
+    pub(crate) store: Arc<Store>,
+    pub(crate) files: Arc<[File]>,
     pub(crate) schema: Type,
     /// Of the good files together.
     revision: Revision,
     pub(crate) cache: Cache,
     pub(crate) room: Room,
+    /// The `tokenizer.json`, if there is one.
+    pub(crate) tokenizer: Option<Arc<Tokenizer>>,
+    /// If the samples are not the files' rows, but are made of their tokens. A block is then a group
+    /// of documents.
+    pub(crate) packed: Option<Arc<Packed>>,
 }
 
 #[derive(Clone, Debug)]
@@ -86,7 +96,7 @@ impl Block {
     }
 }
 
-#[derive(Debug, serde::Serialize)]
+#[derive(Clone, Debug, serde::Serialize)]
 pub struct BadFile {
     pub file: String,
     pub message: String,
@@ -109,6 +119,31 @@ impl Index {
 
     pub fn samples(&self) -> u64 {
         self.blocks.last().map_or(0, |last| last.first + last.rows())
+    }
+
+    /// Whether its rows are documents, of which [`pack`](Self::pack) has yet to make the samples.
+    pub fn is_of_documents(&self) -> bool {
+        self.options.are_of_documents() && self.packed.is_none()
+    }
+
+    /// The tokens in each sample, if the samples are packs.
+    pub fn seq_len(&self) -> Option<u64> {
+        self.packed.as_ref()?.packing.seq_len()
+    }
+
+    /// The same files, as a dataset of other samples.
+    pub(crate) fn with_blocks(&self, blocks: Vec<Block>, schema: Type) -> Self {
+        Self { blocks, schema, partitions: Vec::new(), room: Room::default(), ..self.clone() }
+    }
+
+    /// What has come of the documents, once they are packed.
+    pub fn counts(&self) -> Option<&Counts> {
+        Some(&self.packed.as_ref()?.counts)
+    }
+
+    /// The name of the tokeniser, if that is Python code.
+    pub fn callable(&self) -> Option<&str> {
+        self.options.callable()
     }
 
     pub fn window(&self) -> u64 {
@@ -172,10 +207,13 @@ impl Index {
     /// Whether rows are best read one by one from the files, and not by decoding blocks.
     pub fn is_direct(&self) -> bool {
         let fixed = |of: &Type| matches!(of.kind, Kind::Number(_));
-        let flat = |(_, contents): &(_, Option<Box<dyn Contents>>)| match contents {
+        let flat = |(_, contents): &File| match contents {
             Some(contents) => tensors::Contents::of(&**contents).is_some_and(|own| own.is_flat()),
             None => true,
         };
+        if self.packed.is_some() {
+            return true;
+        }
         self.store.is_local()
             && self.partitions.is_empty()
             && self.files.iter().all(flat)
@@ -186,6 +224,9 @@ impl Index {
     /// Of the options, and the files' relative paths and sizes. It goes into the fingerprint, and so is
     /// a stored format.
     pub fn digest(&self) -> String {
+        if let Some(packed) = &self.packed {
+            return packed.digest.clone();
+        }
         // It counts where it has cut something, whether it was given or is the default.
         let has_runs = self.blocks.iter().any(Block::follows);
         let block_bytes = has_runs.then(|| self.options.recoded_block_bytes());
@@ -240,6 +281,9 @@ impl Index {
         let each = (self.blocks.len() as u64 / self.windows().max(1)).max(1);
         (self.windows() > 1 && each < FEW_BLOCKS).then(|| {
             let remedy = match self.format {
+                _ if self.packed.is_some() => {
+                    "raise shuffle_window, which costs packs little".into()
+                }
                 Format::Csv | Format::Jsonl | Format::Tar | Format::Parquet => format!(
                     "pass block_bytes=\"{}KiB\", which changes the order, or raise shuffle_window",
                     ((self.window() / 64) >> 10).clamp(1, 4096)
@@ -254,6 +298,6 @@ impl Index {
     }
 }
 
-fn hex(digest: &[u8]) -> String {
+pub(crate) fn hex(digest: &[u8]) -> String {
     digest.iter().map(|byte| format!("{byte:02x}")).collect()
 }

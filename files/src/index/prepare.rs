@@ -1,9 +1,12 @@
 //! Fills the cache before anybody reads.
 
+use std::sync::Arc;
+
 use bytesize::ByteSize;
 
 use super::{
-    Block, FileSource, Index, processes,
+    Block, FileSource, Index,
+    processes::{self, Supervision},
     progress::{Progress, Report, Stage},
 };
 use crate::{
@@ -21,21 +24,29 @@ pub struct Share {
 
 impl Index {
     /// Indexes a share of the files. If the cache can hold all files, it also recodes their runs and
-    /// copies what is read of remote ones.
+    /// copies what is read of remote ones. Of documents it keeps the tokens instead, and returns their
+    /// number.
     pub fn prepare(
         source: &FileSource,
         share: Share,
-        processes: usize,
+        supervision: &Supervision,
         report: Report<'_>,
-    ) -> Result<Self> {
+    ) -> Result<(Arc<Self>, Option<u64>)> {
         let cache = Cache::new(&source.cache);
         let capacity = cache.capacity().ok_or_else(|| match cache.folder() {
             Some(folder) => usage!("cache_dir {folder:?} cannot be written"),
             None => usage!("there is no cache to fill; name a folder with cache_dir"),
         })?;
+        let processes = supervision.processes;
         let chosen = |number| number % share.count == share.number;
-        let index = Self::of_some(source, &chosen, processes, report)?;
+        // A callable has to get the fields of all files, as it will when they are read.
+        let is_indexed = |number| supervision.callable.is_some() || chosen(number);
+        let index = Arc::new(Self::of_some(source, &is_indexed, processes, report)?);
         index.verdict()?;
+        if index.is_of_documents() {
+            let tokens = index.keep_tokens(&chosen, supervision, report)?;
+            return Ok((index, Some(tokens)));
+        }
 
         let is_kept = |own: &&[Block]| {
             !index.store.is_local() || own.iter().any(|block| block.cut.piece.is_some())
@@ -56,7 +67,7 @@ impl Index {
                 ByteSize(capacity)
             );
             report(Progress { warnings: vec![warning], ..Progress::default() })?;
-            return Ok(index);
+            return Ok((index, None));
         }
 
         let sizes: Vec<_> = files.iter().map(|own| size(own)).enumerate().collect();
@@ -65,7 +76,7 @@ impl Index {
             done.map_err(|error| error.at(index.name(files[number][0].file)))
         };
         let processes = if index.store.is_local() { processes } else { processes.max(16) };
-        processes::run((Stage::Filling, &sizes), processes, &job, take, report)?;
+        processes::run((Stage::Filling, &sizes), &Supervision::of(processes), &job, take, report)?;
         // Tables may take far more than was estimated.
         let runs = index.blocks.iter().filter(|block| block.cut.piece == Some(0));
         let lost =
@@ -78,6 +89,6 @@ impl Index {
             );
             report(Progress { warnings: vec![warning], ..Progress::default() })?;
         }
-        Ok(index)
+        Ok((index, None))
     }
 }

@@ -9,6 +9,7 @@ pub enum Stage {
     Indexing,
     /// Recoding files and copying objects into the cache.
     Filling,
+    Tokenizing,
 }
 
 /// How far a stage has come.

@@ -8,7 +8,7 @@ use super::{Block, Index};
 const GROWTH: f64 = 1.25;
 
 /// In bytes of the cache. All but the capacity are estimates.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Room {
     /// `None` if nothing can be written.
     pub capacity: Option<u64>,
@@ -44,7 +44,8 @@ impl Index {
         let run = all_runs
             / self.blocks.iter().filter(|it| it.cut.piece == Some(0)).count().max(1) as u64;
         self.room = Room { capacity: self.cache.capacity(), all_runs, group, run };
-        if !self.room.keeps_a_run() {
+        // Documents are read once, from front to back.
+        if !self.room.keeps_a_run() && !self.is_of_documents() {
             self.warnings.extend(self.room_warning());
         }
     }

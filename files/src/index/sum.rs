@@ -23,8 +23,7 @@ pub struct Sum {
     /// Runs stay cut into blocks. Otherwise each becomes one block, as it was in release 0.1, to whose
     /// order saved states refer.
     keeps_cuts: bool,
-    skips_bad_files: bool,
-    window: u64,
+    options: Options,
     schema: Type,
     blocks: Vec<Block>,
     samples: u64,
@@ -44,19 +43,18 @@ impl Sum {
     pub fn new(store: &Store, options: &Options) -> Self {
         Self {
             keeps_cuts: options.are_new() || store.is_new(),
-            skips_bad_files: options.bad_files == BadFiles::Skip,
-            window: options.shuffle_window,
+            options: options.clone(),
             ..Self::default()
         }
     }
 
     /// Release 0.1 refused the source for what has just been found, unless it left the file out.
     fn note_refusal(&mut self) {
-        self.keeps_cuts |= !self.skips_bad_files;
+        self.keeps_cuts |= self.options.bad_files != BadFiles::Skip;
     }
 
     fn check_runs(&mut self, indexed: Indexed) -> Result<Indexed> {
-        let allowance = Allowance::of_any_block(self.window);
+        let allowance = Allowance::of_any_block(self.options.shuffle_window);
         if runs(&indexed.outline.cuts).any(|run| allowance.check(run.weight).is_err()) {
             self.note_refusal();
             if !self.keeps_cuts {
@@ -101,7 +99,7 @@ impl Sum {
             self.samples += cut.rows;
             self.blocks.push(Block { file: number as u32, first, cut });
         }
-        let mut contents = format::unpack(format, &contents);
+        let mut contents = format::unpack(format, &self.options, &contents);
         if contents.is_new() {
             self.note_refusal();
         }
@@ -154,12 +152,14 @@ impl Sum {
             order_warning,
             partitions,
             options,
-            store,
+            store: store.into(),
             files,
             schema,
             revision,
             cache,
             room: Room::default(),
+            tokenizer: None,
+            packed: None,
         };
         index.measure_room();
         Ok(index)

@@ -95,7 +95,7 @@ fn our_panic_at_decoding_a_block_cannot_be_skipped() {
     let folder = shards(&[b"abc"], 1);
     let mut index = index(&folder);
     // The reader relies on indexing to have kept what it needs.
-    index.files[0].1 = None;
+    Arc::get_mut(&mut index.files).unwrap()[0].1 = None;
     assert_is_bug(&Reader::new(Arc::new(index)).decode(0, &mut |_| Ok(())).err().unwrap());
 }
 
@@ -103,7 +103,7 @@ fn our_panic_at_decoding_a_block_cannot_be_skipped() {
 fn our_panic_at_reading_rows_is_an_error_of_a_sample_in_that_file() {
     let folder = shards(&[b"abc", b"def"], 1);
     let mut index = index(&folder);
-    index.files[1].1 = None;
+    Arc::get_mut(&mut index.files).unwrap()[1].1 = None;
     let (_, planner, spans) = index.plan(2);
     let mut payload = vec![0; planner.size()];
     let mut reader = Reader::new(Arc::new(index));

@@ -217,7 +217,7 @@ fn choose<'a>(
         let formats = files.clone().filter_map(|file| Some((format::detect(&file.path)?, file)));
         formats.filter(move |((_, own), _)| *own == certainty).map(|((format, _), f)| (format, f))
     };
-    let raw = options.dtype.is_some() || options.seq_len.is_some();
+    let raw = options.dtype.is_some() || (options.seq_len.is_some() && options.pack.is_none());
     let has_tokens = with(Doubtful).any(|(format, _)| format == Format::Tokens);
     let has_sure = with(Sure).next().is_some();
     let mut known = with(if has_sure { Sure } else { Doubtful });

@@ -99,7 +99,9 @@ impl Reader {
     /// the page cache, which all processes share, and the disk sees long reads.
     pub fn fetch(&mut self, block: usize) {
         let index = self.index.clone();
-        if !self.fetched.contains(&block) && !self.mappings.has(block) {
+        if index.packed.is_some() {
+            let _ = catching_bugs(|| self.enter_group(block));
+        } else if !self.fetched.contains(&block) && !self.mappings.has(block) {
             // A fault is reported when a row is read.
             let _ = catching_bugs(|| {
                 self.with_file(index.blocks[block].file, |object, fetched| {

@@ -13,6 +13,9 @@ impl Index {
     /// The bytes of each one's label, if there is such a field and it is cheap to get at. The samples
     /// rise.
     pub fn labels(self: &Arc<Self>, samples: &[u64]) -> Option<Vec<Vec<u8>>> {
+        if self.packed.is_some() {
+            return None;
+        }
         let is_label = |name: &str| NAMES.iter().any(|it| it.eq_ignore_ascii_case(name));
         let (_, of) = self.schema.fields().iter().find(|(name, _)| is_label(name))?;
         let located: Vec<_> = samples.iter().map(|&sample| self.locate(sample)).collect();

@@ -2,6 +2,7 @@
 
 mod direct;
 mod labels;
+mod packs;
 mod picker;
 mod recoded;
 
@@ -13,7 +14,10 @@ use std::{
 use shardfeed_proto::layout::Layout;
 
 pub use self::picker::{Picked, Picker};
-use self::recoded::Spares;
+use self::{
+    packs::{Layouts, Segments},
+    recoded::Spares,
+};
 use crate::{
     Block, Decoded, Form, Format, Gathered, Index, Options, Row,
     activity::{Listener, Running},
@@ -33,11 +37,14 @@ const OPEN_FILES: usize = 128;
 pub struct Reader {
     index: Arc<Index>,
     open: HashMap<u32, Object>,
+    /// In this process.
+    readers: usize,
     most_open: usize,
     reads_ahead: bool,
     /// The blocks that the kernel has been asked to read ahead.
     fetched: HashSet<usize>,
     mappings: Mappings,
+    segments: Segments,
     /// The blocks that threads have begun to decode.
     begun: HashMap<usize, Running<Decoded>>,
     shared: Arc<Shared>,
@@ -49,6 +56,7 @@ struct Shared {
     /// For each object, whether the store has said in this epoch that it is unchanged.
     confirmed: Mutex<HashMap<u32, Arc<Mutex<bool>>>>,
     spares: Mutex<Spares>,
+    layouts: Mutex<Layouts>,
 }
 
 impl Shared {
@@ -78,24 +86,32 @@ impl Index {
         (block, (sample - self.blocks[block].first) as usize)
     }
 
-    /// The file that a sample is in, and its row there.
+    /// The file that a sample is in, and its row there. For a pack, those of its first document.
     pub fn origin(&self, sample: u64) -> (String, u64) {
+        let (block, row) = self.locate(sample);
+        if let Some(packed) = &self.packed {
+            let layout = packed.layout(block);
+            return packed.origin(&layout.documents[layout.packs.get(row)[0].document]);
+        }
+        (self.name(self.blocks[block].file), self.row_in_file(sample))
+    }
+
+    pub(crate) fn row_in_file(&self, sample: u64) -> u64 {
         let file = self.blocks[self.locate(sample).0].file;
-        let first = self.blocks[self.blocks.partition_point(|block| block.file < file)].first;
-        (self.name(file), sample - first)
+        sample - self.blocks[self.blocks.partition_point(|block| block.file < file)].first
     }
 
     pub fn gather<'a>(&'a self, rows: &'a [Row<'a>], form: Form) -> Gathered<'a> {
         Gathered::new(&self.schema, rows, form)
     }
 
-    fn contents(&self, file: u32) -> &dyn Contents {
+    pub(crate) fn contents(&self, file: u32) -> &dyn Contents {
         self.files[file as usize].1.as_deref().expect("a bad file has no blocks")
     }
 
     fn input<'a>(&'a self, file: u32, object: &'a Object) -> Input<'a> {
         let (path, options) = (&self.files[file as usize].0.path, &self.options);
-        let (is_alone, store) = (self.files.len() == 1, Some(&self.store));
+        let (is_alone, store) = (self.files.len() == 1, Some(&*self.store));
         Input { object, path, number: file, is_alone, options, store }
     }
 
@@ -141,10 +157,12 @@ impl Reader {
         Self {
             index,
             open: HashMap::new(),
+            readers: 1,
             most_open: OPEN_FILES,
             reads_ahead: true,
             fetched: HashSet::new(),
             mappings: Mappings::default(),
+            segments: Segments::default(),
             begun: HashMap::new(),
             shared: Arc::default(),
         }
@@ -152,12 +170,12 @@ impl Reader {
 
     /// As one of so many in a process.
     pub fn among(self, readers: usize) -> Self {
-        Self { most_open: OPEN_FILES / readers, ..self }
+        Self { readers, most_open: OPEN_FILES / readers, ..self }
     }
 
     /// Closes its files, and forgets what it has had read ahead.
     pub fn start_over(&mut self) {
-        (self.open, self.fetched, self.begun, self.shared) = Default::default();
+        (self.open, self.fetched, self.begun, self.shared, self.segments) = Default::default();
     }
 
     /// What `read` makes of a file, if that is still as it was indexed.

@@ -62,6 +62,11 @@ impl Picker {
         listener: Listener<'_>,
     ) -> Result<Vec<Picked>, Misread> {
         self.delivered_rows += samples.len() as u64;
+        if self.index.packed.is_some() {
+            let block = self.reader().collect_packs(samples, listener)?;
+            let all = Vec::from_iter(0..samples.len());
+            return Ok(vec![self.gather(&block, all.clone(), all)?]);
+        }
         if self.is_direct {
             let (block, places) = self.reader().collect(samples, &|_| {})?;
             return Ok(vec![self.gather(&block, (0..samples.len()).collect(), places)?]);

@@ -2,6 +2,7 @@
 
 use std::{
     collections::HashMap,
+    ops::Range,
     sync::Mutex,
     time::{Duration, Instant},
 };
@@ -155,6 +156,49 @@ impl Index {
             self.store_run(run, &self.store.open(&self.files[run[0].file as usize].0)?, writer)?;
         }
         Ok(())
+    }
+
+    /// Decodes those of one file's blocks that are `wanted` at their turn, in one pass, and keeps none.
+    pub(crate) fn each_block(
+        &self,
+        blocks: Range<usize>,
+        wanted: &mut dyn FnMut(usize) -> bool,
+        each: &mut dyn FnMut(usize, &[u8]) -> Result<()>,
+    ) -> Result<()> {
+        let file = &self.files[self.blocks[blocks.start].file as usize].0;
+        let result = self.store.open(file).and_then(|object| {
+            let mut visit = |number: usize, piece| match number >= blocks.start && wanted(number) {
+                true => each(
+                    number,
+                    &self.decode(&self.blocks[number], &object, piece)?.pieces().concat(),
+                ),
+                false => Ok(()),
+            };
+            let mut next = blocks.start;
+            while next < blocks.end {
+                let Some(place) = self.blocks[next].cut.piece else {
+                    visit(next, None)?;
+                    next += 1;
+                    continue;
+                };
+                let first = next - place as usize;
+                let run = self.run_from(first);
+                self.recode(run, &object, |place, piece| {
+                    visit(first + place, Some(piece)).map(|()| first + place + 1 < blocks.end)
+                })?;
+                next = first + run.len();
+            }
+            // What has been made of them takes their place.
+            if self
+                .blocks
+                .get(blocks.end)
+                .is_none_or(|it| it.file != self.blocks[blocks.start].file)
+            {
+                object.demote_copies();
+            }
+            Ok(())
+        });
+        self.store.check_unchanged(file).and(result)
     }
 
     /// Has the cache keep what is costly to get of these blocks, which are those of one file.

@@ -18,7 +18,7 @@ use shardfeed_proto::copy;
 use shardfeed_sys::mapped::MappedFile;
 
 use self::cursor::Pace;
-pub use self::{cursor::Cursor, revision::Revision};
+pub use self::{cursor::Cursor, remote::hub, revision::Revision};
 use crate::{
     cache::Cache,
     error::{Error, Result, bad, truncated, usage},
@@ -196,11 +196,7 @@ impl Store {
 
     pub fn open(&self, file: &Listed) -> Result<Object> {
         let data = match self {
-            Self::Local(root) => {
-                let file = File::open(root.join(&file.path))?;
-                let inode = file.metadata()?.ino();
-                Data::Local(file, inode)
-            }
+            Self::Local(root) => Object::of_file(File::open(root.join(&file.path))?)?.data,
             Self::Remote(prefix) => Data::Remote(Box::new(prefix.open(file)?)),
         };
         Ok(Object { data, size: file.size })
@@ -243,6 +239,11 @@ impl From<Vec<u8>> for Object {
 }
 
 impl Object {
+    pub fn of_file(file: File) -> Result<Self> {
+        let metadata = file.metadata()?;
+        Ok(Self { size: metadata.len(), data: Data::Local(file, metadata.ino()) })
+    }
+
     /// The range of this many bytes from `start`, if the object has it.
     pub fn range(&self, start: u64, bytes: u64) -> Result<Range<u64>> {
         start.checked_add(bytes).filter(|&end| end <= self.size).map(|end| start..end).ok_or_else(

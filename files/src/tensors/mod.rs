@@ -2,6 +2,7 @@
 //! `columns` make fields of that, and a field is a list of pieces of the file.
 
 mod choose;
+pub mod documents;
 mod fields;
 pub mod numpy;
 mod pickle;

@@ -1,5 +1,7 @@
 //! What a token file says of itself: in a header, or in the index beside it.
 
+use std::io::Read;
+
 use shardfeed_proto::DType;
 
 use super::numpy;
@@ -8,6 +10,11 @@ use crate::{
     outline::Input,
     store::Object,
 };
+
+const MAGIC: &[u8] = b"MMIDIDX\0\0";
+/// The bytes before the lengths in Megatron's index, and in fairseq's.
+const HEADER: u64 = 34;
+const FAIRSEQ_HEADER: u64 = 26;
 
 pub struct Stated {
     /// Who says so, for messages.
@@ -93,21 +100,16 @@ fn of_llm_c(head: &[u8]) -> Option<Stated> {
 
 /// For the fuzzer.
 pub fn read_token_index(bytes: &[u8]) -> Result<()> {
-    of_index(&bytes.to_vec().into()).map(drop)
+    let index = bytes.to_vec().into();
+    of_index(&index)?.map_or(Ok(()), |stated| documents(&index, stated.dtype, &mut drop).map(drop))
 }
 
 /// Megatron's has a magic text, a version, the type's code, and the counts of sequences and of
 /// documents. Then come an int32 length and an int64 offset for each sequence, and an int64 for each
 /// document. fairseq's starts alike, and has no documents.
 fn of_index(index: &Object) -> Result<Option<Stated>> {
-    const HEADER: u64 = 34;
-    let number = |offset, bytes| -> Result<u64> {
-        Ok(index
-            .read(offset, bytes)?
-            .iter()
-            .rfold(0, |number, &byte| number << 8 | u64::from(byte)))
-    };
-    if index.head(9)? != b"MMIDIDX\0\0" {
+    let number = |offset, bytes| next(&mut index.cursor(offset..index.size), bytes);
+    if index.head(9)? != MAGIC {
         return Ok(None);
     }
     // The two disagree on 6 and 7, which are floating-point types.
@@ -128,4 +130,41 @@ fn of_index(index: &Object) -> Result<Option<Stated>> {
         tokens = Some((last_offset / dtype.size() as u64).saturating_add(last_length));
     }
     Ok(Some(Stated { by: "its .idx file", dtype, header_bytes: 0, tokens }))
+}
+
+fn next(from: &mut impl Read, bytes: usize) -> Result<u64> {
+    let mut number = [0; 8];
+    from.read_exact(&mut number[..bytes])?;
+    Ok(u64::from_le_bytes(number))
+}
+
+/// Gives `each` the length of every document. Returns false if the index is of no known kind.
+pub fn documents(index: &Object, dtype: DType, each: &mut dyn FnMut(u64)) -> Result<bool> {
+    if index.head(9)? != MAGIC {
+        return Ok(false);
+    }
+    let from = |offset: u64| index.cursor(offset.min(index.size)..index.size).greedy();
+    let sequences = next(&mut from(18), 8)?.min(index.size);
+    let is_fairseq = index.size == FAIRSEQ_HEADER + 12 * sequences;
+    let header = if is_fairseq { FAIRSEQ_HEADER } else { HEADER };
+    let [mut lengths, mut offsets, mut ends] = [0, 4, 12].map(|it| from(header + it * sequences));
+    let count = if is_fairseq { sequences } else { next(&mut from(FAIRSEQ_HEADER), 8)? };
+    let (mut sequence, mut tokens) = (0, 0);
+    for number in 0..count {
+        let (end, start) = (if is_fairseq { number + 1 } else { next(&mut ends, 8)? }, tokens);
+        if !(sequence..=sequences).contains(&end) {
+            return Err(bad!("its documents are out of order"));
+        }
+        for _ in std::mem::replace(&mut sequence, end)..end {
+            if next(&mut offsets, 8)? != tokens * dtype.size() as u64 {
+                return Err(bad!("its sequences do not follow each other as {}", dtype.name()));
+            }
+            tokens += next(&mut lengths, 4)?;
+        }
+        // Megatron lists the start of the first too.
+        if end > 0 {
+            each(tokens - start);
+        }
+    }
+    Ok(true)
 }

@@ -2,6 +2,8 @@
 
 use std::{num::NonZero, path::Path};
 
+use shardfeed_proto::DType;
+
 use super::{
     Contents,
     fields::Fields,
@@ -30,7 +32,15 @@ impl FormatReader for Tokens {
     }
 }
 
-fn outline(input: &Input<'_>) -> Result<Outline<Contents>> {
+/// How a file holds its tokens.
+pub struct Array {
+    pub dtype: DType,
+    pub header: u64,
+    pub bytes: u64,
+    pub warning: Option<String>,
+}
+
+pub fn array(input: &Input<'_>) -> Result<Array> {
     let (options, size) = (input.options, input.object.size);
     let stated = token_headers::read(input);
     let (dtype, header, warning) = match options.dtype {
@@ -52,8 +62,6 @@ fn outline(input: &Input<'_>) -> Result<Outline<Contents>> {
             (dtype, header_bytes, None)
         }
     };
-    let length =
-        options.seq_len.ok_or_else(|| usage!("pass seq_len, the tokens in a sample"))?.get();
     let width = dtype.size() as u64;
     let bytes = size.checked_sub(header).filter(|bytes| bytes % width == 0).ok_or_else(|| {
         bad!(
@@ -63,7 +71,14 @@ fn outline(input: &Input<'_>) -> Result<Outline<Contents>> {
             warning.as_ref().map_or(String::new(), |warning| format!("; {warning}"))
         )
     })?;
+    Ok(Array { dtype, header, bytes, warning })
+}
 
+fn outline(input: &Input<'_>) -> Result<Outline<Contents>> {
+    let (Array { dtype, header, bytes, warning }, options) = (array(input)?, input.options);
+    let length =
+        options.seq_len.ok_or_else(|| usage!("pass seq_len, the tokens in a sample"))?.get();
+    let width = dtype.size() as u64;
     let stride = options.stride.map_or(length, NonZero::get);
     let windows = (bytes / width).checked_sub(length).map_or(0, |spare| spare / stride + 1);
     let mut view = View::packed(dtype, &[windows, length], Place::Numbered(0));

@@ -12,7 +12,7 @@ use serde::{
 
 pub use self::{
     numbers::{Count, Dimensions, Switch, Whole},
-    texts::{Callable, Choice, Delimiter, Keywords, Names, Selector, Text, Word},
+    texts::{Callable, Choice, Delimiter, Keywords, Names, Selector, Text, Token, Tokenizer, Word},
 };
 
 pub trait Kind {

@@ -3,7 +3,7 @@
 use std::{marker::PhantomData, str::FromStr};
 
 use clap::{Arg, ArgAction, ArgMatches, ValueEnum, builder::EnumValueParser};
-use serde::{Deserialize, Deserializer, de::DeserializeOwned};
+use serde::{Deserialize, Deserializer, Serialize, de::DeserializeOwned};
 use serde_json::{Map, Value};
 use shardfeed_proto::DType;
 
@@ -115,6 +115,55 @@ impl Kind for Callable {
 
     fn key<'de, D: Deserializer<'de>>(from: D) -> Result<Option<String>, D::Error> {
         Text::key(from)
+    }
+}
+
+/// A path, a model's name or a [`Callable`].
+pub struct Tokenizer;
+
+impl Kind for Tokenizer {
+    type Value = String;
+    const PYTHON_TYPE: &str = "str | os.PathLike[str] | Callable[[Any], Any]";
+    const PYTHON_CONVERSION: Option<&str> = Some("tokenizer");
+
+    fn flag(flag: Arg) -> Arg {
+        flag.value_name("NAME")
+    }
+
+    fn key<'de, D: Deserializer<'de>>(from: D) -> Result<Option<String>, D::Error> {
+        Text::key(from)
+    }
+}
+
+/// A token of a vocabulary. In a flag, digits are an id.
+#[derive(Clone, Debug, Deserialize, PartialEq, Eq, Serialize)]
+#[serde(untagged, expecting = "expected a token, or its id from 0 to 2147483647")]
+pub enum Token {
+    Id(u32),
+    Text(String),
+}
+
+impl Token {
+    /// Once it has been looked up.
+    pub fn id(&self) -> u32 {
+        match self {
+            Self::Id(id) => *id,
+            Self::Text(text) => panic!("{text:?} has not been looked up"),
+        }
+    }
+}
+
+impl Kind for Token {
+    type Value = Self;
+    const PYTHON_TYPE: &str = "int | str";
+
+    fn flag(flag: Arg) -> Arg {
+        let parse = |text: &str| text.parse().map_or_else(|_| Self::Text(text.into()), Self::Id);
+        flag.value_name("TOKEN").value_parser(move |text: &str| Ok::<_, String>(parse(text)))
+    }
+
+    fn key<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Self>, D::Error> {
+        Self::deserialize(from).map(Some)
     }
 }
 

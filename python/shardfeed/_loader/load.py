@@ -62,6 +62,11 @@ def load(
     header_bytes: int = 0,
     seq_len: int | None = None,
     stride: int | None = None,
+    tokenizer: str | os.PathLike[str] | Callable[[Any], Any] | None = None,
+    bos: int | str | None = None,
+    eos: int | str | None = None,
+    pack: Literal["cut", "fit"] | None = None,
+    too_long: Literal["raise", "chunk", "truncate", "drop"] = "raise",
     cast: Any = None,
     delimiter: str | None = None,
     header: bool | None = None,
@@ -108,8 +113,17 @@ def load(
             but the first.
         dtype: The stored type of a raw token file, such as "uint16".
         header_bytes: Bytes to pass over at the start of a token, CSV or JSON file.
-        seq_len: Tokens in each window of a raw token file.
+        seq_len: Tokens in each pack, or in each window of a raw token file.
         stride: Tokens from the start of one window to the next. By default, `seq_len`.
+        tokenizer: A tokenizer.json, its folder, or a model's name on the Hugging Face hub. Or a
+            callable from a sample to a list of ids, to a dict with `input_ids` and `labels`, or
+            to None.
+        bos: A token or its id, to put before each document that a tokenizer.json encodes.
+        eos: A token or its id, to put after each such document. It also pads, and ends a token
+            file's documents.
+        pack: Joins documents into samples of `seq_len` tokens. "cut" cuts them where a sample is
+            full, and "fit" places whole ones and pads.
+        too_long: What "fit" does with a document of more than `seq_len` tokens.
         cast: The type to deliver, such as "int64".
         delimiter: What separates a CSV file's cells. By default it is found from the header.
         header: Whether a CSV file's first row names the columns. By default it does.
@@ -152,6 +166,9 @@ def load(
         if files._filter is not None and filter is not None:
             raise ValueError("both Files and load have a filter; join them in one")
         filter = files._filter if filter is None else filter
+        if files._tokenizer is not None and tokenizer not in (None, files._tokenizer):
+            raise ValueError("both Files and load have a tokenizer")
+        tokenizer = tokenizer if files._tokenizer is None else files._tokenizer
     source, name, is_files = _locate(source)
     if is_of_parts := has_parts(source):
         source, name = parts_of(source), "parts"
@@ -187,6 +204,11 @@ def load(
         "header_bytes": settings.unless_default(header_bytes, 0),
         "seq_len": seq_len,
         "stride": stride,
+        "tokenizer": settings.tokenizer(tokenizer),
+        "bos": bos,
+        "eos": eos,
+        "pack": pack,
+        "too_long": settings.unless_default(too_long, "raise"),
         "cast": settings.type_name(cast),
         "delimiter": delimiter,
         "header": header,
@@ -199,9 +221,11 @@ def load(
     }
     if files is not None:
         given = unwrap(files, given)
-    recipe = Recipe(source, dict(args or {}), collate, transform, filter)
+    name_of_code = given["tokenizer"] if str(given["tokenizer"]).startswith("python:") else None
+    code = collate, transform, filter, tokenizer if callable(tokenizer) else name_of_code
+    recipe = Recipe(source, dict(args or {}), *code)
     # What is only named is imported in a new interpreter, so that it is built as a server would.
-    named = all(isinstance(part, str | None) for part in (source, collate, transform, filter))
+    named = all(isinstance(part, str | None) for part in (source, *code))
     spawn = start == "spawn" or named
     if not isinstance(source, str) and not is_factory(source):
         if is_iterable(source) and has_threads(source):
@@ -209,7 +233,7 @@ def load(
             given.update(lanes=lanes or 1, start="fork")
         elif start == "auto":
             given["start"] = "fork"
-    native = is_files and collate is None and transform is None and filter is None
+    native = is_files and all(part is None for part in code)
     service = Service(name, None if native else recipe, given, spawn=spawn)
     if is_files or is_of_parts:
         service.wait_for_index(reading.progress)

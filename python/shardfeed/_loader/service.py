@@ -67,7 +67,7 @@ class Service:
         start, bar, told = time.monotonic(), None, set[str]()
         with ExitStack() as stack:
             while True:
-                building, (done, total), (indexed, files), remarks = self.native.indexing()
+                stage, (done, total), (indexed, files), remarks = self.native.indexing()
                 for text in set(remarks) - told:
                     told.add(text)
                     warnings.warn(text, RuntimeWarning, stacklevel=3)
@@ -76,17 +76,17 @@ class Service:
                     from tqdm.auto import tqdm
 
                     shown = tqdm(
-                        desc="indexing",
+                        desc=stage,
                         unit="B",
                         unit_scale=True,
                         disable=False if progress else None,
                     )
                     bar = stack.enter_context(shown)
                 if bar is not None:
-                    bar.total = total
+                    bar.total, bar.desc = total, stage or bar.desc
                     bar.set_postfix_str(f"{indexed}/{files} files", refresh=False)
                     bar.update(done - bar.n)
-                if not building:
+                if stage is None:
                     return
                 time.sleep(min(0.001 + waited / 50, 0.1))
 

@@ -8,6 +8,8 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from shardfeed import _native
+
 
 def unless_default(value: object, default: object) -> object:
     """A file option that is set is an error for a Python source, so its default counts as unset."""
@@ -38,6 +40,21 @@ def source_name(thing: object) -> str | None:
     if thing is None or isinstance(thing, str):
         return thing
     return f"python:object:{name_of(thing)}"
+
+
+def tokenizer(given: Any) -> str | None:
+    """A path is made absolute now, since the working directory may change."""
+    if isinstance(given, os.PathLike):
+        return os.path.abspath(os.path.expanduser(given))
+    if isinstance(given, str):
+        return _native.locate_tokenizer(given)
+    # It is callable, but takes a text and not a sample.
+    if hasattr(given, "convert_tokens_to_ids") or not (given is None or callable(given)):
+        raise TypeError(
+            f"tokenizer cannot be a {type(given).__name__}; pass its name or folder, or a callable "
+            'such as lambda sample: tokenizer(sample["text"])'
+        )
+    return source_name(given)
 
 
 def name_of(thing: object) -> str:

@@ -1,7 +1,6 @@
 """A digest of the data that objects hold, from a bounded sample and without running their code."""
 
 import collections
-import dis
 import hashlib
 import itertools
 import marshal
@@ -15,7 +14,15 @@ from typing import Any
 import numpy as np
 
 from shardfeed._generators import as_generator
-from shardfeed._objects import attributes_of, codes_of, is_own, is_restless, module_of, parts_of
+from shardfeed._objects import (
+    attributes_of,
+    codes_of,
+    globals_read,
+    is_own,
+    is_restless,
+    module_of,
+    parts_of,
+)
 from shardfeed._worker.memory import MemorySampler
 
 _MAX_OBJECTS = 3_000
@@ -140,7 +147,7 @@ class _Reader:
         codes = codes_of(function)
         for code in codes:
             parts.append(code.co_consts)
-            for value in _globals_read(code, function.__globals__):
+            for value in globals_read(code, function.__globals__):
                 parts.append(value)
                 if type(value) is types.ModuleType and is_own(value, set()):
                     parts += [attributes_of(value).get(name) for name in code.co_names]
@@ -159,11 +166,3 @@ def _words(code: types.CodeType) -> list[str]:
 
 def _spread(items: Any, most: int) -> Any:
     return items[:: len(items) // most + 1]
-
-
-def _globals_read(code: types.CodeType, namespace: dict[str, Any]) -> list[Any]:
-    """A name in the code may also be an attribute's, such as `epoch` in `self.epoch`."""
-    if namespace.keys().isdisjoint(code.co_names):
-        return []
-    names = (op.argval for op in dis.get_instructions(code) if op.opname == "LOAD_GLOBAL")
-    return [namespace.get(name) for name in names]

@@ -2,20 +2,13 @@
 
 import faulthandler
 import importlib
-import importlib.machinery
-import importlib.util
 import json
-import multiprocessing.process
-import multiprocessing.util
 import pickle
-import signal
 import sys
 import threading
 import traceback
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 # All that a worker may need is imported before the fork.
@@ -26,7 +19,9 @@ from shardfeed._recipe import Recipe, TorchRecipe, is_factory, is_iterable
 from shardfeed._worker import columns, revision  # noqa: F401
 from shardfeed._worker.built import Built
 from shardfeed._worker.parts import BuiltParts, identity_of
+from shardfeed._worker.process import callable_of, part_from_trainer, rerun_after_fork, resolve
 from shardfeed._worker.seeding import Seeder
+from shardfeed._worker.tokenizer import Tokenizer, choose
 
 _built: Built | None = None
 
@@ -55,12 +50,10 @@ def build(
     global _built
     inherited = None
     if recipe is not None:
-        _part_from_trainer()
+        part_from_trainer()
         inherited = revision.Inherited(recipe.parts())
     seeder = Seeder()
-    if source.startswith("pickle:"):
-        _pickling.pickle_classes_by_value()
-        recipe = pickle.loads(Path(source.removeprefix("pickle:")).read_bytes())
+    recipe = _unpickled(source) or recipe
     if isinstance(recipe, TorchRecipe):
         from shardfeed._worker.torch_worker import TorchBuilt
 
@@ -76,12 +69,28 @@ def build(
             _built = _build_parts(parts_of(dataset), recipe, seeder)
         else:
             _built = Built(
-                dataset, _callable(recipe.collate), _callable(recipe.transform), seeder, in_process
+                dataset,
+                callable_of(recipe.collate),
+                callable_of(recipe.transform),
+                seeder,
+                in_process,
             )
-            _built.filter = _callable(recipe.filter)
-    factory = [_resolve(recipe.source)] if rows is None and _is_named(recipe) else []
+            _built.filter = callable_of(recipe.filter)
+    factory = [resolve(recipe.source)] if rows is None and _is_named(recipe) else []
     _built.revision = revision.of([*recipe.parts(), *factory, *_built.roots()], inherited)
     return _built
+
+
+def _unpickled(source: str) -> Any:
+    if not source.startswith("pickle:"):
+        return None
+    _pickling.pickle_classes_by_value()
+    return pickle.loads(Path(source.removeprefix("pickle:")).read_bytes())
+
+
+def tokenizer(name: str, source: str, recipe: Any) -> Tokenizer:
+    """It is needed before the dataset can be built."""
+    return choose(name, lambda: (_unpickled(source) or recipe).tokenizer)
 
 
 def _build_parts(parts: dict[str, Part], whole: Recipe, seeder: Seeder) -> Built:
@@ -91,6 +100,7 @@ def _build_parts(parts: dict[str, Part], whole: Recipe, seeder: Seeder) -> Built
             given,
             transform=whole.transform if given.transform is None else given.transform,
             filter=whole.filter if given.filter is None else given.filter,
+            tokenizer=whole.tokenizer if given.tokenizer is None else given.tokenizer,
         )
         identities.append(identity_of(part))
         if part.dataset is not None:
@@ -99,36 +109,20 @@ def _build_parts(parts: dict[str, Part], whole: Recipe, seeder: Seeder) -> Built
             )
             if is_iterable(part.dataset) or has_parts(part.dataset):
                 raise DatasetError(f"the part {name!r} is no dataset with indices")
-        part.transform, part.filter = _callable(part.transform), _callable(part.filter)
+        part.transform, part.filter = callable_of(part.transform), callable_of(part.filter)
         built[name] = part
-    return BuiltParts(built, identities, _callable(whole.collate), seeder)
-
-
-def _part_from_trainer() -> None:
-    signal.set_wakeup_fd(-1)
-    # The trainer's may be a notebook's, or a test's.
-    sys.stdout, sys.stderr = (
-        open(number, "w", buffering=1, errors="backslashreplace", closefd=False)  # noqa: SIM115
-        for number in (1, 2)
-    )
-    process: Any = multiprocessing.process
-    process._children.clear()
-    # A daemonic process may have no children, but a sample may.
-    process.current_process()._config.pop("daemon", None)
+    return BuiltParts(built, identities, callable_of(whole.collate), seeder)
 
 
 def start_worker(index: int) -> None:
-    # Queues, locks and managers' proxies expect to be told of a fork.
-    util: Any = multiprocessing.util
-    util._finalizer_registry.clear()
-    util._run_after_forkers()
+    rerun_after_fork()
     assert _built is not None
     _built.start_worker(index)
 
 
 def _make(recipe: Recipe, unnamed: str = "the source") -> Any:
     named = isinstance(recipe.source, str)
-    dataset, name = (_resolve(recipe.source), recipe.source) if named else (recipe.source, unnamed)
+    dataset, name = (resolve(recipe.source), recipe.source) if named else (recipe.source, unnamed)
     if is_factory(dataset):
         dataset = dataset(**recipe.args)
     elif recipe.args:
@@ -141,41 +135,6 @@ def _make(recipe: Recipe, unnamed: str = "the source") -> Any:
 
 def _is_named(recipe: Recipe | TorchRecipe) -> bool:
     return isinstance(recipe, Recipe) and isinstance(recipe.source, str)
-
-
-def _callable(given: Any) -> Callable[..., Any] | None:
-    found = _resolve(given) if isinstance(given, str) else given
-    if given is not None and not callable(found):
-        raise DatasetError(f"{given} is a {type(found).__name__}, which cannot be called")
-    return found  # type: ignore[no-any-return]
-
-
-def _resolve(name: str) -> Any:
-    place, _, attribute = name.removeprefix("python:").rpartition(":")
-    found: Any = _import_file(Path(place)) if "/" in place else importlib.import_module(place)
-    for part in attribute.split("."):
-        if not hasattr(found, part):
-            names = ", ".join(name for name in dir(found) if not name.startswith("_"))
-            raise DatasetError(f"{place} has no {attribute}; it has {names}")
-        found = getattr(found, part)
-    return found
-
-
-def _import_file(path: Path) -> ModuleType:
-    """Imports it once, under the name by which its neighbours would import it."""
-    if str(path.parent) not in sys.path:
-        sys.path.insert(0, str(path.parent))
-    name = path.stem
-    while name in sys.modules:
-        if getattr(sys.modules[name], "__file__", None) == str(path):
-            return sys.modules[name]
-        name += "_"
-    loader = importlib.machinery.SourceFileLoader(name, str(path))
-    spec = importlib.util.spec_from_file_location(name, path, loader=loader)
-    assert spec is not None
-    sys.modules[name] = module = importlib.util.module_from_spec(spec)
-    loader.exec_module(module)
-    return module
 
 
 def fork_hazard() -> str | None:

@@ -15,6 +15,7 @@ from shardfeed._worker.built import Built, length_warning
 from shardfeed._worker.epochs import EpochAttributes
 from shardfeed._worker.labels import labels_of
 from shardfeed._worker.seeding import Seeder
+from shardfeed._worker.tokenizer import Tokenizer, choose
 
 # The number of a sample's part, its stored index there, and its row if the part is made of files.
 _Drawn = tuple[int, int, Any]
@@ -122,6 +123,9 @@ class BuiltParts(Built):
             )
             for name, part, length, identity in each
         ]
+
+    def tokenizer(self, part: int, name: str) -> Tokenizer:
+        return choose(name, lambda: self.dataset.parts[part].tokenizer)
 
     def labels(self, samples: list[int], part: int = 0) -> list[bytes] | None:
         return labels_of(self._datasets[part], samples)

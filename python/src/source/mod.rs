@@ -16,6 +16,7 @@ use pyo3::{
     prelude::*,
     types::{PyBytes, PyIterator},
 };
+use shardfeed_files::Callable;
 use shardfeed_order::Blocks;
 use shardfeed_proto::{
     channel::{Checkpoint, Description, Lane, Setup, Shard},
@@ -33,6 +34,7 @@ use crate::{
     encode::{Encoder, Object, Unfit},
     files::rows_of,
     loading::{Loading, Parts},
+    tokenizer::Tokenizer,
 };
 
 fn dataset_module(py: Python<'_>) -> PyResult<Bound<'_, PyModule>> {
@@ -40,10 +42,28 @@ fn dataset_module(py: Python<'_>) -> PyResult<Bound<'_, PyModule>> {
 }
 
 /// An exception's type, message and traceback.
-fn describe(py: Python<'_>, error: PyErr) -> (String, String, String) {
+pub fn describe(py: Python<'_>, error: PyErr) -> (String, String, String) {
     let described =
         dataset_module(py).and_then(|module| module.call_method1("describe", (&error,))?.extract());
     described.unwrap_or_else(|_| ("Exception".into(), error.to_string(), error.to_string()))
+}
+
+pub fn around_fork(fork: &mut dyn FnMut() -> nix::Result<ForkResult>) -> nix::Result<ForkResult> {
+    // SAFETY: this is what `os.fork` does, with the interpreter lock held as it requires.
+    Python::attach(|py| unsafe {
+        ffi::PyOS_BeforeFork();
+        let result = fork();
+        match result {
+            Ok(ForkResult::Child) => {
+                ffi::PyOS_AfterFork_Child();
+                // The parent's garbage is the parent's to finalize. The collector would also
+                // write to every object that it looks at, and so copy them all.
+                let _ = py.import("gc").and_then(|gc| gc.call_method0("freeze"));
+            }
+            _ => ffi::PyOS_AfterFork_Parent(),
+        }
+        result
+    })
 }
 
 #[derive(Default)]
@@ -89,6 +109,15 @@ impl Factory for PythonFactory {
         })
     }
 
+    fn tokenizer(&mut self, setup: &Setup, name: &str) -> Option<Arc<dyn Callable>> {
+        Python::attach(|py| {
+            let arguments = (name, &setup.source, &self.recipe);
+            Some(Tokenizer::made(
+                dataset_module(py).and_then(|it| it.call_method1("tokenizer", arguments)),
+            ))
+        })
+    }
+
     fn write_stacks_to(&mut self, file: BorrowedFd<'_>) {
         Python::attach(|py| {
             let arguments = (file.as_raw_fd(), stack_signal());
@@ -120,21 +149,7 @@ impl Factory for PythonFactory {
         &mut self,
         fork: &mut dyn FnMut() -> nix::Result<ForkResult>,
     ) -> nix::Result<ForkResult> {
-        // SAFETY: this is what `os.fork` does, with the interpreter lock held as it requires.
-        Python::attach(|py| unsafe {
-            ffi::PyOS_BeforeFork();
-            let result = fork();
-            match result {
-                Ok(ForkResult::Child) => {
-                    ffi::PyOS_AfterFork_Child();
-                    // The parent's garbage is the parent's to finalize. The collector would also
-                    // write to every object that it looks at, and so copy them all.
-                    let _ = py.import("gc").and_then(|gc| gc.call_method0("freeze"));
-                }
-                _ => ffi::PyOS_AfterFork_Parent(),
-            }
-            result
-        })
+        around_fork(fork)
     }
 }
 
@@ -366,6 +381,10 @@ impl Source for PythonSource {
         progress: Progress<'_>,
         output: &mut Output<'_>,
     ) -> Result<Loaded, Fault> {
+        let is_plain = self.parts.transform.is_none() && self.parts.collate.is_none();
+        if let Some(files) = self.files.as_mut().filter(|files| is_plain && files.is_packed()) {
+            return files.load(task, collate, progress, output);
+        }
         let rows = self.files.as_mut().map(|files| files.listed(task, progress)).transpose()?;
         Python::attach(|py| {
             let unfit = match self.make(

@@ -1,8 +1,10 @@
 //! A dict of parts, as `_worker/parts.py` has it.
 
+use std::sync::Arc;
+
 use pyo3::{prelude::*, types::PyList};
 use shardfeed_cli::settings::parts::resolve;
-use shardfeed_files::{FileSource, Picked};
+use shardfeed_files::{Callable, FileSource, Picked};
 use shardfeed_options::SelectionOptions;
 use shardfeed_proto::channel::Setup;
 use shardfeed_worker::{
@@ -16,6 +18,7 @@ use crate::{
     errors,
     files::rows_of,
     loading::Loading,
+    tokenizer::Tokenizer,
 };
 
 /// As `Parts.describe` gives each.
@@ -92,6 +95,12 @@ impl PartsOf for PythonSource {
             let inputs = inputs(py, drawn, &mut self.decoder).map_err(Unfit::from);
             let loading = Loading { py, parts: &self.parts, task, progress };
             inputs.and_then(|it| loading.kept(Some(&it))).map_err(|it| fault(py, it, &task.samples))
+        })
+    }
+
+    fn tokenizer(&mut self, part: usize, name: &str) -> Arc<dyn Callable> {
+        Python::attach(|py| {
+            Tokenizer::made(self.built.bind(py).call_method1("tokenizer", (part, name)))
         })
     }
 

@@ -60,6 +60,7 @@ impl Assignment {
         let mut failure = done.error.map(|error| {
             let sample = error.sample.filter(|_| done.skippable);
             let file = error.sample.and_then(|sample| files?.file_of_sample(sample).cloned());
+            let file = file.or(error.file.clone());
             (
                 failure::Kind::SampleError(SampleError { dataset: dataset.into(), file, ..error })
                     .into(),

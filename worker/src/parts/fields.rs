@@ -16,6 +16,15 @@ const PATIENCE: Duration = Duration::from_secs(20);
 
 /// Of the parts whose rows go into a batch as they are stored, by name. There may be a warning.
 pub fn compare_stored(plain: &[(&str, &Index)]) -> Result<Option<String>, String> {
+    let mut packs = plain.iter().filter_map(|(name, index)| Some((name, index.seq_len()?)));
+    if let Some((name, seq_len)) = packs.next()
+        && let Some((other, its)) = packs.find(|(_, own)| *own != seq_len)
+    {
+        return Err(format!(
+            "the part {name:?} has a seq_len of {seq_len}, but {other:?} of {its}; make them the \
+             same, or give a collate that joins them"
+        ));
+    }
     let fields = |index: &Index| {
         let mut fields: Vec<_> =
             index.fields().into_iter().map(|it| (it.name, it.r#type)).collect();

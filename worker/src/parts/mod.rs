@@ -25,6 +25,16 @@ pub struct PartPlan {
     pub identity: String,
 }
 
+impl PartPlan {
+    /// Its length before the split and the filter.
+    fn stored(&self, files: Option<&Files>) -> u64 {
+        match &self.contents {
+            Contents::Dataset(length) => *length,
+            Contents::Files(_) => files.map_or(0, Files::samples),
+        }
+    }
+}
+
 #[derive(Clone)]
 pub enum Contents {
     Files(Box<FileSource>),
@@ -52,6 +62,8 @@ pub(crate) struct Parts {
     list: Arc<[order::Part]>,
     /// No batch needs the user's code, and one schema holds all rows.
     is_native: bool,
+    /// If besides all samples are packs: an index that plans their batches.
+    of_packs: Option<Arc<Index>>,
     description: Description,
 }
 
@@ -71,14 +83,14 @@ impl Parts {
         factory: &mut dyn Factory,
         report: &mut dyn FnMut(Indexing),
     ) -> Result<(Self, Vec<channel::Part>), String> {
-        let (plans, collates) = (own(&mut inner).plans().to_vec(), own(&mut inner).collates());
-        let index = |plan: &PartPlan| match &plan.contents {
-            Contents::Files(source) => {
-                Files::index(source, setup, report).map(Some).map_err(|it| of_part(&plan.name, it))
-            }
-            Contents::Dataset(_) => Ok(None),
+        let (mut plans, collates) = (own(&mut inner).plans().to_vec(), own(&mut inner).collates());
+        let index = |(number, plan): (usize, &mut PartPlan)| {
+            let user = (own(&mut inner), number);
+            index(plan, user, (setup, memory), factory, report)
+                .map_err(|it| of_part(&plan.name, it))
         };
-        let mut indexes = plans.iter().map(index).collect::<Result<Vec<_>, _>>()?;
+        let mut indexes = plans.iter_mut().enumerate().map(index).collect::<Result<Vec<_>, _>>()?;
+        Index::check_room_for_tokens(indexes.iter().flatten()).map_err(|it| it.to_string())?;
         let plain = plans.iter().zip(&indexes).filter(|(plan, _)| !plan.has_transform && !collates);
         let plain: Vec<_> =
             plain.filter_map(|(plan, it)| Some((&*plan.name, it.as_ref()?))).collect();
@@ -93,8 +105,13 @@ impl Parts {
         for (number, (plan, index)) in plans.iter().zip(indexes).enumerate() {
             let mut files = index.map(|index| Files::new(index, memory, (number, plans.len())));
             let user = (own(&mut inner), number);
-            let (selection, warning) = select(plan, &mut files, user, (setup, factory))
+            let selection = select(plan, &mut files, user, (setup, factory))
                 .map_err(|reason| of_part(&plan.name, reason))?;
+            let stored = plan.stored(files.as_ref());
+            let warning = plan.choice.warning((stored, &selection), |samples| match &mut files {
+                Some(files) => files.labels(samples),
+                None => own(&mut inner).labels(number, samples),
+            });
             let blocks =
                 files.as_ref().and_then(Files::blocks).map(|it| Arc::new(it.selected(&selection)));
             let catalog = files.as_ref().zip(blocks.as_ref());
@@ -122,7 +139,11 @@ impl Parts {
         description.length = Some(told.iter().map(|part| part.samples).sum());
         description.revision = short_digest(&description.revision);
         description.details = short_digest(&description.details);
-        Ok((Self { inner, parts, list: order::Part::list(list), is_native, description }, told))
+        let mut indexes = parts.iter().filter_map(|part| Some(&part.files.as_ref()?.index));
+        let are_packs = is_native && indexes.clone().all(|index| index.seq_len().is_some());
+        let of_packs = indexes.find(|index| are_packs && index.samples() > 0).cloned();
+        let list = order::Part::list(list);
+        Ok((Self { inner, parts, list, is_native, of_packs, description }, told))
     }
 
     /// The part, and the index in it.
@@ -147,24 +168,37 @@ impl Parts {
             .zip(0..)
             .for_each(|(&(part, _), offset)| offsets.entry(part).or_default().push(offset));
 
+        let own_task = |offsets: &[usize]| Task {
+            samples: offsets.iter().map(|&it| samples[it].1).collect(),
+            ..Task::default()
+        };
+        let renumber = |mut fault: Fault, offsets: &[usize]| {
+            if let Fault::Sample { error, .. } = &mut fault {
+                let offset = offsets.iter().find(|&&it| Some(samples[it].1) == error.sample);
+                error.sample = offset.map(|&offset| task.samples[offset]);
+            }
+            fault
+        };
+        if let Some(index) = self.of_packs.as_ref().filter(|_| collate) {
+            return files::write_planned((index, task), output, |(payload, spans)| {
+                offsets.iter().try_for_each(|(&number, offsets)| {
+                    let files = self.parts[number].files.as_mut().expect("all are packs");
+                    let filled =
+                        files.fill_packs((&own_task(offsets), offsets), (payload, spans), progress);
+                    filled.map_err(|fault| renumber(fault, offsets))
+                })
+            });
+        }
+
         let (mut rows, mut picked) =
             (vec![Row { block: &[], index: 0 }; samples.len()], Vec::new());
         let (mut rest, mut passed, mut schema) = (self.parts.iter_mut(), 0, None);
         for (number, offsets) in offsets {
             let part = rest.nth(number - std::mem::replace(&mut passed, number + 1));
             let Some(files) = &mut part.expect("it is one of them").files else { continue };
-            let own = Task {
-                samples: offsets.iter().map(|&it| samples[it].1).collect(),
-                ..Task::default()
-            };
+            let own = own_task(&offsets);
             let progress = Progress { offsets: Some(&offsets), ..progress };
-            let renumber = |mut fault: Fault| {
-                if let Fault::Sample { error, .. } = &mut fault {
-                    let place = own.samples.iter().position(|&it| Some(it) == error.sample);
-                    error.sample = place.map(|place| task.samples[offsets[place]]);
-                }
-                fault
-            };
+            let renumber = |fault| renumber(fault, &offsets);
             if self.is_native {
                 schema = Some(files.index.clone());
                 let own = files.rows(&own, progress).map_err(renumber)?;
@@ -194,18 +228,37 @@ fn short_digest(text: &str) -> String {
     }
 }
 
-/// Applies a part's split and its filter. There may be a warning.
+/// Of a part that is made of files. If its rows are documents, they are selected and packed, and the
+/// plan is left with nothing more to select.
+fn index(
+    plan: &mut PartPlan,
+    (user, number): (&mut dyn PartsOf, usize),
+    (setup, memory): (&Setup, &Arc<File>),
+    factory: &mut dyn Factory,
+    report: &mut dyn FnMut(Indexing),
+) -> Result<Option<Index>, String> {
+    let Contents::Files(source) = &plan.contents else { return Ok(None) };
+    let index = Files::index(source, setup, report).map_err(|error| error.to_string())?;
+    if !index.is_of_documents() {
+        return Ok(Some(index));
+    }
+    let callable = index.callable().map(|name| user.tokenizer(number, name));
+    let mut files = Some(Files::new(index, memory, (number, 1)));
+    let selection = select(plan, &mut files, (user, number), (setup, factory))?;
+    let choice = std::mem::take(&mut plan.choice);
+    plan.has_filter = false;
+    files.map(|files| files.pack((choice, &selection), (setup, callable), report)).transpose()
+}
+
+/// Applies a part's split and its filter.
 fn select(
     plan: &PartPlan,
     files: &mut Option<Files>,
     (user, number): (&mut dyn PartsOf, usize),
     (setup, factory): (&Setup, &mut dyn Factory),
-) -> Result<(Selection, Option<String>), String> {
+) -> Result<Selection, String> {
     let blocks: Option<Arc<Blocks>> = files.as_ref().and_then(Files::blocks);
-    let stored = match &plan.contents {
-        Contents::Dataset(length) => *length,
-        Contents::Files(_) => blocks.as_ref().map_or(0, |blocks| blocks.length()),
-    };
+    let stored = plan.stored(files.as_ref());
     let mut selection = plan.choice.of(stored)?;
     if plan.has_filter {
         let mut filter = |task: &Task, progress: Progress<'_>| match files {
@@ -219,11 +272,7 @@ fn select(
             &mut |factory, serve| serve(factory, stored, Box::new(&mut filter));
         (_, selection) = filtering::run((setup, plan.choice), blocks.as_deref(), factory, provide)?;
     }
-    let warning = plan.choice.warning((stored, &selection), |samples| match files {
-        Some(files) => files.labels(samples),
-        None => user.labels(number, samples),
-    });
-    Ok((selection, warning))
+    Ok(selection)
 }
 
 impl Source for Parts {

@@ -86,6 +86,12 @@ pub fn client_options() -> ClientOptions {
         .with_timeout_disabled()
 }
 
+#[allow(deprecated, reason = "the other provider, aws-lc, takes minutes to build")]
+pub fn install_tls() {
+    // It fails only if there is one already.
+    let _ = tokio_rustls::rustls::crypto::ring::default_provider().install_default();
+}
+
 /// [`Transport`] does the retries.
 pub fn no_retries() -> RetryConfig {
     RetryConfig { max_retries: 0, ..RetryConfig::default() }
@@ -116,10 +122,8 @@ pub struct Client {
 }
 
 impl Client {
-    #[allow(deprecated, reason = "the other provider, aws-lc, takes minutes to build")]
     pub fn new(service: Service, origin: &str) -> Result<Self> {
-        // It fails only if there is one already.
-        let _ = tokio_rustls::rustls::crypto::ring::default_provider().install_default();
+        install_tls();
         let (_, name) = origin.split_once("://").expect("it is a URL");
         let client = match service {
             Service::S3 => aws::connect(name).and_then(Self::of_bucket),

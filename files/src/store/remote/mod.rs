@@ -5,6 +5,7 @@ mod aws_credentials;
 mod azure;
 mod client;
 mod google;
+pub mod hub;
 mod keys;
 mod object;
 mod transport;

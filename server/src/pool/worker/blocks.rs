@@ -17,6 +17,14 @@ fn out_of_turn() -> io::Error {
 
 impl Worker<'_> {
     pub(super) fn hear_of_blocks(&mut self, request: Kind) -> io::Result<()> {
+        if let Kind::Heartbeat(heartbeat) = &request {
+            self.watchdog.reset();
+            let stream = self.assignment.as_ref().ok_or_else(out_of_turn)?.shard.stream;
+            for warning in &heartbeat.warnings {
+                self.pass_on(stream, warning);
+            }
+            return Ok(());
+        }
         if let (Kind::Need(need), Some(assignment)) = (&request, &self.assignment) {
             self.part = need.part as usize;
             if let Entry::Vacant(free) = self.leases.entry(self.part) {
@@ -37,14 +45,6 @@ impl Worker<'_> {
                 return Ok(());
             }
             Kind::Stored(stored) => cache.settle(lease, stored),
-            Kind::Heartbeat(heartbeat) => {
-                self.watchdog.reset();
-                let stream = self.assignment.as_ref().ok_or_else(out_of_turn)?.shard.stream;
-                for warning in &heartbeat.warnings {
-                    self.pass_on(stream, warning);
-                }
-                return Ok(());
-            }
             _ => return Err(out_of_turn()),
         }
         self.grant();
