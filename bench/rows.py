@@ -21,6 +21,8 @@ from bench.result import Result
 from bench.scaling import Scaling
 from bench.service import ManyTrainers, Replicas
 from bench.shards import Shards
+from bench.text import Prepare, Text
+from bench.tokens import Packed, Windows
 from bench.workloads import FASHION, JPEG, LARGE, STRAGGLER, TINY
 
 COORDINATOR_MB = 50
@@ -75,4 +77,8 @@ CHECKS: dict[str, Check] = {
     "store-photos": FromStore(remote.PHOTOS, target=0.6),
     "store-tokens": FromStore(remote.TOKENS, target=0.6),
     "shards": Shards(target=3, second_start_at_most=0.05),
+    "text-epoch": Text(target=20),
+    "text-prepare": Prepare(target=0.65),
+    "windows": Windows(over_litdata=4, over_numpy=0.5),
+    "packed": Packed(target=10),
 }

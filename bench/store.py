@@ -16,7 +16,18 @@ from bench import DATA
 from bench.result import Comparison, Finding, Pace, Result, Series
 
 FOLDER = DATA / "results"
-PEERS = "torch", "torchdata", "datasets", "spdl", "tensorflow-cpu", "pyarrow", "ray"
+PEERS = (
+    "torch",
+    "torchdata",
+    "datasets",
+    "spdl",
+    "tensorflow-cpu",
+    "pyarrow",
+    "ray",
+    "tokenizers",
+    "litdata",
+    "megatron-core",
+)
 
 
 @dataclass(frozen=True)

@@ -37,11 +37,17 @@ def fashion_folder():
 
 @pytest.fixture
 def start_training(spawn):
-    """Starts examples/fashion/launch. Whatever it has started ends with the test."""
+    """Launches examples/fashion. Whatever it has started ends with the test."""
     trainings = []
 
     def start(server):
-        command = [FASHION / "launch", server.address, "--epochs", "3"]
+        command = [
+            ROOT / "examples" / "launch",
+            FASHION / "train.py",
+            server.address,
+            "--epochs",
+            "3",
+        ]
         trainings.append(spawn(command, env={**os.environ, "PATH": PATH}))
         return trainings[-1]
 

@@ -12,11 +12,13 @@ from contextlib import closing
 import numpy as np
 import pytest
 import yaml
-from formats import FORMATS, write_lines
+from formats import FORMATS, compress, write, write_lines
 from harness import ROOT, flat, source
 from manual import PAGES, names
 from manual_reader import Reader
+from models import GPT2, HUB, SMOLLM2, tokenizer_file
 from stock import documented, output, private_network, program, run
+from texts import real_texts, write_megatron
 
 # What cannot run as it is printed, by its beginning, under the test that checks it instead.
 ELSEWHERE = {
@@ -30,8 +32,13 @@ ELSEWHERE = {
     ],
     "test_fashion_training_learns_and_ends_with_the_same_weights_when_workers_are_killed": [
         "shardfeed serve python:examples/fashion/",
-        "examples/fashion/launch",
+        "examples/launch examples/fashion/",
     ],
+    "test_pretraining_that_is_killed_goes_on_with_one_rank_and_the_same_stream": [
+        "python examples/pretraining/",
+        "examples/launch examples/pretraining/",
+    ],
+    "test_fine_tuning_learns_the_assistants_turns_alone": ["python examples/chat/"],
     "test_the_stock_clients_command_prints_batches_and_errors": [
         "pip install grpcio",
         "examples/grpc_client/generate",
@@ -187,6 +194,42 @@ def test_the_choosing_page(reader):
     assert reader.python("print(long.samples, len(list(weighted)))") == "500 10\n"
 
 
+CHAT = [{"role": "user", "content": "Hello?"}, {"role": "assistant", "content": "Hi there."}]
+LANGUAGE_MODEL = """
+    import shardfeed, transformers
+
+    config = transformers.LlamaConfig(vocab_size=50257, hidden_size=8, num_attention_heads=1)
+    config.update({"num_hidden_layers": 1, "intermediate_size": 8})
+    model = transformers.LlamaForCausalLM(config)
+"""
+
+
+@follows("docs/language-models.md")
+def test_the_language_models_page(reader):
+    for model in GPT2, SMOLLM2:
+        tokenizer_file(model)
+    reader.env["HF_HUB_CACHE"] = str(HUB)
+    prose = "".join(json.dumps({"text": text[:500]}) + "\n" for text in real_texts()[:40])
+    write(reader.folder / "web/0.jsonl.zst", compress(prose.encode(), ".zst"))
+    write_lines(reader.folder / "code/0.jsonl", [{"content": "x = 1", "licence": "MIT"}] * 100)
+    write_lines(reader.folder / "chats.jsonl", [{"messages": CHAT}] * 3)
+    (reader.folder / "megatron").mkdir()
+    write_megatron(reader.folder / "megatron/web.bin", [[5, 6, 50256]] * 9)
+    reader.python(LANGUAGE_MODEL)
+
+    def shorten(text):
+        text = text.replace("s3://corpus/", "").replace("10**8", "16")
+        return text.replace("seq_len=2048", "seq_len=64")
+
+    reader.follow(rewrite=shorten)
+    reader.python("""
+        assert loss > 0 and len(train) == 2 and held_out.samples > 0 and tokens.samples == 1
+        (batch,) = chats
+        learnt = tokenizer.decode(batch["labels"][batch["labels"] != -100])
+        assert learnt == "Hi there.<|im_end|>\\n" * 3, learnt
+    """)
+
+
 @follows("docs/streams.md")
 def test_the_streams_page(reader):
     reader.shell("shardfeed serve python:data.py:clips prompts=python:data.py:train --workers 1")
@@ -230,7 +273,12 @@ def test_the_commands_page_and_its_json_keys(reader):
     assert reader.shell("shardfeed read unix:feed.sock acts").startswith("5 samples")
     (acts / "empty.npy").touch()
     (bad,) = json.loads(reader.shell("shardfeed inspect data --json --bad-files skip"))["bad_files"]
-    assert documented_keys("inspect") == keys(inspected, *inspected["fields"], bad)
+    write_lines(reader.folder / "ids.jsonl", [{"input_ids": [1, 2]}])
+    packed = json.loads(
+        reader.shell("shardfeed inspect ids.jsonl --json --pack cut --seq-len 2 --eos 0")
+    )
+    assert {*packed} == {*inspected, "text"}
+    assert documented_keys("inspect") == keys(packed, *inspected["fields"], bad, packed["text"])
 
 
 def documented_keys(command):

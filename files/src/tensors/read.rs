@@ -69,6 +69,7 @@ impl Contents {
         plain: &mut Vec<(u64, &'a mut [u8])>,
     ) -> Result<()> {
         let (mut all, mut unpacked) = (self.field(field, guess), Unpacked::None);
+        let mut cast = Vec::new();
         for (rows, mut into) in runs {
             all = from_row(all, rows.start);
             for piece in within(all, rows) {
@@ -76,16 +77,30 @@ impl Contents {
                 let row = layout.elements() as usize * dtype.size();
                 let target =
                     into.split_off_mut(..piece.rows as usize * row).ok_or_else(unexpected)?;
-                let adjacent = piece.rows == 1 || piece.stride == row as u64;
-                if layout.dtype == dtype && !layout.big_endian && adjacent && layout.is_flat() {
-                    plain.push((piece.offset, target));
+                let adjacent = piece.rows == 1 || piece.stride == layout.bytes();
+                if !layout.big_endian && adjacent && layout.is_flat() {
+                    if layout.dtype == dtype {
+                        plain.push((piece.offset, target));
+                    } else {
+                        let size = (piece.rows * layout.bytes()) as usize;
+                        cast.push((piece.offset, size, layout.dtype, target));
+                    }
                     continue;
                 }
                 let stored = self.elements(object, piece, &mut unpacked)?;
                 number::convert(layout.dtype, &stored, dtype, target)?;
             }
         }
-        Ok(())
+        // They are read together, so that the waits for them overlap.
+        let mut stored = vec![0; cast.iter().map(|(_, size, ..)| size).sum()];
+        let mut rest = &mut stored[..];
+        let mut take = |size: usize| rest.split_off_mut(..size).expect("they were added up");
+        let mut reads: Vec<_> = cast.iter().map(|&(offset, size, ..)| (offset, take(size))).collect();
+        if !reads.is_empty() {
+            object.fill(&mut reads)?;
+        }
+        let mut all = reads.into_iter().zip(cast);
+        all.try_for_each(|((_, stored), (.., from, target))| number::convert(from, stored, dtype, target))
     }
 
     /// Little-endian, and in row-major order.

@@ -65,7 +65,7 @@ def _digest_of_file(path: str) -> str:
     status = os.stat(path)
     if status.st_size <= _MOST_BYTES:
         with suppress(OSError), open(path, "rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
+            return hashlib.sha256(file.read()).hexdigest()
     return f"{status.st_size} {status.st_mtime_ns}"
 
 

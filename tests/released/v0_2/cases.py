@@ -1,5 +1,6 @@
 """What a user of this release has written. `data` is the folder that data.zip is unpacked in."""
 
+import random
 import zlib
 
 import numpy as np
@@ -53,7 +54,26 @@ def order_of(*names, field=None, **options):
     return observe
 
 
+def packs_of(**options):
+    def observe(data):
+        text = {"tokenizer": data / "words", "eos": "</s>", "seq_len": 512, **options}
+        return order_of("prose.jsonl", field="input_ids", **text)(data)
+
+    return observe
+
+
+def random_chat(row):
+    ids = [row["a"], random.randrange(100), np.random.randint(100)]
+    return {"input_ids": ids, "labels": [-100, -100, ids[2]]} if row["a"] % 5 else None
+
+
 ORDERS = {
+    "cut-packs": packs_of(pack="cut", bos="<s>"),
+    "fitted-packs": packs_of(pack="fit", too_long="chunk", split="[:95%]", split_seed=1),
+    "packed-tokens": order_of("tokens.bin", field="position_ids", pack="cut", seq_len=50, eos=77),
+    "packs-of-a-callable": order_of(
+        "array.json", field="labels", tokenizer=random_chat, pack="fit", seq_len=16, eos=0
+    ),
     "json-array": order_of("array.json", field="a"),
     "json-document": order_of("document.json", field="a", select="data"),
     "split": order_of("splits", field="a", split="train"),

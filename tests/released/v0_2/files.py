@@ -7,6 +7,7 @@ import struct
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+import tokenizers
 import torch
 
 ROWS = 300
@@ -40,4 +41,13 @@ def write(folder):
         (folder / f"shards/{shard:02}.jsonl.gz").write_bytes(
             gzip.compress("\n".join(lines).encode())
         )
+    # Enough tokens for two groups of documents.
+    (folder / "words").mkdir()
+    vocabulary = {word: number for number, word in enumerate(["<s>", "</s>", *"abcdefg"])}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, unk_token="a"))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    tokenizer.save(str(folder / "words/tokenizer.json"))
+    texts = (" ".join("abcdefg"[n % 7] * (n * n % 997)) for n in range(2500))
+    (folder / "prose.jsonl").write_text("\n".join(json.dumps({"text": text}) for text in texts))
+    (folder / "short.jsonl").write_text('{"text": "a b"}\n{"text": "c d e f g"}\n{"text": "g"}')
     pq.write_table(pa.table({"a": np.arange(5000)}), folder / "groups.parquet", row_group_size=480)
