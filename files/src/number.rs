@@ -1,7 +1,7 @@
 //! Converting between element types.
 
 use half::{bf16, f16};
-use shardfeed_proto::DType;
+use shardfeed_proto::{DType, copy};
 
 use crate::error::{Result, bad};
 
@@ -107,7 +107,7 @@ pub fn convert(from: DType, source: &[u8], to: DType, target: &mut [u8]) -> Resu
     if to == DType::INT64 && from.size() < to.size() {
         let wide = target.as_chunks_mut().0;
         with_integer!(from, T => {
-            load(source, wide, |bytes| (T::from_le_bytes(bytes) as i64).to_le_bytes());
+            copy::widen(source.as_chunks().0, wide, |bytes| T::from_le_bytes(bytes) as i64);
             return Ok(());
         }, {});
     }

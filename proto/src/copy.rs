@@ -36,6 +36,27 @@ pub fn pick(source: &[u8], reads: &mut [(u64, &mut [u8])]) -> Option<()> {
     Some(())
 }
 
+/// Writes each number as int64, with the widest stores that the processor has.
+#[inline(always)]
+pub fn widen<T: Copy>(source: &[T], target: &mut [[u8; 8]], value: impl Fn(T) -> i64) {
+    #[inline(always)]
+    fn each<T: Copy>(source: &[T], target: &mut [[u8; 8]], value: impl Fn(T) -> i64) {
+        for (wide, &own) in target.iter_mut().zip(source) {
+            *wide = value(own).to_le_bytes();
+        }
+    }
+    #[cfg(target_arch = "x86_64")]
+    if is_x86_feature_detected!("avx2") {
+        #[target_feature(enable = "avx2")]
+        fn with_avx2<T: Copy>(source: &[T], target: &mut [[u8; 8]], value: impl Fn(T) -> i64) {
+            each(source, target, value);
+        }
+        // SAFETY: the processor has it.
+        return unsafe { with_avx2(source, target, value) };
+    }
+    each(source, target, value);
+}
+
 /// Asks for the start of a piece. The processor follows the rest by itself.
 #[cfg_attr(not(target_arch = "x86_64"), allow(unused_variables))]
 pub fn prefetch(bytes: &[u8]) {

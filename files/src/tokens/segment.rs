@@ -212,7 +212,8 @@ impl Builder {
             }
             ids.extend(labels);
         } else if numbers(&ids).fold(0, |all, id| all | id) <= u16::MAX.into() {
-            ids = numbers(&ids).flat_map(|id| (id as u16).to_le_bytes()).collect();
+            let narrow: Vec<_> = numbers(&ids).map(|id| (id as u16).to_le_bytes()).collect();
+            ids = narrow.into_flattened();
             dtype = DType::UINT16;
         }
         let summary = Summary { lengths, tokens, dtype, ignored, digests };

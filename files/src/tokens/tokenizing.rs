@@ -28,7 +28,7 @@ use crate::{
 };
 
 /// A segment closes at this many bytes of rows. It is what a kill can cost, and callables are slow.
-const SEGMENT_BYTES: u64 = 16 << 20;
+const SEGMENT_BYTES: u64 = 8 << 20;
 const CALLABLE_SEGMENT_BYTES: u64 = 1 << 20;
 /// A callable's results on so many rows go into the key of its tokens.
 const PROBED_ROWS: u64 = 64;

@@ -81,6 +81,17 @@ pub fn is_space(byte: u8) -> bool {
     matches!(byte, b' ' | b'\t' | b'\n' | b'\r')
 }
 
+/// With no early end, this becomes a few vector instructions.
+#[inline(always)]
+fn first_special(word: &[u8; WORD]) -> Option<usize> {
+    let mut marks = [0; WORD];
+    for (mark, &byte) in marks.iter_mut().zip(word) {
+        *mark = if is_special(byte) { 0xFF } else { 0 };
+    }
+    let marks = u128::from_le_bytes(marks);
+    (marks != 0).then(|| marks.trailing_zeros() as usize / 8)
+}
+
 fn is_special(byte: u8) -> bool {
     (byte == b'"') | (byte == b'\\') | (byte < b' ')
 }
@@ -203,7 +214,7 @@ impl<'a> Parser<'a> {
         chars.extend_from_slice(plain);
         loop {
             push(&mut chars, self.escape()?);
-            chars.extend_from_slice(self.plain());
+            self.copy_plain(&mut chars);
             if self.ends_string()? {
                 if chars.len() < chars.capacity() / 4 {
                     chars.shrink_to_fit();
@@ -218,17 +229,28 @@ impl<'a> Parser<'a> {
     fn plain(&mut self) -> &'a [u8] {
         let rest = self.rest();
         let (words, tail) = rest.as_chunks::<WORD>();
-        let found = words.iter().enumerate().find_map(|(index, word)| {
-            // With no early end, this becomes a few vector instructions.
-            let marks =
-                u128::from_le_bytes(word.map(|byte| if is_special(byte) { 0xFF } else { 0 }));
-            (marks != 0).then(|| WORD * index + marks.trailing_zeros() as usize / 8)
-        });
+        let found =
+            words.iter().enumerate().find_map(|(index, it)| Some(WORD * index + first_special(it)?));
         let in_tail =
             || WORD * words.len() + tail.iter().take_while(|&&it| !is_special(it)).count();
         let length = found.unwrap_or_else(in_tail);
         self.at += length;
         &rest[..length]
+    }
+
+    /// The same into `chars`. It copies whole words, which is quicker between the escapes of short lines.
+    #[inline]
+    fn copy_plain(&mut self, chars: &mut Vec<u8>) {
+        while let Some(word) = self.rest().first_chunk() {
+            let length = first_special(word).unwrap_or(WORD);
+            chars.extend_from_slice(word);
+            chars.truncate(chars.len() - (WORD - length));
+            self.at += length;
+            if length < WORD {
+                return;
+            }
+        }
+        chars.extend_from_slice(self.plain());
     }
 
     /// After its plain bytes. Otherwise an escape comes next.
