@@ -5,6 +5,7 @@ from typing import Protocol
 from bench import remote
 from bench.feeds import LOCAL, NATIVE, REMOTE, SAMPLED
 from bench.files import ACTIVATIONS_ALL, ACTIVATIONS_LAST, TOKENS, UNCACHED_TOKENS
+from bench.images import DECODED, PHOTOS
 from bench.latency import Length, Respawn, Resume
 from bench.mixing import ResumedMix
 from bench.overhead import Coordinator, Idle, SmallRows
@@ -14,6 +15,7 @@ from bench.peers.pytorch import MAPPED, NO_WORKERS, WORKERS
 from bench.peers.tcp import TCP
 from bench.peers.tfdata import TF_DATA
 from bench.peers.threads import NODES, SPDL, SPDL_CONTINUOUS
+from bench.peers.vision import DALI, DECODE_JPEG, PILLOW
 from bench.race import Race
 from bench.reads import ManyReads
 from bench.remote import FromStore
@@ -50,6 +52,15 @@ RACES = {
     "straggler-local-spdl": Race(STRAGGLER, LOCAL, SPDL, 1),
     "straggler-local-continuous": Race(STRAGGLER, LOCAL, SPDL_CONTINUOUS),
     "jpeg-local-workers": Race(JPEG, LOCAL, WORKERS, 1.15),
+    **{
+        f"{start}-{name}": Race(photos, DECODED, peer, target)
+        for start, photos in PHOTOS.items()
+        for name, peer, target in (
+            [("pillow", PILLOW, 3.0)]
+            if photos.normalized
+            else [("torchvision", DECODE_JPEG, 1.5), ("dali", DALI, 1.5)]
+        )
+    },
     "activations-last-torch": Race(ACTIVATIONS_LAST, NATIVE, MAPPED, 30),
     "activations-all-torch": Race(ACTIVATIONS_ALL, NATIVE, MAPPED, 5),
     "tokens-local-pyarrow": Race(UNCACHED_TOKENS, NATIVE, PYARROW, 1),

@@ -27,6 +27,7 @@ PEERS = (
     "tokenizers",
     "litdata",
     "megatron-core",
+    "nvidia-dali-cuda130",
 )
 
 

@@ -15,6 +15,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import safetensors.torch
 import torch
+from PIL import Image
 
 CARD = """---
 configs:
@@ -125,6 +126,19 @@ def seeds() -> Iterator[tuple[str, bytes]]:
         shard = written(partial(write_tar, kind))
         yield from (("tar", shard[:7168]), ("tar", gzip.compress(shard)))
     yield "tar", written(write_sparse_tar)[:3584]
+    picture = Image.effect_mandelbrot((37, 21), (-2, -1, 1, 1), 30)
+    colours = Image.merge("RGB", [picture, picture.rotate(180), picture.rotate(90)])
+    kinds: list[tuple[str, str, dict[str, Any]]] = [
+        *(("JPEG", "RGB", {"subsampling": it, "optimize": it == 1}) for it in range(3)),
+        ("JPEG", "RGB", {"restart_marker_blocks": 2}),
+        ("JPEG", "RGB", {"progressive": True}),
+        *(("JPEG", mode, {}) for mode in ("L", "CMYK")),
+        *(("PNG", mode, {}) for mode in ("1", "P", "LA", "RGB")),
+        *(("WEBP", mode, {"lossless": it}) for mode in ("RGB", "RGBA") for it in (False, True)),
+    ]
+    for name, mode, options in kinds:
+        yield "image", written(partial(colours.convert(mode).save, format=name, **options))
+    yield "jpeg", colours.tobytes()
     yield "card", CARD.encode()
     yield "braces", b"a-{008..011}/{b,c}.tar"
 

@@ -80,6 +80,9 @@ fn as_json(index: &Index, (samples, warning): (u64, Option<String>)) -> String {
         "bad_files": index.bad_files,
         "warnings": index.all_warnings().into_iter().chain(warning).collect::<Vec<_>>(),
     });
+    if !index.classes.is_empty() {
+        all["classes"] = json!(index.classes);
+    }
     if let Some(counts) = index.counts() {
         all["text"] = json!(counts);
     }
@@ -109,6 +112,7 @@ fn as_text(index: &Index, (samples, warning): (u64, Option<String>)) -> String {
     lines.extend(
         index.counts().into_iter().flat_map(|it| text_lines(it, index.seq_len().is_some())),
     );
+    lines.extend((!index.classes.is_empty()).then(|| format!("classes  {}", index.classes.len())));
     let fields = index.fields();
     let width = fields.iter().map(|field| field.name.chars().count()).max().unwrap_or(0).min(40);
     for (Summary { name, r#type, shape, nullable }, number) in fields.into_iter().zip(0..) {

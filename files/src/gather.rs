@@ -7,7 +7,9 @@ use shardfeed_proto::{
 };
 
 use crate::{
+    Misread,
     block::Row,
+    images,
     number::{self, Class},
     schema::{Kind, Meaning, Number, Raw, Style, Type},
     text::json,
@@ -31,6 +33,9 @@ pub struct Gathered<'a> {
     copies: Vec<(usize, &'a [u8])>,
     /// Columns of numbers, which have a cell in each row, with the size of a cell.
     cells: Vec<(usize, &'a Type, usize)>,
+    images: Option<images::Batch<'a>>,
+    /// Where the tensor of each row's image starts.
+    tensors: Vec<usize>,
 }
 
 pub fn dict(fields: impl Iterator<Item = (String, Node)>) -> Node {
@@ -43,13 +48,20 @@ pub fn list(items: impl Iterator<Item = Node>) -> Node {
 }
 
 impl<'a> Gathered<'a> {
-    pub(crate) fn new(schema: &'a Type, rows: &'a [Row<'a>], form: Form) -> Self {
+    pub(crate) fn new(
+        schema: &'a Type,
+        rows: &'a [Row<'a>],
+        form: Form,
+        images: Option<images::Batch<'a>>,
+    ) -> Self {
         let mut this = Self {
             root: Node::default(),
             planner: Planner::default(),
             rows,
             copies: Vec::new(),
             cells: Vec::new(),
+            images,
+            tensors: Vec::new(),
         };
         this.root = match form {
             Form::Collated => this.column(schema),
@@ -60,10 +72,9 @@ impl<'a> Gathered<'a> {
     }
 
     /// Its tree, and the bytes that the spans refer to.
-    pub fn into_parts(self) -> (Node, Vec<u8>) {
+    pub fn into_parts(self, about_to: &dyn Fn(usize)) -> Result<(Node, Vec<u8>), Misread> {
         let mut payload = vec![0; self.planner.size()];
-        self.write(&mut payload);
-        (self.root, payload)
+        self.write(&mut payload, about_to).map(|()| (self.root, payload))
     }
 
     /// Call it once, when the root is final.
@@ -71,7 +82,8 @@ impl<'a> Gathered<'a> {
         std::mem::take(&mut self.planner).finish(&self.root)
     }
 
-    pub fn write(&self, payload: &mut [u8]) {
+    /// Only an image can fail. `about_to` is told the offset of each one's row.
+    pub fn write(&self, payload: &mut [u8], about_to: &dyn Fn(usize)) -> Result<(), Misread> {
         for (index, &(offset, bytes)) in self.copies.iter().enumerate() {
             self.copies
                 .get(index + copy::AHEAD)
@@ -84,9 +96,29 @@ impl<'a> Gathered<'a> {
                 target.copy_from_slice(&row.values(column)[row.index * size..][..size]);
             }
         }
+        let Some(images) = &self.images else { return Ok(()) };
+        self.tensors.iter().enumerate().try_for_each(|(offset, &start)| {
+            about_to(offset);
+            images.decode(offset, &mut payload[start..][..images.size(offset)])
+        })
+    }
+
+    /// A tensor for the next row's image or, if they are `stacked`, for all. `None` for any other field.
+    fn image(&mut self, of: &Type, stacked: bool) -> Option<Node> {
+        let images = self.images.as_ref().filter(|images| images.field.slot == of.slot)?;
+        let (next, count) = (self.tensors.len(), if stacked { self.rows.len() } else { 1 });
+        let shape =
+            stacked.then_some(count as u64).into_iter().chain(images.each[next].1).collect();
+        let (node, span) = self.planner.tensor(images.options.dtype(), shape);
+        self.tensors.extend((0..count).map(|row| span.offset as usize + row * images.size(next)));
+        Some(node)
     }
 
     fn column(&mut self, of: &'a Type) -> Node {
+        if let Some(images) = self.images.as_ref().filter(|images| images.field.slot == of.slot) {
+            let stacked = images.options.size.is_some().then(|| self.image(of, true)).flatten();
+            return stacked.unwrap_or_else(|| self.values(of));
+        }
         let count = self.rows.len() as u64;
         let no_null = || !of.nullable && !self.rows.iter().any(|row| row.is_null(of));
         match &of.kind {
@@ -145,6 +177,9 @@ impl<'a> Gathered<'a> {
 
     /// One row's value. Unless it is `outermost`, that is within no list, it holds no tensor.
     fn value(&mut self, of: &'a Type, row: Row<'a>, outermost: bool) -> Node {
+        if let Some(image) = self.image(of, false) {
+            return image;
+        }
         let nan = outermost && matches!(&of.kind, Kind::Number(n) if number::is_float(n.dtype));
         if row.is_null(of) && !nan {
             return Value::Null(Null {}).into();

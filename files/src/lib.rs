@@ -14,6 +14,7 @@ mod column;
 mod error;
 mod format;
 mod gather;
+mod images;
 mod index;
 mod limits;
 mod listing;

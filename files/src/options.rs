@@ -3,7 +3,8 @@
 use std::num::NonZero;
 
 pub use shardfeed_options::{
-    BadFiles, Decimal, FileOptions as Options, Format, Pack, Quote, Rows, TooLong, is_within,
+    BadFiles, Decimal, FileOptions as Options, Format, Image, Pack, Quote, Rows, TooLong,
+    is_within,
     kinds::{Dimensions, Token},
 };
 

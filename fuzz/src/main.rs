@@ -1,6 +1,8 @@
 //! The fuzz targets, of which `FUZZ_TARGET` picks one. `fuzz/run` names and runs them.
 #![no_main]
 
+mod images;
+
 use std::{env, num::NonZero, sync::LazyLock};
 
 use libfuzzer_sys::fuzz_target;
@@ -14,6 +16,8 @@ fuzz_target!(|data: &[u8]| match (TARGET.as_str(), data) {
     ("braces", _) => drop(fuzz::expand_braces(&String::from_utf8_lossy(data))),
     ("card", _) => drop(fuzz::read_card(data)),
     ("idx", _) => drop(fuzz::read_token_index(data)),
+    ("image", [choice, seed, file @ ..]) => images::decode(*choice, *seed, file),
+    ("jpeg", _) => images::compare_decoders(data),
     (name, [low, high, file @ ..]) => {
         let format = Format::ALL.iter().find(|format| format.to_string() == name);
         read(*format.expect("there is no such target"), u16::from_le_bytes([*low, *high]), file);

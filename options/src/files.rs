@@ -9,8 +9,8 @@ use shardfeed_proto::DType;
 
 use crate::{
     Fingerprint, Format,
-    Format::{Csv, Jsonl, Npy, Npz, Pt, Safetensors, Tar, Tokens},
-    Formats,
+    Format::{Arrow, Csv, Images, Jsonl, Npy, Npz, Parquet, Pt, Safetensors, Tar, Tokens},
+    Formats, Image,
     declaration::Chosen,
     kinds::{
         Count, Delimiter, Dimensions, Names, Selector, Switch, Text, Token, Tokenizer, Whole, Word,
@@ -138,7 +138,7 @@ table! {
 
     /// A tokenizer.json, its folder, a model's name on the Hugging Face hub, or a Python callable
     tokenizer: Tokenizer,
-        formats: Formats::Except(&[Pt, Safetensors, Npy, Npz]),
+        formats: Formats::Except(&[Pt, Safetensors, Npy, Npz, Images]),
         // The fingerprint takes the tokens that this and the next two turn out to give.
         fingerprint: Fingerprint::Never,
         python_help: "A tokenizer.json, its folder, or a model's name on the Hugging Face hub. Or a \
@@ -156,7 +156,7 @@ table! {
 
     /// Joins documents into samples of seq_len tokens, by cutting them or by fitting whole ones: {words}
     pack: Word<Pack>,
-        formats: Formats::Except(&[Npy]),
+        formats: Formats::Except(&[Npy, Images]),
         python_help: "Joins documents into samples of `seq_len` tokens. \"cut\" cuts them where a \
             sample is full, and \"fit\" places whole ones and pads.";
 
@@ -164,9 +164,15 @@ table! {
     too_long: Word<TooLong> = "raise",
         python_help: "What \"fit\" does with a document of more than `seq_len` tokens.";
 
+    /// Decodes images, as in '{"size": 224, "crop": "random", "flip": true}'
+    image: Image,
+        formats: Formats::Only(&[Images, Tar, Parquet, Arrow]),
+        python_help: "Decodes images. Its keys are `field`, `size`, `crop`, `scale`, `ratio`, \
+            `resize`, `flip`, `mean` and `std`.";
+
     /// The type to deliver, such as int64
     cast: DType,
-        formats: Formats::Except(&[Tar, Format::Text]),
+        formats: Formats::Except(&[Tar, Format::Text, Images]),
         python_help: "The type to deliver, such as \"int64\".";
 
     /// What separates a CSV file's cells; \t is a tab
@@ -236,6 +242,7 @@ impl FileOptions {
         self.block_bytes.is_some()
             || self.has_selection
             || self.are_of_documents()
+            || self.image.is_some()
             || !self.raw.is_empty()
             || self.header == Some(false)
             || self.quote.is_some_and(|quote| quote != Quote::Double)
@@ -284,6 +291,7 @@ impl FileOptions {
                 "eos" if !encodes && !packs => " without pack or a tokenizer.json",
                 "too_long" if self.pack != Some(Pack::Fit) => " without pack=\"fit\"",
                 "cast" if self.are_of_documents() => " with tokenizer or pack, which give int64",
+                "image" if self.are_of_documents() => " with tokenizer or pack",
                 _ => return None,
             };
             Some((option.name, condition))

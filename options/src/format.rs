@@ -21,6 +21,7 @@ macro_rules! with_formats {
             Csv => text::csv::Csv,
             Tar => tar::Tar,
             Text => text::plain::Plain,
+            Images => images::folder::Images,
         }
     };
 }

@@ -12,6 +12,7 @@ mod declaration;
 mod files;
 mod fingerprint;
 mod format;
+mod image;
 pub mod kinds;
 mod selection;
 mod split;
@@ -24,5 +25,6 @@ pub use files::{
     BadFiles, Decimal, FileOptions, FileSettings, Pack, Quote, Rows, TooLong, is_within,
 };
 pub use format::Format;
+pub use image::{Crop, Image, Sides};
 pub use selection::{SelectionOptions, SelectionSettings};
 pub use split::{Slice, Split};

@@ -5,7 +5,7 @@ import operator
 import os
 import warnings
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Literal, SupportsIndex
 
@@ -57,6 +57,8 @@ class Files:
         pack: Joins documents into samples of `seq_len` tokens. "cut" cuts them where a sample is
             full, and "fit" places whole ones and pads.
         too_long: What "fit" does with a document of more than `seq_len` tokens.
+        image: Decodes images. Its keys are `field`, `size`, `crop`, `scale`, `ratio`, `resize`,
+            `flip`, `mean` and `std`.
         cast: The type to deliver, such as "int64".
         delimiter: What separates a CSV file's cells. By default it is found from the header.
         header: Whether a CSV file's first row names the columns. By default it does.
@@ -97,6 +99,7 @@ class Files:
         eos: int | str | None = None,
         pack: Literal["cut", "fit"] | None = None,
         too_long: Literal["raise", "chunk", "truncate", "drop"] | None = None,
+        image: Mapping[str, Any] | None = None,
         cast: Any = None,
         delimiter: str | None = None,
         header: bool | None = None,
@@ -136,6 +139,7 @@ class Files:
             "eos": eos,
             "pack": pack,
             "too_long": too_long,
+            "image": settings.table(image),
             "cast": settings.type_name(cast),
             "delimiter": delimiter,
             "header": header,
@@ -168,8 +172,21 @@ class Files:
     def __repr__(self) -> str:
         return f"Files({', '.join(f'{key}={value!r}' for key, value in self._settings.items())})"
 
+    @property
+    def classes(self) -> list[str]:
+        """The names of a folder's classes, in the order of their labels."""
+        if (classes := self._opened.index().classes) is None:
+            raise AttributeError("only a folder of images has classes")
+        return classes
+
+    def _image_seed(self) -> int | None:
+        """The caller's generator is left alone unless there is something to draw."""
+        if (image := self._settings.get("image")) is None:
+            return None
+        return callers_seed() if image.get("flip") or image.get("crop") == "random" else 0
+
     def _read(self, indices: Iterable[SupportsIndex]) -> list[Any]:
-        samples = self._opened.read(indices)
+        samples = self._opened.read(indices, self._image_seed())
         if self.transform is None:
             return samples
         with _seeded_by_caller():
@@ -228,11 +245,11 @@ class _Opened:
             self._index, self._identity = index, (of_files, index.identity)
         return self._index
 
-    def read(self, indices: Iterable[SupportsIndex]) -> list[Any]:
+    def read(self, indices: Iterable[SupportsIndex], seed: int | None) -> list[Any]:
         index = self.index()
         if (reader := self._readers.get(os.getpid())) is None:
             reader = self._readers[os.getpid()] = _native.FileReader(index, _output.choose(None))
-        samples, is_wasteful = reader.read([within(each, len(index)) for each in indices])
+        samples, is_wasteful = reader.read([within(each, len(index)) for each in indices], seed)
         if is_wasteful and not self._told_of_waste:
             self._told_of_waste = True
             warnings.warn(_WASTEFUL, RuntimeWarning, stacklevel=4)
@@ -249,7 +266,9 @@ def _check_unchanged(what: str, before: str | None, now: str) -> None:
 def _flags(index: _native.FileIndex, keeps: Callable[[Any], Any]) -> bytes:
     reader, flags = _native.FileReader(index, _output.choose(None)), bytearray()
     for first in range(0, len(index), _FILTERED_AT_ONCE):
-        samples, _ = reader.read(list(range(first, min(first + _FILTERED_AT_ONCE, len(index)))))
+        samples, _ = reader.read(
+            list(range(first, min(first + _FILTERED_AT_ONCE, len(index)))), None
+        )
         for sample in samples:
             if (answer := keeps(sample)) is None:
                 raise ValueError("the filter returned None, and not True or False")

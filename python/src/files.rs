@@ -12,7 +12,9 @@ use pyo3::{
 };
 use serde_json::{Value, json};
 use shardfeed_cli::settings::DatasetSettings;
-use shardfeed_files::{Error, FileSource, Index, Misread, Picked, Picker, Progress, Supervision};
+use shardfeed_files::{
+    Error, FileSource, Format, Index, Misread, Picked, Picker, Progress, Supervision,
+};
 use shardfeed_order::Selection;
 use shardfeed_worker::Choice;
 
@@ -125,6 +127,12 @@ impl FileIndex {
         self.index.digest() + &self.index.revision()
     }
 
+    /// `None` unless it is a folder of images.
+    #[getter]
+    fn classes(&self) -> Option<Vec<String>> {
+        (self.index.format == Format::Images).then(|| self.index.classes.clone())
+    }
+
     #[getter]
     fn warnings(&self) -> Vec<String> {
         let Index { bad_files, warnings, order_warning, .. } = &*self.index;
@@ -180,11 +188,12 @@ impl FileReader {
         Self { picker: Mutex::new(Picker::new(index.clone())), index, selection, output }
     }
 
-    /// The samples, and whether reading has become wasteful.
+    /// The samples, and whether reading has become wasteful. With a seed, images are decoded.
     fn read<'py>(
         &self,
         py: Python<'py>,
         samples: Vec<u64>,
+        seed: Option<u64>,
     ) -> PyResult<(Bound<'py, PyList>, bool)> {
         assert!(samples.iter().all(|&sample| sample < self.selection.length()));
         let stored: Vec<_> = samples.iter().map(|&it| self.selection.stored_index(it)).collect();
@@ -192,7 +201,7 @@ impl FileReader {
         let (parts, is_wasteful) = py.detach(|| {
             let mut picker = self.picker.lock().unwrap();
             (
-                picker.pick(&stored, &mut |it| attend(&it.warnings, &mut interruption)),
+                picker.pick((&stored, seed), &mut |it| attend(&it.warnings, &mut interruption)),
                 picker.is_wasteful(),
             )
         });

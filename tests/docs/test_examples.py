@@ -6,7 +6,6 @@ import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import grpc
 import psutil
@@ -19,12 +18,10 @@ from grpc_health.v1.health_pb2_grpc import HealthStub
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
     ProtoReflectionDescriptorDatabase,
 )
-from harness import ROOT, digests, python_command, source, wait_gone, wait_until
+from harness import ROOT, digests, example_env, python_command, source, wait_gone, wait_until
 
 FASHION = ROOT / "examples" / "fashion"
 CLIENT = ROOT / "examples" / "grpc_client"
-# The examples' scripts look for `python` and `torchrun` there.
-PATH = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
 
 
 def fashion_folder():
@@ -48,7 +45,7 @@ def start_training(spawn):
             "--epochs",
             "3",
         ]
-        trainings.append(spawn(command, env={**os.environ, "PATH": PATH}))
+        trainings.append(spawn(command, env=example_env()))
         return trainings[-1]
 
     yield start
@@ -121,7 +118,7 @@ def test_fashion_training_learns_and_ends_with_the_same_weights_when_workers_are
 def stock_env(tmp_path_factory):
     """An environment in which `shardfeed` is the generated stubs, and nothing of our package."""
     stubs = tmp_path_factory.mktemp("stubs")
-    subprocess.run([CLIENT / "generate", stubs], env={**os.environ, "PATH": PATH}, check=True)
+    subprocess.run([CLIENT / "generate", stubs], env=example_env(), check=True)
     return {**os.environ, "PYTHONPATH": f"{stubs}:{CLIENT}"}
 
 

@@ -3,23 +3,11 @@
 import os
 import re
 import signal
-import subprocess
-import sys
 from contextlib import suppress
-from pathlib import Path
 
 import transformers
-from harness import ROOT, descendants, wait_gone
-from models import DISTILGPT2, GPT2, tokenizer_file
-
-EXAMPLES = ROOT / "examples"
-ENV = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}", "OMP_NUM_THREADS": "1"}
-
-
-def python(script, *arguments):
-    command = [sys.executable, EXAMPLES / script, *map(str, arguments)]
-    env = {**os.environ, **ENV}
-    return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True, env=env).stdout
+from harness import EXAMPLES, descendants, example_env, run_example, wait_gone
+from models import DISTILGPT2, GPT2, downloaded
 
 
 def checksums(output):
@@ -29,12 +17,12 @@ def checksums(output):
 def test_pretraining_that_is_killed_goes_on_with_one_rank_and_the_same_stream(
     tmp_path, cache_dir, spawn
 ):
-    tokenizer_file(GPT2)
-    python("pretraining/corpora.py", tmp_path)
+    downloaded(GPT2)
+    run_example("pretraining/corpora.py", tmp_path)
     flags = [tmp_path, "--seq-len=32", "--batch-size=4", "--more-code-from=15"]
     troubled = [*flags, "--checkpoint", tmp_path / "troubled.pt"]
     command = [EXAMPLES / "launch", EXAMPLES / "pretraining/train.py", *troubled, "--steps=9999"]
-    ranks, before = spawn(command, env={**os.environ, **ENV}), {}
+    ranks, before = spawn(command, env=example_env()), {}
     try:
         while 12 not in before:
             line = ranks.stdout.readline()
@@ -48,8 +36,10 @@ def test_pretraining_that_is_killed_goes_on_with_one_rank_and_the_same_stream(
     before |= checksums(ranks.stdout.read())
 
     steps = f"--steps={max(before) + 18}"
-    after = python("pretraining/train.py", *troubled, steps)
-    unbroken = python("pretraining/train.py", *flags, "--checkpoint", tmp_path / "other.pt", steps)
+    after = run_example("pretraining/train.py", *troubled, steps)
+    unbroken = run_example(
+        "pretraining/train.py", *flags, "--checkpoint", tmp_path / "other.pt", steps
+    )
     assert min(checksums(after)) in range(11, max(before) + 3, 10)
     assert before.items() | checksums(after).items() == checksums(unbroken).items()
     assert len({*checksums(unbroken).values()}) == max(before) + 18
@@ -59,15 +49,15 @@ def test_pretraining_that_is_killed_goes_on_with_one_rank_and_the_same_stream(
 
 def test_fine_tuning_learns_the_assistants_turns_alone(tmp_path, cache_dir):
     """The model is a tiny one of distilgpt2's kind."""
-    tokenizer = transformers.AutoTokenizer.from_pretrained(tokenizer_file(DISTILGPT2).parent)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(downloaded(DISTILGPT2).parent)
     tokenizer.save_pretrained(model := tmp_path / "model")
     transformers.set_seed(0)
     config = transformers.GPT2Config(n_embd=16, n_layer=1, n_head=1)
     transformers.GPT2LMHeadModel(config).save_pretrained(model)
 
-    python("chat/chats.py", chats := tmp_path / "chats.jsonl")
+    run_example("chat/chats.py", chats := tmp_path / "chats.jsonl")
     flags = ["--model", model, "--output", tmp_path / "out", "--steps=15", "--learning-rate=0.03"]
-    output = python("chat/train.py", chats, *flags)
+    output = run_example("chat/train.py", chats, *flags)
     before, after = re.search(r"held-out loss: (\S+) before, (\S+) after", output).groups()
     assert float(after) < float(before) - 1
 

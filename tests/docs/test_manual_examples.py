@@ -12,11 +12,12 @@ from contextlib import closing
 import numpy as np
 import pytest
 import yaml
-from formats import FORMATS, compress, write, write_lines
+from formats import FORMATS, compress, write, write_lines, write_tar
 from harness import ROOT, flat, source
 from manual import PAGES, names
 from manual_reader import Reader
-from models import GPT2, HUB, SMOLLM2, tokenizer_file
+from models import GPT2, HUB, SMOLLM2, downloaded
+from pictures import write_folder
 from stock import documented, output, private_network, program, run
 from texts import real_texts, write_megatron
 
@@ -37,6 +38,9 @@ ELSEWHERE = {
     "test_pretraining_that_is_killed_goes_on_with_one_rank_and_the_same_stream": [
         "python examples/pretraining/",
         "examples/launch examples/pretraining/",
+    ],
+    "test_a_classifier_learns_and_a_pretrained_one_predicts_as_on_torchvisions_crops": [
+        "python examples/classifier/"
     ],
     "test_fine_tuning_learns_the_assistants_turns_alone": ["python examples/chat/"],
     "test_the_stock_clients_command_prints_batches_and_errors": [
@@ -207,7 +211,7 @@ LANGUAGE_MODEL = """
 @follows("docs/language-models.md")
 def test_the_language_models_page(reader):
     for model in GPT2, SMOLLM2:
-        tokenizer_file(model)
+        downloaded(model)
     reader.env["HF_HUB_CACHE"] = str(HUB)
     prose = "".join(json.dumps({"text": text[:500]}) + "\n" for text in real_texts()[:40])
     write(reader.folder / "web/0.jsonl.zst", compress(prose.encode(), ".zst"))
@@ -228,6 +232,26 @@ def test_the_language_models_page(reader):
         learnt = tokenizer.decode(batch["labels"][batch["labels"] != -100])
         assert learnt == "Hi there.<|im_end|>\\n" * 3, learnt
     """)
+
+
+@follows("docs/images.md")
+def test_the_images_page(reader):
+    folder = write_folder(reader.folder / "photos", count=30)
+    (reader.folder / "shards").mkdir()
+    sample = {"__key__": "0", "jpg": (folder / "cat/000.jpg").read_bytes(), "cls": b"7"}
+    write_tar(reader.folder / "shards/0.tar", [sample])
+    reader.python("""
+        import shardfeed, torch
+        model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(3 * 224 * 224, 3))
+        criterion = torch.nn.CrossEntropyLoss()
+    """)
+    reader.follow()
+    reader.python("""
+        assert loss > 0 and next(iter(valid))["image"].dtype == torch.float32
+        assert next(iter(shards))["cls"].tolist() == [7]
+        assert next(iter(jittered))["image"].shape == (30, 3, 224, 224)
+    """)
+    assert reader.shell("shardfeed read 127.0.0.1:7461").startswith("30 samples")
 
 
 @follows("docs/streams.md")
@@ -278,7 +302,10 @@ def test_the_commands_page_and_its_json_keys(reader):
         reader.shell("shardfeed inspect ids.jsonl --json --pack cut --seq-len 2 --eos 0")
     )
     assert {*packed} == {*inspected, "text"}
-    assert documented_keys("inspect") == keys(packed, *inspected["fields"], bad, packed["text"])
+    photos = json.loads(reader.shell(f"shardfeed inspect {write_folder(acts / 'photos')} --json"))
+    assert documented_keys("inspect") == keys(
+        packed | photos, *inspected["fields"], bad, packed["text"]
+    )
 
 
 def documented_keys(command):

@@ -70,7 +70,7 @@ def flags(options):
 
 def read(source, **options):
     """A small dataset in one batch."""
-    with shardfeed.load(str(source), **{"batch_size": 100_000, "workers": 1, **options}) as loader:
+    with shardfeed.load(source, **{"batch_size": 100_000, "workers": 1, **options}) as loader:
         (batch,) = loader
         return batch
 

@@ -19,6 +19,7 @@ import pytest
 import shardfeed
 
 ROOT = Path(__file__).parents[2]
+EXAMPLES = ROOT / "examples"
 SETS = ROOT / "tests" / "sets"
 COMMAND = str(Path(sys.executable).with_name("shardfeed"))
 
@@ -61,6 +62,18 @@ def cli(*arguments, **options):
 
 def python_command(script, *arguments):
     return [sys.executable, "-c", textwrap.dedent(script), *map(str, arguments)]
+
+
+def example_env():
+    """The examples' scripts look for `python` and `torchrun` on the path."""
+    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    return {**os.environ, "PATH": path, "OMP_NUM_THREADS": "1"}
+
+
+def run_example(script, *arguments):
+    """Returns what it prints."""
+    command = [sys.executable, EXAMPLES / script, *map(str, arguments)]
+    return subprocess.check_output(command, text=True, env=example_env())
 
 
 def digest(value):

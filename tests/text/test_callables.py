@@ -5,6 +5,7 @@ import functools
 import os
 import random
 import re
+import subprocess
 import time
 
 import numpy as np
@@ -12,8 +13,8 @@ import pytest
 import shardfeed
 import torch
 from formats import flags, inspect, refusal, samples, write, write_lines
-from harness import digest
-from models import SMOLLM2, tokenizer_file
+from harness import digest, python_command
+from models import SMOLLM2, downloaded
 from texts import packs
 
 # More than are tried for the key, so that only the last rows show an edit.
@@ -58,6 +59,7 @@ def test_it_may_return_ids_in_any_form_labels_or_none(path):
         ([1 << 40], "does not fit in int32"),
         ({"ids": [1]}, "returned ['ids'], but no input_ids"),
         ({"input_ids": [1], "assistant_masks": [1]}, "assistant_masks, which would be lost"),
+        ({"input_ids": [1], "labels": [1], "loss_mask": [0]}, "loss_mask, which would be lost"),
         ({"input_ids": [1, 0], "attention_mask": [1, 0]}, "turn its padding off"),
     ],
 )
@@ -174,6 +176,58 @@ def test_edits_to_modules_files_and_the_version_are_seen(path, tmp_path, cache_d
     assert len(list(cache_dir.rglob("*.tokens"))) == 4
 
 
+NOTEBOOK = """
+    import os, pathlib, shardfeed, sys, tokenizers, importlib
+
+    os.chdir(sys.argv[1])
+    sys.dont_write_bytecode = True
+
+    def of_global(row):
+        return [VALUE if row["n"] == 99 else 0]
+
+    def of_import(row):
+        if row["n"] < 99:
+            return [0]
+        from helper import value
+        return [value()]
+
+    class OfModule:
+        def __call__(self, row):
+            return [getattr(self.module, "value")() if row["n"] == 99 else 0]
+
+    def of_native_file(row):
+        words = tokenizers.Tokenizer.from_file("words.json")
+        return words.encode("a").ids if row["n"] == 99 else [0]
+
+    def last(tokenize):
+        return shardfeed.Files("a.jsonl", tokenizer=tokenize)[99]["input_ids"][0]
+
+    for VALUE in 1, 2:
+        pathlib.Path("helper.py").write_text(f"def value(): return {VALUE}")
+        tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": VALUE}, "a")).save("words.json")
+        sys.modules.pop("helper", None)
+        importlib.invalidate_caches()
+        found = [last(of_global), last(of_import), last(of_native_file)]
+        of_module = OfModule()
+        of_module.module = importlib.import_module("helper")
+        print(*map(int, [*found, last(of_module)]))
+"""
+
+
+def test_edits_are_seen_in_a_notebook_and_behind_modules_and_native_code(path):
+    done = subprocess.run(python_command(NOTEBOOK, path.parent), stdout=subprocess.PIPE, text=True)
+    assert done.stdout == "1 1 1 1\n2 2 2 2\n"
+
+
+def test_a_new_shard_costs_only_itself_wherever_it_sorts(path, cache_dir):
+    for name in "z", "0":
+        samples(path.parent, tokenizer=_Templated(1))
+        before = {*cache_dir.rglob("*.tokens")}
+        write_lines(path.with_stem(name), [{"n": ROWS - 1}])
+        samples(path.parent, tokenizer=_Templated(1))
+        assert len({*cache_dir.rglob("*.tokens")} - before) == 1
+
+
 def test_a_server_and_parts_run_it_by_name_or_as_an_object(path, tmp_path, start_server):
     code = write(tmp_path / "chat.py", "def tokenize(row): return [row['n'], 7]")
     options = {"pack": "cut", "seq_len": 10, "eos": 0}
@@ -191,7 +245,7 @@ def test_a_server_and_parts_run_it_by_name_or_as_an_object(path, tmp_path, start
 def test_a_real_chat_template_is_applied_and_its_edit_is_seen(tmp_path, cache_dir):
     from transformers import AutoTokenizer
 
-    tokenizer = AutoTokenizer.from_pretrained(tokenizer_file(SMOLLM2).parent)
+    tokenizer = AutoTokenizer.from_pretrained(downloaded(SMOLLM2).parent)
     chats = [[{"role": "user", "content": f"What is {n}?"}] for n in range(ROWS)]
     chats[-1].insert(0, {"role": "tool", "content": "42"})
     path = write_lines(tmp_path / "a.jsonl", ({"messages": chat} for chat in chats))

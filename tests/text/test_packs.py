@@ -148,9 +148,17 @@ def test_bad_ids_are_refused_with_their_row(row, cause, tmp_path, cache_dir):
 
 
 def test_a_loss_mask_is_not_passed_over(tmp_path, cache_dir):
-    path = write_lines(tmp_path / "a.jsonl", [{"input_ids": [5, 6], "completion_mask": [0, 1]}])
+    path = write_lines(
+        tmp_path / "a.jsonl", [{"input_ids": [5, 6], "labels": [5, 6], "completion_mask": [0, 1]}]
+    )
     assert '"completion_mask" would be lost' in refusal(path, eos=EOS, **CUT)
     assert pieces(packs(path, columns="input_ids", eos=EOS, **CUT)) == [[5, 6]]
+
+
+@pytest.mark.parametrize("mask", [[True, False], [1.0, 0.0]])
+def test_padding_is_refused_whatever_the_type_of_its_mask(mask, tmp_path, cache_dir):
+    path = write_lines(tmp_path / "a.jsonl", [{"input_ids": [5, 0], "attention_mask": mask}])
+    assert "attention_mask has zeros" in refusal(path, eos=EOS, **CUT)
 
 
 def test_token_files_that_do_not_add_up_are_refused(tmp_path):

@@ -11,7 +11,7 @@ import shardfeed
 import tokenizers
 from formats import refusal, samples, warned, write, write_lines
 from harness import cli
-from models import BERT, GPT2, SMOLLM2, T5, tokenizer_file
+from models import BERT, GPT2, SMOLLM2, T5, downloaded
 from texts import BOS, EOS, real_texts, write_texts
 
 
@@ -30,7 +30,7 @@ def test_ids_equal_those_of_pythons_tokenizers_on_real_text(model, tmp_path):
     # The last is encoded in chunks.
     texts = [*real_texts(), ("\n".join(real_texts()) * 3)[:1_300_000]]
     path = write_lines(tmp_path / "a.jsonl", ({"text": text} for text in texts))
-    wanted = expected(tokenizer_file(model), texts)
+    wanted = expected(downloaded(model), texts)
     assert ids(path, tokenizer=model) == wanted
 
 
@@ -130,7 +130,7 @@ def test_a_row_without_text_is_named_unless_it_is_left_out(third, cause, tmp_pat
         ({"bos": 1000}, "bos: the tokenizer has no token with the id 1000"),
         ({"tokenizer": "/absent/tokenizer.json"}, "cannot be loaded: No such file"),
         ({"tokenizer": "/"}, "cannot be loaded: tokenizer.json: No such file"),
-        ({"tokenizer": __file__}, "cannot be loaded: it is no tokenizer.json"),
+        ({"tokenizer": __file__}, "cannot be loaded: the tokenizers crate does not take it"),
         ({"tokenizer": "never/downloaded"}, "HF_HUB_OFFLINE is set"),
         ({"columns": "n"}, 'the field "n" is int64, and no text'),
         ({"columns": ["a", "b"]}, 'no field "text" to tokenise; name one of ["a", "b"]'),
@@ -168,6 +168,13 @@ def test_an_edited_tokenizer_never_reuses_old_tokens_or_a_saved_state(tmp_path, 
     assert ids(path, **words) == [[6, 5, EOS]]
     with shardfeed.load(path, workers=1, **words) as loader, pytest.raises(shardfeed.StateMismatch):
         loader.load_state_dict(state)
+
+
+def test_beside_a_filters_field_the_first_is_tokenised_with_a_warning(tmp_path, words):
+    path = write_lines(tmp_path / "a.jsonl", [{"content": "w5", "language": "w6", "stars": 1}])
+    assert ids(path, columns=["stars", "content"], filter=bool, **words) == [[5, EOS]]
+    options = {"columns": ["language", "content"], "filter": bool, **words}
+    assert warned(path, 'only the first, "language"', **options) == [{"input_ids": [6, EOS]}]
 
 
 def test_a_source_with_no_rows_left_says_so(tmp_path, words):

@@ -7,7 +7,7 @@ use std::{
 };
 
 use shardfeed_files::{
-    Callable, Error, FileSource, Form, Index, Misread, Picked, Picker, Reader, Row, Stage,
+    Callable, Error, FileSource, Form, Format, Index, Misread, Picked, Picker, Reader, Row, Stage,
     Supervision, catching_bugs,
 };
 use shardfeed_order::{Blocks, Selection};
@@ -34,8 +34,8 @@ pub struct Files {
     blocks: Arc<Blocks>,
     reader: Reader,
     picker: Picker,
-    /// The rows that were last read straight from the files.
-    collected: Vec<u8>,
+    /// The blocks of the rows that were last read straight from the files.
+    collected: Vec<Vec<u8>>,
     /// `None` if rows are read straight from the files.
     shared: Option<SharedBlocks>,
 }
@@ -125,8 +125,7 @@ impl Files {
         self.index.samples()
     }
 
-    /// Whether its samples are made of documents.
-    pub fn is_packed(&self) -> bool {
+    fn is_packed(&self) -> bool {
         self.index.counts().is_some()
     }
 
@@ -152,19 +151,30 @@ impl Files {
         let index = self.index.clone();
         let rows = self.rows(task, progress)?;
         progress.about_to(Activity::Collate);
-        let parts = catching_bugs(|| index.gather(&rows, Form::Listed).into_parts());
-        parts.map_err(|error| fault(task, &Misread { offset: 0, error }))
+        let place = |row: usize| progress.offsets.map_or(row, |all| all[row]);
+        let about_to = |row| progress.about_to(Activity::Sample(row as u32));
+        let listed = index.list(&rows, Some((task.seed, &place)), &about_to);
+        listed.map_err(|misread| {
+            fault(task, &index.place_image(task.samples[misread.offset], misread))
+        })
     }
 
     /// The same for a process that belongs to no pool, and decodes its own blocks. The samples rise.
-    pub fn picked(&mut self, task: &Task, progress: Progress<'_>) -> Result<Vec<Picked>, Fault> {
+    /// Images stay as they are stored, unless it `decodes` them.
+    pub fn picked(
+        &mut self,
+        task: &Task,
+        decodes: bool,
+        progress: Progress<'_>,
+    ) -> Result<Vec<Picked>, Fault> {
         let mut beats = 0..;
         progress.about_to(Activity::Samples);
-        let picked = self.picker.pick(&task.samples, &mut |heartbeat| {
-            heartbeat.warnings.iter().for_each(|text| eprintln!("shardfeed: {text}"));
-            progress.about_to(Activity::Replay(beats.next().expect("it has no end")));
-            Ok(())
-        });
+        let picked =
+            self.picker.pick((&task.samples, decodes.then_some(task.seed)), &mut |heartbeat| {
+                heartbeat.warnings.iter().for_each(|text| eprintln!("shardfeed: {text}"));
+                progress.about_to(Activity::Replay(beats.next().expect("it has no end")));
+                Ok(())
+            });
         picked.map_err(|misread| self.with_file(fault(task, &misread)))
     }
 
@@ -184,18 +194,23 @@ impl Files {
         if self.is_packed() {
             progress.about_to(Activity::Samples);
             let block = self.reader.collect_packs(&task.samples, &mut |it| progress.pass_on(it));
-            self.collected = block.map_err(|misread| self.with_file(fault(task, &misread)))?;
-            let block = &self.collected;
+            self.collected = vec![block.map_err(|misread| self.with_file(fault(task, &misread)))?];
+            let block = &self.collected[0];
             return Ok((0..task.samples.len()).map(|index| Row { block, index }).collect());
         }
         let Some(shared) = &mut self.shared else {
             let about_to = |offset| progress.about_to(Activity::Sample(offset as u32));
-            let places;
-            (self.collected, places) =
+            if self.index.format == Format::Images {
+                let blocks = self.reader.decode_images(&task.samples, &about_to);
+                self.collected = blocks.map_err(|misread| fault(task, &misread))?;
+                return Ok(self.collected.iter().map(|block| Row { block, index: 0 }).collect());
+            }
+            let (block, places) =
                 self.reader.collect(&task.samples, &about_to).map_err(|e| fault(task, &e))?;
+            self.collected = vec![block];
             return Ok(places
                 .into_iter()
-                .map(|index| Row { block: &self.collected, index })
+                .map(|index| Row { block: &self.collected[0], index })
                 .collect());
         };
         let located: Vec<_> = task.samples.iter().map(|&s| self.index.locate(s)).collect();
@@ -243,10 +258,11 @@ pub(crate) fn with_rows(mut catalog: Catalog, selected: &Blocks) -> Catalog {
     catalog
 }
 
-/// Makes a task's batch of its rows.
+/// Makes a task's batch of its rows. `place` says where a row is whose image cannot be decoded.
 pub(crate) fn write(
     (index, rows): (&Index, &[Row<'_>]),
     (task, collate): (&Task, bool),
+    place: &dyn Fn(Misread) -> Misread,
     progress: Progress<'_>,
     output: &mut Output<'_>,
 ) -> Result<Loaded, Fault> {
@@ -256,14 +272,16 @@ pub(crate) fn write(
         (false, false) => Form::Single,
     };
     progress.about_to(Activity::Collate);
-    let bug = |error| fault(task, &Misread { offset: 0, error });
-    let mut gathered = catching_bugs(|| index.gather(rows, form)).map_err(bug)?;
+    let (bug, bad) =
+        (|error| fault(task, &Misread { offset: 0, error }), |it| fault(task, &place(it)));
+    let gathered = catching_bugs(|| index.gather(rows, form, Some((task.seed, &|row| row))));
+    let mut gathered = gathered.map_err(bug)?.map_err(bad)?;
     gathered.root = output.envelop(std::mem::take(&mut gathered.root));
     let payload = output.add(&gathered.layout(), rows.len())?;
-    catching_bugs(|| gathered.write(payload)).map(|()| Loaded::Batch).map_err(|error| {
-        output.discard_latest();
-        bug(error)
-    })
+    let about_to = |row| progress.about_to(Activity::Sample(row as u32));
+    let written = catching_bugs(|| gathered.write(payload, &about_to)).map_err(bug);
+    let written = written.and_then(|it| it.map_err(bad));
+    written.map(|()| Loaded::Batch).inspect_err(|_| output.discard_latest())
 }
 
 fn short(text: impl ToString) -> String {
@@ -334,8 +352,15 @@ impl Source for Files {
                 self.fill_packs((task, &offsets), planned, progress)
             });
         }
-        if self.shared.is_some() || self.is_packed() || !collate {
-            return write((&index, &self.rows(task, progress)?), (task, collate), progress, output);
+        if self.shared.is_some() || self.is_packed() || index.format == Format::Images || !collate {
+            let place = |it: Misread| index.place_image(task.samples[it.offset], it);
+            return write(
+                (&index, &self.rows(task, progress)?),
+                (task, collate),
+                &place,
+                progress,
+                output,
+            );
         }
         let about_to = |offset| progress.about_to(Activity::Sample(offset as u32));
         write_planned((&index, task), output, |planned| {

@@ -143,6 +143,18 @@ impl Index {
             Indexed::obtain(&listing, number, (options, &cache), waits, &outline)
         };
         let mut sum = Sum::new(store, options);
+        if *format == Format::Images {
+            sum.add_images(&listing, chosen);
+            let (files, bytes) = (files.len() as u64, files.iter().map(|file| file.size).sum());
+            report(Progress {
+                files,
+                files_done: files,
+                bytes,
+                bytes_done: bytes,
+                ..Progress::default()
+            })?;
+            return sum.finish(listing, options, cache);
+        }
         let name = |number: usize| store.name(&files[number].path);
         let take = &mut |number, indexed| {
             catching_bugs(|| sum.add(*format, number, indexed, &name))

@@ -7,7 +7,7 @@ use crate::{
     error::Result,
     format::Packed,
     listing::Listing,
-    options::{Format, Options, TooLong},
+    options::{Format, Image, Options, TooLong},
     outline::{Input, Outline, extension},
     panics::{catching_bugs, parsing},
     store::{Found, Listed, Revision},
@@ -28,7 +28,10 @@ pub fn shaping(options: &Options, format: Format) -> String {
     // Some that leave the rows as they are settle a warning.
     let settling = (options.header, options.quote, &options.encoding);
     if options.pack.is_none() {
-        return format!("{}{settling:?}", options.facts(format));
+        // Images are decoded later, and only a tar's classes depend on that.
+        let image =
+            options.image.as_ref().filter(|_| format == Format::Tar).map(|_| Image::default());
+        return format!("{}{settling:?}", Options { image, ..options.clone() }.facts(format));
     }
     // How documents are packed changes none of them.
     let unpacked =
@@ -54,7 +57,7 @@ fn key(listing: &Listing, number: usize, options: &Options) -> Result<Option<Key
                 _ => Some(String::new()),
             }
         }
-        Format::Csv | Format::Tar | Format::Text => Some(String::new()),
+        Format::Csv | Format::Tar | Format::Text | Format::Images => Some(String::new()),
     };
     let facts = store.identity(file).zip(others);
     Ok(facts.map(|facts| Key::new(Kind::Index, &(facts, shaping(options, *format)))))

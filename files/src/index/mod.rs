@@ -28,6 +28,7 @@ pub use self::{
 use crate::{
     cache::{self, Cache, Key},
     error::{Error, Result},
+    images::ImageField,
     options::{BadFiles, Format, Options},
     outline::{Contents, Cut},
     schema::{Kind, Summary, Type},
@@ -70,6 +71,9 @@ pub struct Index {
     /// If the samples are not the files' rows, but are made of their tokens. A block is then a group
     /// of documents.
     pub(crate) packed: Option<Arc<Packed>>,
+    /// Of a folder of images, in the order of their labels.
+    pub classes: Vec<String>,
+    pub(crate) image: Option<ImageField>,
 }
 
 #[derive(Clone, Debug)]
@@ -199,7 +203,8 @@ impl Index {
     pub fn fields(&self) -> Vec<Summary> {
         let mut fields = Vec::new();
         if !self.blocks.is_empty() {
-            self.schema.summarize(String::new(), &mut fields);
+            let decoded = self.image.as_ref().map(|image| image.delivered(&self.schema));
+            decoded.as_ref().unwrap_or(&self.schema).summarize(String::new(), &mut fields);
         }
         fields
     }
@@ -211,7 +216,7 @@ impl Index {
             Some(contents) => tensors::Contents::of(&**contents).is_some_and(|own| own.is_flat()),
             None => true,
         };
-        if self.packed.is_some() {
+        if self.packed.is_some() || (self.format == Format::Images && self.store.is_local()) {
             return true;
         }
         self.store.is_local()
@@ -221,7 +226,7 @@ impl Index {
             && !matches!(self.schema.kind, Kind::List(..))
     }
 
-    /// Of the options, and the files' relative paths and sizes. It goes into the fingerprint, and so is
+    /// Of the options, the files' relative paths and sizes, and any classes. It goes into the fingerprint, and so is
     /// a stored format.
     pub fn digest(&self) -> String {
         if let Some(packed) = &self.packed {
@@ -235,6 +240,9 @@ impl Index {
         for file in self.good_files() {
             digest.update([b"\0", file.path.as_os_str().as_encoded_bytes(), b"\0"].concat());
             digest.update(file.size.to_le_bytes());
+        }
+        for class in &self.classes {
+            digest.update(["\0", class].concat());
         }
         hex(&digest.finalize())
     }

@@ -9,6 +9,7 @@ use crate::{
     cache::Cache,
     error::{Error, Result, usage},
     format,
+    images::{ImageField, folder::Images},
     limits::{self, Allowance},
     listing::Listing,
     options::{BadFiles, Format, Options, is_within},
@@ -111,6 +112,24 @@ impl Sum {
         Ok(())
     }
 
+    /// In place of [`add`](Self::add), for the `chosen` files of a folder of images.
+    pub fn add_images(&mut self, listing: &Listing, chosen: &dyn Fn(usize) -> bool) {
+        let labels = &listing.classes.labels;
+        (self.schema, self.unwanted) = Images::schema(!labels.is_empty(), &self.options);
+        for (number, file) in listing.files.iter().enumerate().filter(|(it, _)| chosen(*it)) {
+            file.add_unread(&mut self.revisions);
+            self.blocks.push(Block {
+                file: number as u32,
+                first: self.samples,
+                cut: Images::cut(file.size),
+            });
+            self.samples += 1;
+            self.contents.resize_with(number, || None);
+            self.contents
+                .push(Some(Box::new(Images { label: labels.get(number).copied().unwrap_or(0) })));
+        }
+    }
+
     /// Leaves runs only where they stay cut and have several blocks.
     fn join_runs(&mut self) {
         if self.schema.fields().iter().any(|(_, it)| matches!(it.kind, Kind::Json(Raw::Field))) {
@@ -125,13 +144,14 @@ impl Sum {
     }
 
     pub fn finish(mut self, listing: Listing, options: &Options, cache: Cache) -> Result<Index> {
-        let Listing { store, files, format, ignored, mut warnings, order_warning } = listing;
+        let Listing { store, files, format, ignored, mut warnings, order_warning, classes } =
+            listing;
         self.contents.resize_with(files.len(), || None);
         let keys = self.add_partitions(&files, options);
         self.check_named(options)?;
         self.join_runs();
         self.fit_records(options);
-        self.note_doubts(&files, &store, options);
+        self.note_doubts((&files, format), &store, options);
         if let Kind::Struct(fields, _) = &mut self.schema.kind {
             let place = |name: &str| options.columns.iter().position(|it| is_within(name, it));
             fields.sort_by_key(|(name, _)| place(name));
@@ -160,7 +180,10 @@ impl Sum {
             room: Room::default(),
             tokenizer: None,
             packed: None,
+            classes: classes.names,
+            image: None,
         };
+        index.image = ImageField::of(&index)?;
         index.measure_room();
         Ok(index)
     }
@@ -210,11 +233,20 @@ impl Sum {
     }
 
     /// Those that only all files together give.
-    fn note_doubts(&mut self, files: &[Listed], store: &Store, options: &Options) {
+    fn note_doubts(
+        &mut self,
+        (files, format): (&[Listed], Format),
+        store: &Store,
+        options: &Options,
+    ) {
         for (origin, text) in self.schema.altered_fields() {
             self.warnings.add(|| store.name(&files[origin.file as usize].path), text);
         }
-        let Some(first) = files.first().filter(|_| options.columns.is_empty()) else { return };
+        let Some(first) =
+            files.first().filter(|_| options.columns.is_empty() && format != Format::Images)
+        else {
+            return;
+        };
         let is_field = |key: &&str| self.schema.fields().iter().any(|(name, _)| name == key);
         let keys: Vec<_> =
             partitions::of(&first.path).map(|(key, _)| key).filter(|key| !is_field(key)).collect();

@@ -1,5 +1,6 @@
 //! From a source to its files and their format.
 
+mod classes;
 mod doubts;
 mod manifests;
 mod names;
@@ -8,7 +9,7 @@ mod splits;
 use std::path::{Path, PathBuf};
 
 pub use self::manifests::read_card;
-use self::splits::Splits;
+use self::{classes::Classes, splits::Splits};
 use crate::{
     error::{Result, usage},
     format,
@@ -34,6 +35,8 @@ pub struct Listing {
     pub warnings: Vec<String>,
     /// For a read that is not shuffled.
     pub order_warning: Option<String>,
+    /// Of a folder of images.
+    pub classes: Classes,
 }
 
 /// What a pattern gives.
@@ -58,9 +61,10 @@ pub fn list(sources: &[String], options: &Options) -> Result<Listing> {
     Ok(listing)
 }
 
-fn join(all: Vec<Listing>) -> Result<Listing> {
+fn join(mut all: Vec<Listing>) -> Result<Listing> {
     let (store, folders) = Store::around(all.iter().map(|listing| &listing.store))?;
     let mut joined = Listing::new(store, Vec::new(), all[0].format, Vec::new());
+    let classes = Vec::from_iter(all.iter_mut().map(|it| std::mem::take(&mut it.classes)));
     for (listing, folder) in all.into_iter().zip(folders) {
         if listing.format != joined.format {
             let (one, other, name) =
@@ -73,12 +77,15 @@ fn join(all: Vec<Listing>) -> Result<Listing> {
         joined.order_warning = joined.order_warning.or(listing.order_warning);
     }
     joined.warnings.truncate(MOST_WARNINGS);
-    Ok(joined)
+    Ok(Listing { classes: Classes::join(&classes)?, ..joined })
 }
 
 fn list_one(source: &str, options: &Options) -> Result<Listing> {
     let (store, pattern) = Store::of(source)?;
     let search = search(&store, &pattern)?;
+    if classes::are_wanted(&store, &search, options) {
+        return classes::list(store, search, pattern.is_empty(), options);
+    }
     let all = search.named.iter().chain(&search.found).chain(&search.passed_over);
     let splits = Splits::of(&store, all.collect(), pattern.is_empty(), options.format);
     let mut listing = match &options.split {
@@ -115,10 +122,7 @@ fn of_split(store: Store, splits: Splits, name: &str, options: &Options) -> Resu
 
 fn of_all(store: Store, search: Search, splits: &Splits, options: &Options) -> Result<Listing> {
     let Search { named, mut found, passed_over } = search;
-    // A description on one line is a record, which saved states count.
-    let is_prose =
-        |file: &mut Listed| names::is_description(&file.path) && is_indented(&store, file);
-    let prose: Vec<_> = found.extract_if(.., is_prose).collect();
+    let prose: Vec<_> = found.extract_if(.., |file| is_prose(&store, file)).collect();
     if named.is_empty() && found.is_empty() {
         return Err(usage!("it has no data, but only descriptions such as {:?}", prose[0].path));
     }
@@ -149,7 +153,15 @@ fn of_all(store: Store, search: Search, splits: &Splits, options: &Options) -> R
 impl Listing {
     pub fn new(store: Store, files: Vec<Listed>, format: Format, ignored: Vec<Listed>) -> Self {
         let ignored = ignored.into_iter().map(|file| file.path).collect();
-        Self { store, files, format, ignored, warnings: Vec::new(), order_warning: None }
+        Self {
+            store,
+            files,
+            format,
+            ignored,
+            warnings: Vec::new(),
+            order_warning: None,
+            classes: Classes::default(),
+        }
     }
 
     /// If all are empty, they stay, and are bad.
@@ -172,10 +184,12 @@ fn sort(files: &mut [Listed]) {
     files.sort_by(|a, b| bytes(&a.path).cmp(bytes(&b.path)));
 }
 
-/// Whether it is a JSON object of several lines.
-fn is_indented(store: &Store, file: &Listed) -> bool {
+/// Whether it is a description in JSON of several lines. One on a single line is a record, which saved
+/// states count.
+fn is_prose(store: &Store, file: &Listed) -> bool {
     let head = || store.open(file).and_then(|object| object.head(3));
-    extension(&file.path) == "json"
+    names::is_description(&file.path)
+        && extension(&file.path) == "json"
         && head().is_ok_and(|head| matches!(head[..], [b'{', b'\r' | b'\n', ..]))
 }
 

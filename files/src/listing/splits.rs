@@ -168,6 +168,12 @@ pub fn by_names(all: &[&Listed], within: &Path, format: Option<Format>) -> Vec<S
     splits
 }
 
+/// The split that a folder is named for.
+pub fn of_folder(name: &str) -> Option<&'static str> {
+    let is_named = |words: &[&str]| words.iter().any(|word| places(name, word).next().is_some());
+    KEYWORDS.iter().find(|(_, words)| is_named(words)).map(|(split, _)| *split)
+}
+
 fn by_shards(data: &[Listed]) -> Vec<Split> {
     let mut splits = BTreeMap::<_, Vec<_>>::new();
     for file in data.iter().filter(|file| file.path.parent() == Some("data".as_ref())) {

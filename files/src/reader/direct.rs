@@ -9,7 +9,7 @@ use shardfeed_proto::{
 
 use super::{Misread, Reader};
 use crate::{
-    Block, Index,
+    Block, Format, Index,
     column::{Column, Room},
     error::Result,
     gather,
@@ -101,6 +101,8 @@ impl Reader {
         let index = self.index.clone();
         if index.packed.is_some() {
             let _ = catching_bugs(|| self.enter_group(block));
+        } else if index.format == Format::Images {
+            // A batch asks for its own files, or each worker would open all.
         } else if !self.fetched.contains(&block) && !self.mappings.has(block) {
             // A fault is reported when a row is read.
             let _ = catching_bugs(|| {

@@ -11,7 +11,7 @@ use std::{
     sync::{Arc, Mutex},
 };
 
-use shardfeed_proto::layout::Layout;
+use shardfeed_proto::{layout::Layout, v1::Node};
 
 pub use self::picker::{Picked, Picker};
 use self::{
@@ -71,6 +71,8 @@ impl Shared {
     }
 }
 
+pub type Draws<'a> = (u64, &'a dyn Fn(usize) -> usize);
+
 /// Why a sample cannot be read.
 #[derive(Debug)]
 pub struct Misread {
@@ -101,8 +103,27 @@ impl Index {
         sample - self.blocks[self.blocks.partition_point(|block| block.file < file)].first
     }
 
-    pub fn gather<'a>(&'a self, rows: &'a [Row<'a>], form: Form) -> Gathered<'a> {
-        Gathered::new(&self.schema, rows, form)
+    /// Images stay as they are stored unless there are `draws`: the batch's seed, and what gives a row's
+    /// offset in the batch.
+    pub fn gather<'a>(
+        &'a self,
+        rows: &'a [Row<'a>],
+        form: Form,
+        draws: Option<Draws<'_>>,
+    ) -> Result<Gathered<'a>, Misread> {
+        let images = self.image.as_ref().zip(draws).map(|(it, draws)| it.batch(self, rows, draws));
+        Ok(Gathered::new(&self.schema, rows, form, images.transpose()?))
+    }
+
+    /// These rows as a list, and the bytes that its spans refer to.
+    pub fn list(
+        &self,
+        rows: &[Row<'_>],
+        draws: Option<Draws<'_>>,
+        about_to: &dyn Fn(usize),
+    ) -> Result<(Node, Vec<u8>), Misread> {
+        catching_bugs(|| self.gather(rows, Form::Listed, draws)?.into_parts(about_to))
+            .map_err(|error| Misread { offset: 0, error })?
     }
 
     pub(crate) fn contents(&self, file: u32) -> &dyn Contents {
@@ -215,6 +236,34 @@ impl Reader {
         let _ = Running::start(move || index.recode_ahead(first));
     }
 
+    /// The block of each of these samples of a local folder of images. The disk is asked for several
+    /// files at once.
+    pub fn decode_images(
+        &self,
+        samples: &[u64],
+        about_to: &dyn Fn(usize),
+    ) -> Result<Vec<Vec<u8>>, Misread> {
+        let (index, mut blocks) = (&*self.index, Vec::new());
+        let open = |&sample: &u64| {
+            let block = &index.blocks[sample as usize];
+            let file = &index.files[block.file as usize].0;
+            let object =
+                index.store.open(file).inspect(|it| it.will_need(std::iter::once(0..it.size)));
+            (block, file, object)
+        };
+        for some in samples.chunks(OPEN_FILES / 2) {
+            about_to(blocks.len());
+            for (block, file, object) in Vec::from_iter(some.iter().map(open)) {
+                about_to(blocks.len());
+                let decoded = catching_bugs(|| index.decode(block, &object?, None)).flatten();
+                let decoded = index.store.check_unchanged(file).and(decoded);
+                let decoded = decoded.map_err(|error| Misread { offset: blocks.len(), error })?;
+                blocks.push(decoded.pieces().concat());
+            }
+        }
+        Ok(blocks)
+    }
+
     pub fn decode(&mut self, number: usize, listener: Listener<'_>) -> Result<Decoded> {
         let index = self.index.clone();
         let block = &index.blocks[number];
@@ -244,11 +293,12 @@ pub fn read_bytes(
         let rows = (0..block.rows().min(64) as usize).map(|index| Row { block: &decoded, index });
         let rows: Vec<_> = rows.collect();
         for form in [Form::Collated, Form::Listed] {
-            let mut gathered = index.gather(&rows, form);
+            let mut gathered =
+                index.gather(&rows, form, Some((0, &|row| row))).map_err(|it| it.error)?;
             let layout = gathered.layout();
             let mut payload = vec![0; layout.size()];
             layout.write(&mut payload);
-            gathered.write(&mut payload);
+            gathered.write(&mut payload, &|_| {}).map_err(|it| it.error)?;
             batches.push((layout, payload));
         }
     }

@@ -5,7 +5,7 @@ use std::{collections::VecDeque, sync::Arc};
 use shardfeed_proto::v1::Node;
 
 use super::{Misread, Reader, Shared};
-use crate::{Form, Index, Row, activity::Listener, panics::catching_bugs};
+use crate::{Format, Index, Row, activity::Listener};
 
 /// Reading is wasteful once so many blocks have been dropped, with so many times the rows delivered.
 const DROPPED_BLOCKS: u64 = 8;
@@ -37,9 +37,11 @@ pub struct Picked {
 
 impl Picker {
     pub fn new(index: Arc<Index>) -> Self {
+        // Each image of a folder is a block by itself.
+        let are_images = index.format == Format::Images;
         Self {
-            is_direct: index.is_direct(),
-            room: index.window(),
+            is_direct: index.is_direct() && !are_images,
+            room: if are_images { 0 } else { index.window() },
             index,
             shared: Arc::default(),
             blocks: VecDeque::new(),
@@ -55,21 +57,25 @@ impl Picker {
         Self { room: 0, ..self }
     }
 
-    /// The indices are within range.
+    /// The indices are within range. With a seed, images are decoded.
     pub fn pick(
         &mut self,
-        samples: &[u64],
+        (samples, seed): (&[u64], Option<u64>),
         listener: Listener<'_>,
     ) -> Result<Vec<Picked>, Misread> {
         self.delivered_rows += samples.len() as u64;
         if self.index.packed.is_some() {
             let block = self.reader().collect_packs(samples, listener)?;
             let all = Vec::from_iter(0..samples.len());
-            return Ok(vec![self.gather(&block, all.clone(), all)?]);
+            return Ok(vec![self.gather(&block, (all.clone(), all), (samples, seed))?]);
         }
         if self.is_direct {
             let (block, places) = self.reader().collect(samples, &|_| {})?;
-            return Ok(vec![self.gather(&block, (0..samples.len()).collect(), places)?]);
+            return Ok(vec![self.gather(
+                &block,
+                ((0..samples.len()).collect(), places),
+                (samples, seed),
+            )?]);
         }
         let mut located: Vec<_> =
             samples.iter().map(|&it| self.index.locate(it)).zip(0..).collect();
@@ -77,8 +83,8 @@ impl Picker {
         let of_block = |own: &[((usize, usize), usize)]| {
             let ((block, _), offset) = own[0];
             let block = self.block(block, listener).map_err(|error| Misread { offset, error })?;
-            let (offsets, rows) = own.iter().map(|&((_, row), offset)| (offset, row)).unzip();
-            self.gather(&block, offsets, rows)
+            let rows = own.iter().map(|&((_, row), offset)| (offset, row)).unzip();
+            self.gather(&block, rows, (samples, seed))
         };
         located.chunk_by(|a, b| a.0.0 == b.0.0).map(of_block).collect()
     }
@@ -100,12 +106,15 @@ impl Picker {
     fn gather(
         &self,
         block: &[u8],
-        offsets: Vec<usize>,
-        rows: Vec<usize>,
+        (offsets, rows): (Vec<usize>, Vec<usize>),
+        (samples, seed): (&[u64], Option<u64>),
     ) -> Result<Picked, Misread> {
         let rows: Vec<_> = rows.into_iter().map(|index| Row { block, index }).collect();
-        let parts = catching_bugs(|| self.index.gather(&rows, Form::Listed).into_parts());
-        let (root, payload) = parts.map_err(|error| Misread { offset: offsets[0], error })?;
+        let place = |row: usize| offsets[row];
+        let parts = self.index.list(&rows, seed.map(|seed| (seed, &place as _)), &|_| {});
+        let (root, payload) = parts.map_err(|Misread { offset, error }| {
+            self.index.place_image(samples[place(offset)], Misread { offset: place(offset), error })
+        })?;
         Ok(Picked { offsets, root, payload })
     }
 

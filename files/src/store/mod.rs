@@ -6,7 +6,7 @@ mod remote;
 mod revision;
 
 use std::{
-    fs::File,
+    fs::{self, File},
     ops::Range,
     os::unix::fs::{FileExt, MetadataExt},
     path::{Path, PathBuf},
@@ -68,6 +68,11 @@ impl Listed {
     /// The reverse, if it is in that folder.
     pub fn seen_from(&self, folder: &Path) -> Option<Self> {
         Some(Self { path: self.path.strip_prefix(folder).ok()?.into(), ..self.clone() })
+    }
+
+    /// `None` for a remote object.
+    pub fn modified(&self) -> Option<(i64, i64)> {
+        if let Stamp::Modified(seconds, nanos) = self.stamp { Some((seconds, nanos)) } else { None }
     }
 
     pub fn is_absent(&self) -> bool {
@@ -185,6 +190,23 @@ impl Store {
             Self::Local(root) => local::walk(root, matcher),
             Self::Remote(prefix) => prefix.walk(matcher),
         }
+    }
+
+    /// The names of the folders in a local one, but for those that are hidden or a tool's.
+    pub fn folders(&self, within: &Path) -> Vec<String> {
+        let Self::Local(root) = self else { return Vec::new() };
+        let entries = fs::read_dir(root.join(within)).into_iter().flatten().flatten();
+        let names = entries
+            .filter(|it| it.path().is_dir())
+            .filter_map(|it| it.file_name().into_string().ok());
+        names.filter(|name| !name.starts_with('.') && !name.starts_with("__")).collect()
+    }
+
+    pub fn is_empty_folder(&self, path: &Path) -> bool {
+        let Self::Local(root) = self else { return false };
+        let is_hidden =
+            |entry: fs::DirEntry| entry.file_name().as_encoded_bytes().starts_with(b".");
+        fs::read_dir(root.join(path)).is_ok_and(|entries| entries.flatten().all(is_hidden))
     }
 
     /// Ends its threads and connections, as is needed before a fork.

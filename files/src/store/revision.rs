@@ -35,6 +35,14 @@ impl Listed {
         Ok(digest.finalize().into())
     }
 
+    /// Adds what is known of its contents without a look at them.
+    pub fn add_unread(&self, digest: &mut Sha256) {
+        digest.update(self.size.to_le_bytes());
+        if let Stamp::Version(Some(etag)) = &self.stamp {
+            digest.update(etag);
+        }
+    }
+
     /// The size, and the modification time or the ETag, as one line.
     pub fn stamp(&self) -> String {
         match &self.stamp {

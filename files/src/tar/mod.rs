@@ -9,6 +9,7 @@ use std::{
 };
 
 use serde::{Deserialize, Serialize};
+use shardfeed_proto::DType;
 
 use self::sparse::Sparse;
 use crate::{
@@ -16,11 +17,12 @@ use crate::{
     error::{Result, bad, truncated},
     limits::{self, Allowance, PIECE},
     outline::{Access, Contents, Cut, FormatReader, Input, Outline, Pieces},
-    schema::{self, Kind, Origin, Style, Type},
+    schema::{self, Kind, Number, Origin, Style, Type},
     stream::{self, Compression, Cutter, Metered},
 };
 
 const KEY: &str = "__key__";
+const CLASS: &str = "cls";
 const RECORD: u64 = 512;
 
 #[derive(Deserialize, Serialize)]
@@ -138,7 +140,12 @@ fn outline(input: &Input<'_>) -> Result<Outline<Tar>> {
     // Each field with the number of samples that have it, and the last of those.
     let mut fields: Vec<(String, (usize, usize))> = Vec::new();
     let (mut keys, mut sample_end) = (HashSet::new(), None);
-    let each = |Member { name, key, field, first, end, .. }: Member<'_>| {
+    let is_class =
+        |field: &str| field == CLASS && input.options.image.is_some() && input.options.wants(CLASS);
+    let each = |Member { name, key, field, first, end, data, .. }: Member<'_>| {
+        if is_class(&field) {
+            class(name, data)?;
+        }
         if first {
             if let Some(end) = sample_end {
                 cutter.row(end);
@@ -179,7 +186,9 @@ fn outline(input: &Input<'_>) -> Result<Outline<Tar>> {
     let (wanted, unwanted): (Vec<_>, Vec<_>) =
         fields.into_iter().partition(|(name, _)| input.options.wants(name));
     let members = wanted.into_iter().map(|(name, (count, _))| {
-        (name, Type { nullable: count < keys.len(), ..Type::new(Kind::Bytes, origin) })
+        let kind =
+            if is_class(&name) { Kind::Number(Number::plain(DType::INT64)) } else { Kind::Bytes };
+        (name, Type { nullable: count < keys.len(), ..Type::new(kind, origin) })
     });
     let fields = [(KEY.into(), Type::new(Kind::Text, origin))].into_iter().chain(members).collect();
     Ok(Outline {
@@ -189,6 +198,13 @@ fn outline(input: &Input<'_>) -> Result<Outline<Tar>> {
         cuts: cutter.finish(input)?,
         contents: Tar,
     })
+}
+
+fn class(name: &str, data: &mut dyn Read) -> Result<i64> {
+    let mut digits = Vec::new();
+    data.take(RECORD).read_to_end(&mut digits)?;
+    let number = str::from_utf8(&digits).ok().and_then(|text| text.trim().parse().ok());
+    number.ok_or_else(|| bad!("the member {name:?} is no integer; leave it out with columns"))
 }
 
 /// `22.05.png` is the field `05.png` of the sample `22`. That is rarely meant where the samples have
@@ -214,6 +230,9 @@ fn decode(input: &Input<'_>, cut: &Cut, into: &mut Column<'_>) -> Result<()> {
             into.parts[keys].bytes(member.key.as_bytes())?;
         }
         let Some(field) = schema::position(fields, &member.field, 0) else { return Ok(()) };
+        if let Kind::Number(_) = fields[field].1.kind {
+            return into.parts[field].integer(class(member.name, member.data)?);
+        }
         bytes.clear();
         if member.data.read_to_end(&mut bytes)? as u64 != member.size {
             return Err(truncated());

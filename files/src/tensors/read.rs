@@ -95,12 +95,15 @@ impl Contents {
         let mut stored = vec![0; cast.iter().map(|(_, size, ..)| size).sum()];
         let mut rest = &mut stored[..];
         let mut take = |size: usize| rest.split_off_mut(..size).expect("they were added up");
-        let mut reads: Vec<_> = cast.iter().map(|&(offset, size, ..)| (offset, take(size))).collect();
+        let mut reads: Vec<_> =
+            cast.iter().map(|&(offset, size, ..)| (offset, take(size))).collect();
         if !reads.is_empty() {
             object.fill(&mut reads)?;
         }
         let mut all = reads.into_iter().zip(cast);
-        all.try_for_each(|((_, stored), (.., from, target))| number::convert(from, stored, dtype, target))
+        all.try_for_each(|((_, stored), (.., from, target))| {
+            number::convert(from, stored, dtype, target)
+        })
     }
 
     /// Little-endian, and in row-major order.

@@ -6,7 +6,7 @@ use shardfeed_proto::{DType, mix::mix, v1::node::Kind as Value};
 
 use super::{Callable, Encoded, IDS, LABELS, Length, Samples, Tokenizer, segment::Builder};
 use crate::{
-    Form, Index, Row, activity,
+    Index, Row, activity,
     error::{Error, Result, bad, usage},
     number::Class,
     options::Token,
@@ -16,8 +16,9 @@ use crate::{
 
 const TEXT: &str = "text";
 const ATTENTION_MASK: &str = "attention_mask";
-/// Other libraries turn these into labels. To pass over them would train on the prompts.
-const LOSS_MASKS: [&str; 3] = ["assistant_masks", "completion_mask", "loss_mask"];
+/// Other libraries take these to say what to train on, or where the documents within a row end.
+const MEANINGFUL: [&str; 5] =
+    ["assistant_masks", "completion_mask", "loss_mask", "position_ids", "seq_lengths"];
 /// Rows that a callable is given together, and that share a seed.
 const BATCH: usize = 64;
 
@@ -104,13 +105,28 @@ impl Encoder {
                 "the field {name:?} is {of}, and no list of integers; columns can leave it out"
             ));
         }
-        if let Some(mask) = LOSS_MASKS.iter().find(|it| labels.is_none() && named(it).is_some()) {
+        if let Some(name) = MEANINGFUL.iter().find(|it| named(it).is_some()) {
             return Err(usage!(
-                "the field {mask:?} would be lost in packing; make labels of it with a callable as \
-                 the tokenizer, or leave it out with columns"
+                "the field {name:?} would be lost in packing; apply it in a callable as the \
+                 tokenizer, or leave it out with columns"
             ));
         }
-        Ok(Self::Columns { ids, labels, mask: named(ATTENTION_MASK).filter(|it| holds_ids(&it.1)) })
+        Ok(Self::Columns { ids, labels, mask: named(ATTENTION_MASK) })
+    }
+
+    /// Where only the order of `columns` has said which field holds the documents.
+    pub fn warning(&self, index: &Index) -> Option<String> {
+        let ((name, _), holds): (_, fn(&Type) -> bool) = match self {
+            Self::Text { field, .. } if field.0 != TEXT => (field, holds_text),
+            Self::Columns { ids, .. } if ids.0 != IDS => (ids, holds_ids),
+            _ => return None,
+        };
+        let mut others = leaves(String::new(), &index.schema).into_iter();
+        let (other, _) = others.find(|(own, of)| own != name && own != LABELS && holds(of))?;
+        Some(format!(
+            "of the fields that columns names, only the first, {name:?}, makes the documents, and \
+             {other:?} is for the filter"
+        ))
     }
 
     /// All that the tokens depend on besides the rows. A callable has to be tried for that.
@@ -140,7 +156,7 @@ impl Encoder {
             let about_to = |offset: usize| activity::at_row(Some(first + offset as u64));
             let mut answers = Vec::new().into_iter();
             if let Self::Callable(callable) = self {
-                let (root, payload) = index.gather(batch, Form::Listed).into_parts();
+                let (root, payload) = index.list(batch, None, &|_| {}).map_err(|it| it.error)?;
                 let samples = Samples { root, payload, seed: mix(0, first) };
                 answers = callable.encode(samples, &about_to).map_err(Error::Usage)?.into_iter();
             }
@@ -166,7 +182,10 @@ impl Encoder {
                 into.end(None)
             }
             Self::Columns { ids, labels, mask } => {
-                if let Some((dtype, bytes)) = mask.as_ref().and_then(|it| numbers(row, it).ok())
+                let mask = mask
+                    .as_ref()
+                    .filter(|(_, of)| matches!(of.kind, Kind::List(..) | Kind::Number(_)));
+                if let Some((dtype, bytes)) = mask.and_then(|it| numbers(row, it).ok())
                     && bytes.chunks(dtype.size()).any(|it| it.iter().all(|&byte| byte == 0))
                 {
                     return Err(bad!(

@@ -129,6 +129,7 @@ impl Index {
         let blocks = packed.group()?;
 
         let mut index = self.with_blocks(blocks, packed.schema());
+        index.warnings.extend(packed.tokenizing.as_ref().and_then(|it| it.encoder.warning(self)));
         index.warnings.extend(packed.counts.warning());
         if index.samples() == 0 && selection.length() > 0 {
             index

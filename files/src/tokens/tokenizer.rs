@@ -81,7 +81,8 @@ impl Tokenizer {
     fn parse(bytes: &[u8]) -> Result<Self> {
         let json = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
         let inner = parsing(|| {
-            tokenizers::from_bytes(json).map_err(|error| bad!("it is no {}: {error}", hub::FILE))
+            tokenizers::from_bytes(json).map_err(|error| {
+bad!("the tokenizers crate does not take it: {error}; if it is a valid {}, use it in a callable", hub::FILE)})
         })?;
         Ok(Self { inner, digest: hex(&Sha256::digest(bytes)) })
     }

@@ -36,7 +36,7 @@ const PROBED_ROWS: u64 = 64;
 /// How the rows of an index become tokens.
 pub struct Tokenizing {
     pub index: Arc<Index>,
-    encoder: Encoder,
+    pub encoder: Encoder,
     /// All that the tokens depend on besides the file.
     facts: String,
     /// Stands in for the identity of a file that has none, so that its tokens serve only this index.
@@ -69,17 +69,22 @@ impl Tokenizing {
         let (Encoder::Callable(callable), index) = (&self.encoder, &*self.index) else {
             unreachable!("others know their facts")
         };
+        // Those of the oldest file, so that a new shard leaves the key as it is.
+        let modified =
+            |number: &usize| index.files[index.blocks[*number].file as usize].0.modified();
+        let first = (0..index.blocks.len()).min_by_key(modified).expect("it has rows");
         let job = |_, _| {
             callable.watch().map_err(Error::Usage)?;
-            let (mut builder, rows) = (Builder::default(), index.blocks[0].rows().min(PROBED_ROWS));
-            index.each_block(0..1, &mut |_| true, &mut |_, block| {
+            let (mut builder, rows) =
+                (Builder::default(), index.blocks[first].rows().min(PROBED_ROWS));
+            index.each_block(first..first + 1, &mut |_| true, &mut |_, block| {
                 self.encoder.encode((index, block), 0..rows, &mut builder, &|_, _| Ok(()))
             })?;
             Ok(Some((builder.end_block(), callable.identify().map_err(Error::Usage)?)))
         };
         let mut found = None;
         let take = &mut |_, result: Result<_>| {
-            found = Some(result.map_err(|error| error.at(index.name(index.blocks[0].file)))?);
+            found = Some(result.map_err(|error| error.at(index.name(index.blocks[first].file)))?);
             Ok(())
         };
         processes::run((Stage::Tokenizing, &[(0, 0)]), supervision, &job, take, report)?;

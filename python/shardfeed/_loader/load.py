@@ -67,6 +67,7 @@ def load(
     eos: int | str | None = None,
     pack: Literal["cut", "fit"] | None = None,
     too_long: Literal["raise", "chunk", "truncate", "drop"] = "raise",
+    image: Mapping[str, Any] | None = None,
     cast: Any = None,
     delimiter: str | None = None,
     header: bool | None = None,
@@ -124,6 +125,8 @@ def load(
         pack: Joins documents into samples of `seq_len` tokens. "cut" cuts them where a sample is
             full, and "fit" places whole ones and pads.
         too_long: What "fit" does with a document of more than `seq_len` tokens.
+        image: Decodes images. Its keys are `field`, `size`, `crop`, `scale`, `ratio`, `resize`,
+            `flip`, `mean` and `std`.
         cast: The type to deliver, such as "int64".
         delimiter: What separates a CSV file's cells. By default it is found from the header.
         header: Whether a CSV file's first row names the columns. By default it does.
@@ -209,6 +212,7 @@ def load(
         "eos": eos,
         "pack": pack,
         "too_long": settings.unless_default(too_long, "raise"),
+        "image": settings.table(image),
         "cast": settings.type_name(cast),
         "delimiter": delimiter,
         "header": header,

@@ -65,6 +65,17 @@ def keywords(value: Mapping[str, Any] | None) -> Any:
     return json.loads(json.dumps(dict(value or {}), default=_stand_in), parse_constant=str)
 
 
+def table(value: Mapping[str, Any] | None) -> Any:
+    """Its numbers may be NumPy's or torch's."""
+    return json.loads(json.dumps(value, default=_plain))
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return dict(value)
+    return value.tolist() if hasattr(value, "tolist") else repr(value)
+
+
 def _stand_in(value: Any) -> str:
     """For the fingerprint, in place of an argument that JSON cannot hold."""
     return os.fspath(value) if isinstance(value, os.PathLike) else type(value).__name__

@@ -5,9 +5,11 @@ it finds and runs objects' own code, so it is for a fork that is thrown away aft
 """
 
 import copyreg
+import dis
 import functools
 import gc
 import hashlib
+import importlib.util
 import os
 import pickle
 import sys
@@ -22,11 +24,14 @@ from shardfeed._objects import (
     is_library_file,
     is_own,
     is_restless,
+    module_of,
 )
 from shardfeed._worker.memory import MemorySampler
 
 # A larger file counts by its size and time.
 _MOST_BYTES = 256 << 20
+# Native code opens such files unseen, so a text that names one stands for its contents.
+_VOCABULARIES = (".json", ".model", ".tiktoken", ".txt", ".vocab")
 _CACHED = type(functools.cache(len))
 
 
@@ -73,6 +78,8 @@ class _Pickler(pickle.Pickler):
     """Writes code by its contents, and not by its name. What it writes is never loaded."""
 
     def persistent_id(self, value: Any) -> Any:
+        if type(value) is str and value.endswith(_VOCABULARIES) and os.path.isfile(value):
+            return _digest_of_file(value)
         # A set's order differs from process to process.
         return sorted(value, key=repr) if type(value) in (set, frozenset) else None
 
@@ -85,7 +92,9 @@ class _Pickler(pickle.Pickler):
         if kind is types.CodeType:
             return _named(value.co_name, [value.co_code, value.co_consts, value.co_names])
         if kind is types.ModuleType:
-            return _named(value.__name__.partition(".")[0] if not is_own(value, set()) else "")
+            return _named("module", _module(value))
+        if issubclass(kind, os.PathLike):
+            return _named(os.fspath(value))
         if issubclass(kind, type):
             return _named(value.__qualname__, _class(value))
         if kind in (staticmethod, classmethod, property, _CACHED):
@@ -109,37 +118,50 @@ def _named(name: str, parts: list[Any] | None = None) -> tuple[Any, ...]:
     return str, (name,), parts or None
 
 
+def _is_own(code: Any) -> bool:
+    """A notebook has no file to judge by, and nor has a folder without `__init__.py`."""
+    is_folder = type(code) is types.ModuleType and hasattr(code, "__path__")
+    is_fileless = module_of(code) == "__main__" or (is_folder and not vars(code).get("__file__"))
+    return is_fileless or is_own(code, set())
+
+
 def _function(function: types.FunctionType) -> list[Any]:
     parts: list[Any] = [function.__code__, function.__defaults__, function.__kwdefaults__]
     # A library's decorator holds the user's function.
     for cell in function.__closure__ or ():
         with suppress(ValueError):
             parts.append(cell.cell_contents)
-    if is_own(function, set()):
+    if _is_own(function):
         parts.append(vars(function))
         for code in codes_of(function):
-            for value in globals_read(code, function.__globals__):
-                parts += [value, *_members(value, code.co_names)]
+            parts += [globals_read(code, function.__globals__), _imported(code, function)]
     return parts
 
 
-def _members(value: Any, names: tuple[str, ...], depth: int = 4) -> list[Any]:
-    """What code with these names can reach in one of the user's modules."""
-    if type(value) is not types.ModuleType or depth == 0 or not _is_own_module(value):
-        return []
-    own = [vars(value)[name] for name in names if name in vars(value)]
-    return own + [inner for member in own for inner in _members(member, names, depth - 1)]
+def _imported(code: types.CodeType, function: types.FunctionType) -> list[Any]:
+    """The user's modules that it imports, whether or not it has come to that yet."""
+    modules, steps = [], [it for it in dis.get_instructions(code) if it.opname != "EXTENDED_ARG"]
+    for level, names, step in zip(steps, steps[1:], steps[2:], strict=False):
+        if step.opname == "IMPORT_NAME":
+            with suppress(Exception):
+                name = "." * level.argval + step.argval
+                name = importlib.util.resolve_name(name, function.__globals__.get("__package__"))
+                top = importlib.util.find_spec(name.partition(".")[0])
+                if top and (
+                    top.origin is None or (top.has_location and not is_library_file(top.origin))
+                ):
+                    modules.append(__import__(name, fromlist=names.argval or ()))
+    return modules
 
 
-def _is_own_module(module: types.ModuleType) -> bool:
-    """A folder with no `__init__.py` has no file to judge by."""
-    return is_own(module, set()) or (
-        hasattr(module, "__path__") and not vars(module).get("__file__")
-    )
+def _module(module: types.ModuleType) -> list[Any]:
+    if not _is_own(module):
+        return [module.__name__]
+    return [it for it in sorted(vars(module).items()) if not it[0].startswith("__")]
 
 
 def _class(kind: type) -> list[Any]:
-    if not is_own(kind, set()):
+    if not _is_own(kind):
         package = sys.modules.get(str(kind.__module__).partition(".")[0])
         return [attributes_of(package).get("__version__")]
     own = [
@@ -150,6 +172,6 @@ def _class(kind: type) -> list[Any]:
 
 def _cached(value: Any) -> list[Any]:
     """The function behind a cache, and what it has returned if it is the user's."""
-    if type(value) is not _CACHED or not is_own(value.__wrapped__, set()):
+    if type(value) is not _CACHED or not _is_own(value.__wrapped__):
         return []
     return [it for it in gc.get_referents(value) if isinstance(it, dict) and it is not vars(value)]

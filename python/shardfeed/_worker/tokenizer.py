@@ -60,11 +60,12 @@ class Tokenizer:
         if "input_ids" not in answer:
             raise DatasetError(f"the tokenizer returned {list(answer)}, but no input_ids")
         labels, mask = answer.get("labels"), answer.get("attention_mask")
-        if labels is None and (lost := [name for name in _LOSS_MASKS if name in answer]):
-            raise DatasetError(
-                f"the tokenizer returned {lost[0]}, which would be lost; return labels that are "
-                "-100 where it is 0"
-            )
+        for name in (name for name in _LOSS_MASKS if name in answer):
+            if labels is None or (np.asarray(labels)[np.asarray(answer[name]) == 0] != -100).any():
+                raise DatasetError(
+                    f"the tokenizer returned {name}, which would be lost; return labels that are "
+                    "-100 where it is 0"
+                )
         if mask is not None and not np.all(np.asarray(mask)):
             raise DatasetError("the tokenizer's attention_mask has zeros; turn its padding off")
         ids = _integers(answer["input_ids"], "input_ids")

@@ -327,7 +327,8 @@ impl Source for PythonSource {
     }
 
     fn filter(&mut self, task: &Task, progress: Progress<'_>) -> Result<Vec<bool>, Fault> {
-        let picked = self.files.as_mut().map(|files| files.picked(task, progress)).transpose()?;
+        let picked =
+            self.files.as_mut().map(|files| files.picked(task, false, progress)).transpose()?;
         let kept = Python::attach(|py| {
             let rows =
                 picked.map(|it| rows_of(py, task.samples.len(), it, &mut self.decoder)).transpose();
@@ -382,7 +383,7 @@ impl Source for PythonSource {
         output: &mut Output<'_>,
     ) -> Result<Loaded, Fault> {
         let is_plain = self.parts.transform.is_none() && self.parts.collate.is_none();
-        if let Some(files) = self.files.as_mut().filter(|files| is_plain && files.is_packed()) {
+        if let Some(files) = self.files.as_mut().filter(|_| is_plain) {
             return files.load(task, collate, progress, output);
         }
         let rows = self.files.as_mut().map(|files| files.listed(task, progress)).transpose()?;

@@ -67,7 +67,10 @@ def random_chat(row):
     return {"input_ids": ids, "labels": [-100, -100, ids[2]]} if row["a"] % 5 else None
 
 
+CROPS = {"size": [4, 10], "crop": "random", "scale": [0.1, 0.1], "ratio": [2.5, 2.5], "flip": True}
 ORDERS = {
+    "classes": order_of("photos", field="label"),
+    "crops": order_of("photos", field="image", image=CROPS),
     "cut-packs": packs_of(pack="cut", bos="<s>"),
     "fitted-packs": packs_of(pack="fit", too_long="chunk", split="[:95%]", split_seed=1),
     "packed-tokens": order_of("tokens.bin", field="position_ids", pack="cut", seq_len=50, eos=77),

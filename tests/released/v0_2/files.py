@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import tokenizers
 import torch
+from PIL import Image
 
 ROWS = 300
 
@@ -41,6 +42,14 @@ def write(folder):
         (folder / f"shards/{shard:02}.jsonl.gz").write_bytes(
             gzip.compress("\n".join(lines).encode())
         )
+    # A pixel's levels are its place, and a crop of a tenth of the area needs no resizing.
+    places = np.dstack([*np.indices((10, 40), np.uint8), np.zeros((10, 40), np.uint8)])
+    for n in range(30):
+        (path := folder / f"photos/{'bac'[n % 3]}/{n}.png").parent.mkdir(
+            parents=True, exist_ok=True
+        )
+        Image.fromarray(places).save(path)
+
     # Enough tokens for two groups of documents.
     (folder / "words").mkdir()
     vocabulary = {word: number for number, word in enumerate(["<s>", "</s>", *"abcdefg"])}

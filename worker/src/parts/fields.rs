@@ -56,6 +56,17 @@ pub fn compare_stored(plain: &[(&str, &Index)]) -> Result<Option<String>, String
     Ok(warning)
 }
 
+/// Each folder of images numbers its own.
+pub fn compare_classes<'a>(parts: impl Iterator<Item = (&'a str, &'a Index)>) -> Option<String> {
+    let mut folders = parts.filter(|(_, index)| !index.classes.is_empty());
+    let (name, first) = folders.next()?;
+    let (other, _) = folders.find(|(_, index)| index.classes != first.classes)?;
+    Some(format!(
+        "the parts {name:?} and {other:?} have different classes, so a label means another class in \
+         each; Files([...]) of both folders numbers the classes together"
+    ))
+}
+
 /// Loads each part's first sample in a fork, where the user's code can do the template no harm. What
 /// fails there is reported when it is read.
 pub fn compare_loaded(
@@ -93,7 +104,8 @@ pub fn compare_loaded(
         {
             let task = Task { samples: vec![part.selection.stored_index(0)], ..Task::default() };
             if let Some(files) = &mut part.files {
-                let Some(mut row) = files.picked(&task, progress).ok().and_then(|mut it| it.pop())
+                let Some(mut row) =
+                    files.picked(&task, true, progress).ok().and_then(|mut it| it.pop())
                 else {
                     continue;
                 };

@@ -4,7 +4,7 @@ mod fields;
 
 use std::{collections::BTreeMap, fs::File, sync::Arc};
 
-use shardfeed_files::{FileSource, Index, Picked, Row};
+use shardfeed_files::{FileSource, Index, Misread, Picked, Row};
 use shardfeed_order::{self as order, Blocks, Selection};
 use shardfeed_proto::channel::{self, Description, Indexing, Setup, Shard};
 
@@ -94,13 +94,16 @@ impl Parts {
         let plain = plans.iter().zip(&indexes).filter(|(plan, _)| !plan.has_transform && !collates);
         let plain: Vec<_> =
             plain.filter_map(|(plan, it)| Some((&*plan.name, it.as_ref()?))).collect();
+        let named =
+            plans.iter().zip(&indexes).filter_map(|(plan, it)| Some((&*plan.name, it.as_ref()?)));
+        let of_classes = fields::compare_classes(named);
         let is_plain = plain.len() == plans.len();
         let of_types = fields::compare_stored(&plain)?;
         let is_native =
             is_plain && Index::unify(&mut indexes.iter_mut().flatten().collect::<Vec<_>>());
 
         let mut description = inner.describe(false);
-        description.warnings.extend(of_types);
+        description.warnings.extend(of_types.into_iter().chain(of_classes));
         let (mut parts, mut told, mut list) = (Vec::new(), Vec::new(), Vec::new());
         for (number, (plan, index)) in plans.iter().zip(indexes).enumerate() {
             let mut files = index.map(|index| Files::new(index, memory, (number, plans.len())));
@@ -170,6 +173,7 @@ impl Parts {
 
         let own_task = |offsets: &[usize]| Task {
             samples: offsets.iter().map(|&it| samples[it].1).collect(),
+            seed: task.seed,
             ..Task::default()
         };
         let renumber = |mut fault: Fault, offsets: &[usize]| {
@@ -192,7 +196,7 @@ impl Parts {
 
         let (mut rows, mut picked) =
             (vec![Row { block: &[], index: 0 }; samples.len()], Vec::new());
-        let (mut rest, mut passed, mut schema) = (self.parts.iter_mut(), 0, None);
+        let (mut rest, mut passed, mut indexes) = (self.parts.iter_mut(), 0, BTreeMap::new());
         for (number, offsets) in offsets {
             let part = rest.nth(number - std::mem::replace(&mut passed, number + 1));
             let Some(files) = &mut part.expect("it is one of them").files else { continue };
@@ -200,7 +204,7 @@ impl Parts {
             let progress = Progress { offsets: Some(&offsets), ..progress };
             let renumber = |fault| renumber(fault, &offsets);
             if self.is_native {
-                schema = Some(files.index.clone());
+                indexes.insert(number, files.index.clone());
                 let own = files.rows(&own, progress).map_err(renumber)?;
                 offsets.iter().zip(own).for_each(|(&offset, row)| rows[offset] = row);
             } else {
@@ -208,8 +212,14 @@ impl Parts {
                 picked.push(Picked { offsets, root, payload });
             }
         }
-        match schema {
-            Some(index) => files::write((&index, &rows), (task, collate), progress, output),
+        match indexes.values().next() {
+            Some(index) => {
+                let place = |it: Misread| {
+                    let (part, sample) = samples[it.offset];
+                    indexes[&part].place_image(sample, it)
+                };
+                files::write((index, &rows), (task, collate), &place, progress, output)
+            }
             None => own(&mut self.inner).load(
                 (task, Drawn { samples, rows: picked }),
                 collate,
@@ -264,7 +274,7 @@ fn select(
         let mut filter = |task: &Task, progress: Progress<'_>| match files {
             None => user.filter(number, task, None, progress),
             Some(files) => {
-                let rows = files.picked(task, progress)?;
+                let rows = files.picked(task, false, progress)?;
                 user.filter(number, task, Some(rows), progress).map_err(|it| files.with_file(it))
             }
         };

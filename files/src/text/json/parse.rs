@@ -229,8 +229,10 @@ impl<'a> Parser<'a> {
     fn plain(&mut self) -> &'a [u8] {
         let rest = self.rest();
         let (words, tail) = rest.as_chunks::<WORD>();
-        let found =
-            words.iter().enumerate().find_map(|(index, it)| Some(WORD * index + first_special(it)?));
+        let found = words
+            .iter()
+            .enumerate()
+            .find_map(|(index, it)| Some(WORD * index + first_special(it)?));
         let in_tail =
             || WORD * words.len() + tail.iter().take_while(|&&it| !is_special(it)).count();
         let length = found.unwrap_or_else(in_tail);
