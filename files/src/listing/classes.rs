@@ -25,6 +25,8 @@ pub struct Classes {
     pub names: Vec<String>,
     /// For each file, unless there are no classes.
     pub labels: Vec<u32>,
+    /// Where the labels may not be those of a split beside this one. Sources that are joined have none.
+    pub doubt: Option<String>,
 }
 
 impl Classes {
@@ -40,6 +42,7 @@ impl Classes {
         Ok(Self {
             labels: each.map(|name| names.partition_point(|it| it < name) as u32).collect(),
             names,
+            doubt: None,
         })
     }
 }
@@ -112,7 +115,7 @@ pub fn list(store: Store, search: Search, is_folder: bool, options: &Options) ->
         files.sort_by(|a, b| place(a, depth).cmp(&place(b, depth)));
     }
     let mut splits = BTreeMap::<String, Vec<Listed>>::new();
-    let mut names = BTreeSet::new();
+    let (mut names, mut doubt) = (BTreeSet::new(), None);
     for own in
         files.chunk_by(|a, b| (folder(a, 0), folder(a, depth)) == (folder(b, 0), folder(b, depth)))
     {
@@ -128,7 +131,7 @@ pub fn list(store: Store, search: Search, is_folder: bool, options: &Options) ->
                 .filter(|(top, it)| store.is_empty_folder(&Path::new(top).join(it)))
                 .map(|it| it.1),
         );
-        warnings.extend((depth == 0).then(|| doubt_of_siblings(&store, &names)).flatten());
+        doubt = (depth == 0).then(|| doubt_of_siblings(&store, &names)).flatten();
     }
     if depth == 0 {
         splits.insert("train".into(), files);
@@ -165,7 +168,7 @@ pub fn list(store: Store, search: Search, is_folder: bool, options: &Options) ->
         }
     }
 
-    let mut classes = Classes { names: names.into_iter().collect(), labels: Vec::new() };
+    let mut classes = Classes { names: names.into_iter().collect(), labels: Vec::new(), doubt };
     if files.iter().any(|file| folder(file, depth).is_some()) {
         ignored.extend(files.extract_if(.., |file| folder(file, depth).is_none()));
         for own in files.chunk_by(|a, b| folder(a, depth) == folder(b, depth)) {

@@ -54,6 +54,7 @@ pub fn list(sources: &[String], options: &Options) -> Result<Listing> {
     let all = sources.iter().map(|source| list_one(source, options)).collect::<Result<Vec<_>>>()?;
     let mut listing =
         if all.len() == 1 { all.into_iter().next().expect("there is one") } else { join(all)? };
+    listing.warnings.extend(listing.classes.doubt.take());
     // Whoever skips bad files finds the empty ones among those.
     if options.bad_files == BadFiles::Raise {
         listing.leave_out_empty_files();
