@@ -21,6 +21,7 @@ use std::{
     ffi::OsString,
     io::{self, Write},
     os::fd::RawFd,
+    path::PathBuf,
     sync::Arc,
     thread,
 };
@@ -41,6 +42,8 @@ pub struct Host {
     pub python: OsString,
     /// Finds a tokeniser that is Python code by its name, if this program has an interpreter.
     pub tokenizer: Option<FindTokenizer>,
+    /// The folder of the `sitecustomize` module that patches torch, if this program has one.
+    pub patch_folder: Option<PathBuf>,
 }
 
 type FindTokenizer = fn(&str) -> Arc<dyn Callable>;
@@ -48,7 +51,7 @@ type FindTokenizer = fn(&str) -> Arc<dyn Callable>;
 impl Host {
     /// With no interpreter of its own.
     pub fn of(relaunch: Vec<OsString>) -> Self {
-        Self { relaunch, python: "python3".into(), tokenizer: None }
+        Self { relaunch, python: "python3".into(), tokenizer: None, patch_folder: None }
     }
 
     /// How this process itself tokenises these files.

@@ -2,8 +2,9 @@
 
 use std::{
     cell::Cell,
+    collections::BTreeMap,
     env,
-    ffi::OsString,
+    ffi::{OsStr, OsString},
     io::{self, Write},
     os::{fd::AsFd, unix::process::parent_id},
     time::Duration,
@@ -30,12 +31,26 @@ pub struct Flags {
     #[arg(long, default_value = "5s", value_name = "TIME")]
     grace: Time,
 
+    /// Give every torch DataLoader of the command shardfeed's workers, as shardfeed.patch() does
+    #[arg(long)]
+    patch: bool,
+
     /// The program and its arguments; no shell reads them
     #[arg(required = true, trailing_var_arg = true)]
     command: Vec<OsString>,
 }
 
 pub fn run(flags: Flags, host: &Host) -> anyhow::Result<u8> {
+    let mut environment: BTreeMap<_, _> = env::vars_os().collect();
+    if flags.patch {
+        let lack = "--patch needs the shardfeed command that pip installs";
+        let given = environment.remove(OsStr::new("PYTHONPATH")).filter(|it| !it.is_empty());
+        let folders = given.iter().flat_map(env::split_paths);
+        let path =
+            env::join_paths([host.patch_folder.clone().context(lack)?].into_iter().chain(folders));
+        environment
+            .insert("PYTHONPATH".into(), path.context("cannot put shardfeed on PYTHONPATH")?);
+    }
     let forwarded = SigSet::from_iter([Signal::SIGINT, Signal::SIGTERM]);
     forwarded.thread_block()?;
     let signals = SignalFd::with_flags(&forwarded, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?;
@@ -45,8 +60,9 @@ pub fn run(flags: Flags, host: &Host) -> anyhow::Result<u8> {
     let mut parent = PidFd::open(parent_id()).ok();
 
     let label = Some(flags.index.to_string());
-    let mut job = Job::start(host, flags.command, env::vars_os().collect(), label, flags.grace.0)
-        .context("cannot start the keeper")?;
+    let mut job =
+        Job::start(host, flags.command, environment.into_iter().collect(), label, flags.grace.0)
+            .context("cannot start the keeper")?;
     let unread = Cell::new(false);
     let mut console = |stream, bytes: &[u8]| {
         let written = match stream {

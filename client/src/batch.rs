@@ -1,4 +1,4 @@
-use shardfeed_proto::v1::{Node, Span};
+use shardfeed_proto::v1::{Node, SampleTime, Span};
 
 use crate::Payload;
 
@@ -6,6 +6,7 @@ use crate::Payload;
 #[derive(Debug)]
 pub struct Batch {
     pub(crate) samples: u64,
+    pub(crate) slowest: Vec<SampleTime>,
     pub(crate) root: Node,
     pub(crate) payload: Payload,
 }
@@ -13,6 +14,11 @@ pub struct Batch {
 impl Batch {
     pub fn samples(&self) -> u64 {
         self.samples
+    }
+
+    /// The few of its samples whose Python code took longest.
+    pub fn slowest(&self) -> &[SampleTime] {
+        &self.slowest
     }
 
     /// The tree. Its spans have been checked against the payload.

@@ -28,6 +28,7 @@ pub mod local;
 mod memory;
 mod missing;
 mod mix;
+mod pace;
 mod pass;
 mod ranks;
 mod read_kind;

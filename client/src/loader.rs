@@ -1,6 +1,9 @@
 //! A dataset on a server, with a cursor into it.
 
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, Mutex, MutexGuard},
+};
 
 use prost::Message;
 use serde::{Deserialize, Serialize};
@@ -375,9 +378,26 @@ impl Loader {
         Pass::of_dataloader(endpoint, request, Pacing::Supplied, watch)
     }
 
+    /// For an iterable dataset.
     #[doc(hidden)]
-    pub fn is_iterable(&self) -> bool {
-        self.0.facts.origin.batching.is_some()
+    pub fn lanes(&self) -> Option<u32> {
+        self.0.facts.origin.batching.map(|batching| batching.lanes)
+    }
+
+    /// For a dataset of parts: how many times over all ranks together have read each. Out of order,
+    /// this is as of the epoch's start.
+    pub fn passes(&self, ranks: Ranks) -> Result<BTreeMap<String, f64>, Error> {
+        let Point { epoch, position, .. } = self.cursor().current().clone();
+        let position = match position {
+            EpochPosition::Scattered => None,
+            position => self.position(position, ranks)?,
+        };
+        match (&self.cursor().mix, &self.0.facts.mix) {
+            (Some((mix, size)), Some(own)) => {
+                mix.passes(own, (epoch, *size, position.unwrap_or(0)))
+            }
+            _ => Ok(BTreeMap::new()),
+        }
     }
 
     /// Chooses the epoch of the next pass, and how many of its steps to pass over.

@@ -20,7 +20,8 @@ pub use crate::{
     intake::Response,
     journal::Journal,
     memory::Recycler,
-    pass::Polled,
+    pace::Pace,
+    pass::{Polled, Upcoming},
     watch::SLICE,
 };
 
@@ -48,6 +49,9 @@ pub trait Responses: Send {
 
     /// Has a read of an iterable dataset end after so many more batches of each lane.
     fn wind_down(&mut self, batches: u64);
+
+    /// Lets the lanes of a read with [`Pacing::Ahead`] run so many batches ahead in all.
+    fn run_ahead(&mut self, batches: u64);
 }
 
 /// Describes the dataset once it is ready.

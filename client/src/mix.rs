@@ -151,6 +151,21 @@ impl Mix {
         Ok(())
     }
 
+    /// How many times over each part of `own` has been read at this position of an epoch.
+    pub(crate) fn passes(
+        &self,
+        own: &Self,
+        (epoch, epoch_size, position): (u64, u64, u64),
+    ) -> Result<BTreeMap<String, f64>, Error> {
+        let now = place(epoch, epoch_size, position)?;
+        let phase = &self.phases[self.phases.partition_point(|phase| phase.start <= now) - 1];
+        let reached =
+            phase.followed_by(Phase::new(now, &Weights::new(), false)).map_err(Error::Other)?;
+        let parts = own.parts.iter().filter(|(name, _)| !name.is_empty());
+        let passes = |name, part: &Part| reached.count(name) as f64 / part.samples.max(1) as f64;
+        Ok(parts.map(|(name, part)| (name.clone(), passes(name, part))).collect())
+    }
+
     /// Whether it has had no phases but those of `own`.
     pub(crate) fn goes_on_as(&self, own: &Self) -> bool {
         self.phases == own.phases

@@ -68,6 +68,15 @@ pub enum Polled {
     End,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Upcoming {
+    Unknown,
+    Batch,
+    End,
+    /// Only a poll can tell.
+    Other,
+}
+
 impl Pass {
     pub(crate) fn of_loader(
         endpoint: Endpoint,
@@ -140,10 +149,39 @@ impl Pass {
     /// As [`offer`](Self::offer), but it waits only once, and for at most `timeout`.
     #[doc(hidden)]
     pub fn poll(&mut self, timeout: Duration, watch: Watch<'_>) -> Result<Polled, Error> {
+        self.attempt(|pass| pass.advance(timeout, watch))
+    }
+
+    /// What comes next, as far as is known after at most `timeout`. No position changes by this.
+    #[doc(hidden)]
+    pub fn peek(&mut self, timeout: Duration, watch: Watch<'_>) -> Result<Upcoming, Error> {
+        if self.missing.is_empty() {
+            return Ok(Upcoming::End);
+        }
+        // Its next batch would be lost to the queue's other readers.
+        if self.kind.is_queue() {
+            return Ok(Upcoming::Other);
+        }
+        self.attempt(|pass| pass.fetch(timeout, watch))?;
+        Ok(match self.arrived.as_ref().map(|arrival| &arrival.step) {
+            None => Upcoming::Unknown,
+            Some(None) => Upcoming::End,
+            Some(Some((_, delivery))) if delivery.batch.is_some() => Upcoming::Batch,
+            Some(Some(_)) => Upcoming::Other,
+        })
+    }
+
+    /// Warns, unless the loader has given this warning before.
+    #[doc(hidden)]
+    pub fn warn_once(&self, text: String, watch: Watch<'_>) -> Result<(), Error> {
+        self.endpoint.journal.report(&Warning::Dataset(text), watch)
+    }
+
+    fn attempt<T>(&mut self, step: impl FnOnce(&mut Self) -> Result<T, Error>) -> Result<T, Error> {
         if let Owner::DataLoader { failure: Some(error) } = &self.owner {
             return Err(error.clone());
         }
-        let error = match self.advance(timeout, watch) {
+        let error = match step(self) {
             Err(error) if !matches!(error, Error::Interrupted) => error,
             polled => return polled,
         };
@@ -317,6 +355,18 @@ impl Pass {
         if let Some(Fetch::Local(fetch)) = self.current_fetch() {
             fetch.responses.wind_down(batches);
         }
+    }
+
+    /// Lets the lanes of a pass over an iterable dataset run so many batches ahead in all.
+    pub fn run_ahead(&mut self, batches: u64) {
+        if let Some(Fetch::Local(fetch)) = self.current_fetch() {
+            fetch.responses.run_ahead(batches);
+        }
+    }
+
+    /// The steps that have been supplied and not handed over.
+    pub fn outstanding(&self) -> u64 {
+        self.missing.count()
     }
 
     /// The steps that have been handed over, or left out whole.

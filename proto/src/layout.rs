@@ -17,7 +17,7 @@ pub const MAX_DEPTH: usize = 32;
 
 impl From<Kind> for Node {
     fn from(kind: Kind) -> Self {
-        Self { kind: Some(kind) }
+        Self { kind: Some(kind), labels: Vec::new() }
     }
 }
 

@@ -32,7 +32,7 @@ pub enum Pacing {
     /// As far as memory allows.
     #[default]
     Free,
-    /// So many batches in each lane of an iterable dataset.
+    /// So many batches in each lane of an iterable dataset, until the reader says otherwise.
     Ahead(u64),
     /// The reader supplies each batch's keys as it goes.
     Supplied,

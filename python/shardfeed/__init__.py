@@ -17,8 +17,10 @@ from shardfeed._loader.connect import connect
 from shardfeed._loader.load import load
 from shardfeed._loader.loader import Loader
 from shardfeed._native import VERSION as _VERSION
+from shardfeed._patch import patch
 from shardfeed._remote_dataset import RemoteDataset
 from shardfeed._run import run
+from shardfeed._types import register_type
 
 if _TYPE_CHECKING:
     from shardfeed._dataloader.dataloader import DataLoader as DataLoader
@@ -49,5 +51,7 @@ __all__ = [
     "WorkerDied",
     "connect",
     "load",
+    "patch",
+    "register_type",
     "run",
 ]

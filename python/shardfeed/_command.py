@@ -16,4 +16,5 @@ def relaunch() -> list[str]:
 def main() -> NoReturn:
     # Python's handler only sets a flag, and no Python code runs to see it.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    sys.exit(_native.main(sys.argv[1:], relaunch(), sys.executable))
+    startup = Path(__file__).with_name("_startup")
+    sys.exit(_native.main(sys.argv[1:], relaunch(), sys.executable, startup))

@@ -12,6 +12,9 @@ import numpy as np
 from shardfeed._native import mix
 from shardfeed._objects import walk
 
+# `torch.initial_seed()` must fit in a tensor. The draws on a CPU depend only on the low 32 bits.
+INT64_MAX = 2**63 - 1
+
 
 class Generator(NamedTuple):
     """A generator of any library. Its state is made of what `torch.load` trusts."""
@@ -82,7 +85,9 @@ def as_generator(value: Any) -> Generator | None:
         return Generator(lambda seed: put(kind(seed).state), lambda: _plain(value.state), put)
     if torch is not None and issubclass(kind, torch.Generator):
         return Generator(
-            value.manual_seed,
+            lambda seed: value.manual_seed(
+                seed & INT64_MAX if value.device.type == "cpu" else seed
+            ),
             lambda: value.get_state().numpy().tobytes().hex(),
             lambda state: value.set_state(
                 torch.frombuffer(bytearray.fromhex(state), dtype=torch.uint8)

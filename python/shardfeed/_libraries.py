@@ -1,7 +1,15 @@
-"""What the datasets of Hugging Face and WebDataset need that others do not."""
+"""What the datasets of torch, Hugging Face and WebDataset need that others do not."""
 
 from collections.abc import Iterator
 from typing import Any
+
+
+def getitems_of(dataset: Any) -> Any:
+    """None for a `Subset` whose own would only loop, so that each sample is timed and blamed."""
+    inner = dataset
+    while (type(inner).__module__, type(inner).__name__) == ("torch.utils.data.dataset", "Subset"):
+        inner = inner.dataset
+    return dataset.__getitems__ if getattr(inner, "__getitems__", None) else None
 
 
 def has_inexact_state(dataset: Any) -> bool:

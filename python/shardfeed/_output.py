@@ -68,14 +68,13 @@ def _look_alike(name: str, fields: tuple[str, ...]) -> Any:
     return made
 
 
-def pinner(output: str) -> Callable[[Any], Any] | None:
-    """What moves a batch to pinned memory, if there is a device to pin it for."""
+def can_pin(output: str) -> bool:
+    """Whether there is a device to pin memory for."""
     if output != "torch":
         raise ValueError('pin_memory=True needs output="torch"')
     import torch
-    from torch.utils.data._utils.pin_memory import pin_memory
 
     if getattr(torch, "accelerator", torch.cuda).is_available():
-        return pin_memory
+        return True
     warnings.warn("pin_memory=True has no effect without an accelerator", stacklevel=4)
-    return None
+    return False

@@ -2,7 +2,7 @@
 
 import sys
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from shardfeed._libraries import has_inexact_state
 
@@ -23,6 +23,25 @@ class Recipe:
         return [self.source, *self.args.values(), self.collate, self.transform]
 
 
+class Child(NamedTuple):
+    """Who a worker is to `multiprocessing`."""
+
+    name: str
+    identity: tuple[int, ...]
+    parent: str
+    start_method: str | None = None
+
+
+@dataclass
+class Preamble:
+    """What a new interpreter needs before it unpickles a recipe."""
+
+    authkey: bytes
+    argv: list[str] | None
+    inherited: Any = None
+    """If it takes over from a fork of the trainer: what such a fork would have found."""
+
+
 @dataclass
 class TorchRecipe:
     """A `DataLoader`'s arguments."""
@@ -38,6 +57,7 @@ class TorchRecipe:
     in_lanes: bool
     skip: bool
     persistent: bool
+    children: list[Child]
 
     def parts(self) -> list[Any]:
         return [self.dataset, self.collate_fn, self.worker_init_fn]

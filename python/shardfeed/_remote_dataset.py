@@ -43,7 +43,7 @@ class RemoteDataset:
             tls_cert=tls_cert,
             tls_key=tls_key,
         )
-        if self._loader._native.is_iterable():
+        if self._loader._native.lanes() is not None:
             self._loader.close()
             raise DatasetError(
                 f"{self._loader._native.dataset()!r} is iterable, and has no indices"

@@ -1,7 +1,9 @@
 """A Transformers `Trainer` that takes loaders. `import shardfeed` does not import this module."""
 
 import json
+import warnings
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -10,38 +12,43 @@ from accelerate.data_loader import DataLoaderStateMixin  # type: ignore[import-u
 from accelerate.state import GradientState  # type: ignore[import-untyped]
 from transformers.trainer_utils import get_last_checkpoint
 
+from shardfeed._loader.iterator import Pass
 from shardfeed._loader.loader import Loader
 
 __all__ = ["Trainer"]
 
-_MIX_FILE = "shardfeed_mix.json"
+_STATE_FILE = "shardfeed_loader.json"
 
 
 class Trainer(transformers.Trainer):
     """`transformers.Trainer`, for which each dataset may also be a `shardfeed.Loader`.
 
     A loader's batches go to the model as they are, and its `batch_size` must be the one in the
-    training arguments. A resumed run goes on at the checkpoint's step without replaying any.
+    training arguments. A checkpoint holds the loader's state, so a resumed run replays nothing.
     Several ranks evaluate with `tail="pad"`, and the padding is left out of the predictions.
     """
 
+    _resumed_state: dict[str, Any] | None = None
+
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
-        folder = resume_from_checkpoint
+        loader: Any = self.train_dataset
+        if not isinstance(loader, Loader):
+            return super().train(resume_from_checkpoint, *args, **kwargs)
+        folder, self._resumed_state = resume_from_checkpoint, None
         if folder is True:
             folder = get_last_checkpoint(self.args.output_dir)  # type: ignore[no-untyped-call]
-        loader: Any = self.train_dataset
-        if isinstance(loader, Loader) and folder and (saved := Path(folder, _MIX_FILE)).exists():
-            loader.load_state_dict(json.loads(saved.read_text()))
-        return super().train(resume_from_checkpoint, *args, **kwargs)
+        if folder and Path(folder, _STATE_FILE).exists() and not self.args.ignore_data_skip:
+            self._resumed_state = state = json.loads(Path(folder, _STATE_FILE).read_text())
+            loader.load_state_dict(state)
+        with _skipping_by_position():
+            return super().train(resume_from_checkpoint, *args, **kwargs)
 
     def _save_rng_state(self, output_dir: str) -> None:
-        """Epoch and step tell where a loader is, but for a mix whose weights may change."""
         super()._save_rng_state(output_dir)
         loader: Any = self.train_dataset
         options = loader._reading.options if isinstance(loader, Loader) else {}
-        is_ours = options.get("in_order") and options["queue"] is None
-        if is_ours and self.args.should_save and "mix" in (state := loader.state_dict()):
-            Path(output_dir, _MIX_FILE).write_text(json.dumps(state))
+        if options.get("in_order") and options["queue"] is None and self.args.should_save:
+            Path(output_dir, _STATE_FILE).write_text(json.dumps(loader.state_dict()))
 
     def get_train_dataloader(self) -> Any:
         loader: Any = self.train_dataset
@@ -50,11 +57,13 @@ class Trainer(transformers.Trainer):
         _check_batch_size(loader, self.args.train_batch_size, "train")
         if loader._reading.options["tail"] == "uneven" and self.args.world_size > 1:
             raise ValueError('ranks that train together take equal steps, so not tail="uneven"')
-        return _Training(loader)
+        for argument, remedy in _ignored_arguments(self, loader._reading.options):
+            warnings.warn(f"{argument} has no effect on a shardfeed.Loader; {remedy}", stacklevel=2)
+        return _Training(loader, self._resumed_state)
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
         if isinstance(dataloader, _Training):
-            return _Training(dataloader.loader, num_batches)
+            return dataloader.without_first(num_batches)
         return super().get_resumed_dataloader(dataloader, num_batches)
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
@@ -71,6 +80,49 @@ class Trainer(transformers.Trainer):
         if isinstance(test_dataset, Loader):
             return _Evaluation(test_dataset, self.args.eval_batch_size, self.args.world_size)
         return super().get_test_dataloader(test_dataset)
+
+
+@contextmanager
+def _skipping_by_position() -> Iterator[None]:
+    """Before 5.26 the trainer has no `get_resumed_dataloader`, and calls this function itself."""
+    names = vars(transformers.trainer)
+    skip = names["skip_first_batches"]
+    if not hasattr(transformers.Trainer, "get_resumed_dataloader"):
+        names["skip_first_batches"] = lambda view, steps: (
+            view.without_first(steps) if isinstance(view, _Training) else skip(view, steps)
+        )
+    try:
+        yield
+    finally:
+        names["skip_first_batches"] = skip
+
+
+def _ignored_arguments(trainer: Trainer, options: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    """Those that would change the batches of torch's loader, each with what to do instead."""
+    args = trainer.args
+    if args.data_seed not in (None, options["seed"]):
+        yield "data_seed", f"its own seed is {options['seed']}, so give it seed={args.data_seed}"
+    sampling = "use shardfeed.patch() and the dataset itself"
+    if getattr(args, "group_by_length", False):
+        yield "group_by_length", sampling
+    strategy = getattr(args, "train_sampling_strategy", "random")
+    if strategy != "random" and (strategy != "sequential" or options["shuffle"]):
+        yield f"train_sampling_strategy={strategy!r}", sampling
+    if args.dataloader_drop_last and options["tail"] != "drop":
+        yield "dataloader_drop_last", "give it drop_last=True"
+    collator = trainer.data_collator
+    is_default = collator is transformers.default_data_collator
+    if not is_default and type(collator) is not transformers.DataCollatorWithPadding:
+        yield "data_collator", "give it as the dataset's collate"
+
+
+def _batches(loader: Loader) -> Pass:
+    """The trainer knows by itself when to step, and `_Evaluation` which batch is the last."""
+    return Pass(loader, tells_accelerate=False)
+
+
+def _place(state: dict[str, Any]) -> int:
+    return int(state["epoch"] * state["samples"] + state["position"])
 
 
 def _check_batch_size(loader: Loader, expected: int, use: str) -> None:
@@ -92,17 +144,46 @@ class _View:
 
 
 class _Training(_View):
-    """The trainer says how many steps to pass over before it says of which epoch."""
+    """`saved` is the loader's state in the checkpoint, which the loader has been given."""
 
-    def __init__(self, loader: Loader, step: int = 0) -> None:
+    def __init__(self, loader: Loader, saved: dict[str, Any] | None) -> None:
         super().__init__(loader)
-        self._step = step
+        self._saved = saved
+        self._epoch = self._step = 0
+        # The trainer takes an iterable dataset's run for one epoch, and so counts anew on resuming.
+        self._first_epoch = 0
 
     def set_epoch(self, epoch: int) -> None:
-        self.loader.set_epoch(epoch, self._step)
+        self._epoch = epoch
+
+    def without_first(self, steps: int) -> "_Training":
+        self._step = steps
+        return self
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self.loader)
+        saved, step, self._saved, self._step = self._saved, self._step, None, 0
+        if saved is not None and saved["samples"] is None:
+            return self._rest_of_stream(saved["epoch"])
+        self.loader.set_epoch(self._first_epoch + self._epoch, step)
+        if saved is not None and _place(now := self.loader.state_dict()) != _place(saved):
+            warnings.warn(
+                f"the checkpoint is at sample {saved['position']} of epoch {saved['epoch']}, but "
+                f"the trainer counts in steps, and goes on at sample {now['position']} of epoch "
+                f"{now['epoch']}; keep the batch size, the number of ranks and the accumulation",
+                stacklevel=2,
+            )
+        return _batches(self.loader)
+
+    def _rest_of_stream(self, epoch: int) -> Iterator[Any]:
+        """The trainer would stop at an empty pass, so after an epoch's end the next one begins."""
+        for number in (epoch, epoch + 1):
+            self._first_epoch = number - self._epoch
+            self.loader.set_epoch(number)
+            batches = _batches(self.loader)
+            for first in batches:
+                yield first
+                yield from batches
+                return
 
 
 class _Evaluation(_View, DataLoaderStateMixin):  # type: ignore[misc]
@@ -129,7 +210,7 @@ class _Evaluation(_View, DataLoaderStateMixin):  # type: ignore[misc]
     def __iter__(self) -> Iterator[Any]:
         # Every evaluation sees the same order and random draws.
         self.loader.set_epoch(0, 0)
-        batches, end = iter(self.loader), object()
+        batches, end = _batches(self.loader), object()
         self.begin()
         self.remainder = self._rest
         try:

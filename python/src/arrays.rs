@@ -98,6 +98,14 @@ impl Arrays {
                 .is_some_and(|tensor| value.is_instance(tensor).unwrap_or(false))
     }
 
+    /// An array or a tensor, but of a subclass.
+    pub fn is_subclass(&mut self, value: &Bound<'_, PyAny>) -> bool {
+        match value.is_instance_of::<PyUntypedArray>() {
+            true => !value.is_exact_instance_of::<PyUntypedArray>(),
+            false => self.is_tensor_subclass(value),
+        }
+    }
+
     pub fn is_tensor_subclass(&mut self, value: &Bound<'_, PyAny>) -> bool {
         let tensor = self.tensor_type(value.py());
         tensor.is_some_and(|tensor| {

@@ -1,7 +1,7 @@
 //! The default collation, with the results of torch's `default_collate`.
 //!
 //! The common cases are done here, with no array in between. The rest, and finding the sample to
-//! blame, are in `_columns.py`.
+//! blame, are in `_worker/columns.py`.
 
 use pyo3::{
     exceptions::PyValueError,
@@ -10,12 +10,12 @@ use pyo3::{
 };
 use shardfeed_proto::{
     DType,
-    v1::{Sequence, node::Kind},
+    v1::{Label, Sequence, node::Kind},
 };
 
 use crate::{
     arrays::Borrowed,
-    encode::{Container, Encoded, Encoder, Object, Unfit, inexact, is_plain},
+    encode::{Container, Encoded, Encoder, Object, Unfit, inexact, is_plain, types},
 };
 
 impl<'py> Encoder<'_, 'py> {
@@ -27,6 +27,16 @@ impl<'py> Encoder<'_, 'py> {
     /// The values that one field has in the samples. Strings stay in the container that torch's
     /// transposition leaves them in, which `strings` makes.
     fn column(&mut self, column: &[Object<'py>], strings: fn(Sequence) -> Kind) -> Encoded {
+        let mut node = self.join(column, strings)?;
+        if !self.exact && node.labels.is_empty() && self.arrays.is_subclass(&column[0]) {
+            let label = types(column[0].py())?.call_method1("label_of_stack", (column,))?;
+            let label = label.extract::<Option<_>>()?;
+            node.labels.extend(label.map(|(name, details)| Label { name, details }));
+        }
+        Ok(node)
+    }
+
+    fn join(&mut self, column: &[Object<'py>], strings: fn(Sequence) -> Kind) -> Encoded {
         let first = &column[0];
         if first.is_instance_of::<PyString>() || first.is_instance_of::<PyBytes>() {
             let items = column.iter().enumerate().map(|(offset, item)| {
@@ -65,7 +75,7 @@ impl<'py> Encoder<'_, 'py> {
         })
     }
 
-    /// What `_columns.stack` gives is to arrive as a tensor, even if it is an array.
+    /// What `columns.stack` gives is to arrive as a tensor, even if it is an array.
     fn loosely(&mut self, stacked: &Object<'py>) -> Encoded {
         let exact = std::mem::replace(&mut self.exact, false);
         let node = self.value(stacked);

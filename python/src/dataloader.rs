@@ -2,13 +2,13 @@
 
 use std::{
     sync::{Arc, Mutex},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use pyo3::{exceptions::PyException, prelude::*, types::PyBytes};
 use shardfeed_client::{
     Offer, Pass, Receipt, Warning,
-    local::{self, Endpoint, Polled, SLICE},
+    local::{self, Endpoint, Pace, Polled, SLICE},
 };
 use shardfeed_proto::{
     Pacing,
@@ -17,21 +17,21 @@ use shardfeed_proto::{
 };
 
 use crate::{
-    decode::{Decoder, Held},
+    decode::{Decoder, Held, Measured},
     errors::{Watcher, deaths, failures},
-    loader::Loader,
+    loader::{Loader, decode},
     service::{Service, Workers, workers},
 };
 
-/// What all iterators of one `DataLoader` have heard of.
+/// What all iterators of one `DataLoader` have heard of, and the pace of its trainer.
 #[pyclass(frozen, module = "shardfeed._native")]
-pub struct Journal(local::Journal);
+pub struct Journal(local::Journal, Arc<Mutex<Pace>>);
 
 #[pymethods]
 impl Journal {
     #[new]
     fn new() -> Self {
-        Self(local::Journal::from_the_start())
+        Self(local::Journal::from_the_start(), Arc::default())
     }
 
     fn failures(&self, py: Python<'_>) -> Vec<PyErr> {
@@ -134,7 +134,10 @@ struct Arguments {
 struct Items {
     batch_size: u64,
     drop_last: bool,
-    prefetch_factor: Option<u64>,
+    /// How many batches each lane may always make ahead.
+    depth: u64,
+    /// Whether it may make more if the trainer is fast.
+    is_paced: bool,
 }
 
 impl Arguments {
@@ -151,15 +154,12 @@ impl Arguments {
             bookmark,
             ..Default::default()
         };
-        let Some(Items { batch_size, drop_last, prefetch_factor }) = items else {
+        let Some(Items { batch_size, drop_last, depth, .. }) = items else {
             return (request, Pacing::Supplied);
         };
         let tail = if drop_last { Tail::Drop } else { Tail::Uneven };
         let deal = Some(Deal { first, rank: 0, world_size: 1, tail: tail.into() });
-        (
-            ReadRequest { batch_size, deal, ..request },
-            prefetch_factor.map_or(Pacing::Free, Pacing::Ahead),
-        )
+        (ReadRequest { batch_size, deal, ..request }, Pacing::Ahead(depth))
     }
 }
 
@@ -181,6 +181,19 @@ pub struct DataLoaderPass {
     decoder: Decoder,
     /// It stays here if its decoding is interrupted.
     offered: Option<(Held, Receipt)>,
+    pace: Arc<Mutex<Pace>>,
+    /// Its lanes of items follow that.
+    is_paced: bool,
+}
+
+impl DataLoaderPass {
+    /// How many more keys the workers could use and the trainer's pace allows.
+    fn appetite(pass: &mut Pass, pace: &Mutex<Pace>) -> u64 {
+        let most = pace.lock().unwrap().batches();
+        let room = most.saturating_sub(pass.outstanding());
+        // Keys that come one by one would make shards of one batch.
+        if room > most / 8 { room.min(pass.appetite()) } else { 0 }
+    }
 }
 
 fn unlocked(pass: &mut Mutex<Pass>) -> &mut Pass {
@@ -199,6 +212,7 @@ impl DataLoaderPass {
         arguments: Arguments,
     ) -> PyResult<Self> {
         let endpoint = Endpoint::local(service.0.clone(), journal.0.clone());
+        let is_paced = arguments.items.as_ref().is_some_and(|items| items.is_paced);
         let (request, pacing) = arguments.request();
         let pass = Watcher::new(Some(&reword))
             .blocking(py, |watch| Pass::of_dataloader(endpoint, request, pacing, watch))?;
@@ -207,6 +221,8 @@ impl DataLoaderPass {
             reword: Some(reword),
             decoder: Decoder::new("torch".into(), true),
             offered: None,
+            pace: journal.1.clone(),
+            is_paced,
         })
     }
 
@@ -224,7 +240,8 @@ impl DataLoaderPass {
             loader.0.supplied_pass(journal.map(|it| it.0.clone()), (uncollated, max_skipped), watch)
         })?;
         let decoder = Decoder::new(output, false);
-        Ok(Self { pass: pass.into(), reword: None, decoder, offered: None })
+        let pace = journal.map(|it| it.1.clone()).unwrap_or_default();
+        Ok(Self { pass: pass.into(), reword: None, decoder, offered: None, pace, is_paced: false })
     }
 
     /// Adds batches, each with its step in the epoch, its keys' numbers, and the keys' pickle unless
@@ -241,8 +258,12 @@ impl DataLoaderPass {
         unlocked(&mut self.pass).wind_down(batches);
     }
 
-    fn appetite(&mut self) -> u64 {
-        unlocked(&mut self.pass).appetite()
+    /// How many batches to supply now: enough to have `depth` outstanding, or more if the workers can
+    /// use them, but then at most `free`.
+    fn keys_wanted(&mut self, depth: u64, free: u64) -> u64 {
+        let pass = unlocked(&mut self.pass);
+        let more = if free > 0 { Self::appetite(pass, &self.pace).min(free) } else { 0 };
+        depth.saturating_sub(pass.outstanding()).max(more)
     }
 
     /// Waits a little if no batch is ready, unless the caller would supply more and more is wanted.
@@ -252,7 +273,9 @@ impl DataLoaderPass {
         }
         let (pass, watcher) = (unlocked(&mut self.pass), || Watcher::new(self.reword.as_ref()));
         let mut polled = watcher().at_once(py, |watch| pass.poll(Duration::ZERO, watch))?;
-        if matches!(polled, Polled::Pending) && !(would_supply && pass.appetite() > 0) {
+        if matches!(polled, Polled::Pending)
+            && !(would_supply && Self::appetite(pass, &self.pace) > 0)
+        {
             polled = watcher().blocking(py, |watch| pass.poll(SLICE, watch))?;
         }
         Ok(match polled {
@@ -265,11 +288,26 @@ impl DataLoaderPass {
         })
     }
 
-    /// The batch that is ready, with its number in the pass. One that cannot be decoded counts as
-    /// taken, as in torch.
-    fn take<'py>(&mut self, py: Python<'py>) -> PyResult<(u64, Bound<'py, PyAny>)> {
+    /// Of the batch that is ready.
+    fn measure(&self, floor: f64) -> Measured {
+        self.offered.as_ref().map(|(batch, _)| batch.measure(floor)).unwrap_or_default()
+    }
+
+    /// The batch that is ready, which stays so.
+    fn peek<'py>(&mut self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
         let (batch, _) = self.offered.as_ref().expect("a poll has found it ready");
-        let decoded = match self.decoder.decode(py, batch) {
+        decode(py, &mut self.decoder, batch, unlocked(&mut self.pass))
+    }
+
+    /// The batch that is ready, with its number in the pass. One that cannot be decoded counts as
+    /// taken, as in torch. `known` is what the caller has made of a peek.
+    #[pyo3(signature = (known=None))]
+    fn take<'py>(
+        &mut self,
+        py: Python<'py>,
+        known: Option<Bound<'py, PyAny>>,
+    ) -> PyResult<(u64, Bound<'py, PyAny>)> {
+        let decoded = match known.map_or_else(|| self.peek(py), Ok) {
             Err(interrupt) if !interrupt.is_instance_of::<PyException>(py) => {
                 return Err(interrupt);
             }
@@ -277,8 +315,13 @@ impl DataLoaderPass {
         };
         py.check_signals()?;
         let (_, receipt) = self.offered.take().expect("it was just seen");
-        let step = receipt.step();
-        unlocked(&mut self.pass).accept(receipt);
+        let (step, pass) = (receipt.step(), unlocked(&mut self.pass));
+        pass.accept(receipt);
+        let mut pace = self.pace.lock().unwrap();
+        pace.note_batch(Instant::now());
+        if self.is_paced {
+            pass.run_ahead(pace.batches());
+        }
         Ok((step, decoded?))
     }
 

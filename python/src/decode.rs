@@ -1,7 +1,7 @@
 //! A batch as Python objects.
 #![allow(unsafe_code)]
 
-use std::{ffi::c_int, ops::DerefMut, ptr};
+use std::{collections::HashSet, ffi::c_int, ops::DerefMut, ptr};
 
 use numpy::{
     PY_ARRAY_API, PyArrayDescr, PyArrayDescrMethods, PyUntypedArray,
@@ -13,9 +13,9 @@ use pyo3::{
     types::{PyBytes, PyDict, PyInt, PyList, PyTuple},
 };
 use shardfeed_client::Batch;
-use shardfeed_proto::v1::{Node, Tensor, node::Kind};
+use shardfeed_proto::v1::{Node, SampleTime, Tensor, node::Kind};
 
-use crate::arrays::data_of;
+use crate::{arrays::data_of, encode::types};
 
 /// A smaller field gets memory of its own, so that keeping a label does not keep the images.
 const COPY_BELOW: usize = 64 << 10;
@@ -39,6 +39,8 @@ pub struct Decoder {
     /// Only for batches from this process's own workers: the decoder of a pickle's buffers. See
     /// [`Output::envelop`](shardfeed_worker::Output::envelop).
     buffers: Option<Box<Decoder>>,
+    /// The values of the latest batch that have lost their type: the way to each, and the reason.
+    lost: Vec<(String, String)>,
 }
 
 /// A batch whose memory is Python's. Decoding can be interrupted, and is then done again.
@@ -46,12 +48,24 @@ pub struct Held {
     root: Node,
     start: usize,
     memory: Py<Memory>,
+    samples: u64,
+    slowest: Vec<SampleTime>,
 }
+
+/// A batch's number of samples, and its slowest with their seconds.
+pub type Measured = (u64, Vec<(u64, f64)>);
 
 impl Held {
     pub fn new(py: Python<'_>, batch: Batch) -> PyResult<Self> {
+        let (samples, slowest) = (batch.samples(), batch.slowest().to_vec());
         let (root, payload) = batch.into_parts();
-        Self::of_parts(py, root, payload)
+        Ok(Self { samples, slowest, ..Self::of_parts(py, root, payload)? })
+    }
+
+    /// Of the slowest, only those that took longer than `floor`.
+    pub fn measure(&self, floor: f64) -> Measured {
+        let slowest = self.slowest.iter().filter(|time| time.seconds > floor);
+        (self.samples, slowest.map(|time| (time.sample, time.seconds)).collect())
     }
 
     /// The tree's spans must lie within the payload.
@@ -62,7 +76,8 @@ impl Held {
     ) -> PyResult<Self> {
         // The bytes stay where they are when the payload moves.
         let start = payload.as_mut_ptr().expose_provenance();
-        Ok(Self { root, start, memory: Py::new(py, Memory { _payload: Box::new(payload) })? })
+        let memory = Py::new(py, Memory { _payload: Box::new(payload) })?;
+        Ok(Self { root, start, memory, samples: 0, slowest: Vec::new() })
     }
 }
 
@@ -75,13 +90,14 @@ struct Source<'py> {
 impl Decoder {
     pub fn new(output: String, pickles: bool) -> Self {
         let buffers = pickles.then(|| Box::new(Self::new("numpy".into(), false)));
-        Self { output, carriers: Vec::new(), buffers }
+        Self { output, carriers: Vec::new(), buffers, lost: Vec::new() }
     }
 
     /// Hand out only one result for a batch: their large fields would be the same memory.
     pub fn decode<'py>(&mut self, py: Python<'py>, batch: &Held) -> PyResult<Bound<'py, PyAny>> {
         let (root, start) = (&batch.root, ptr::with_exposed_provenance_mut(batch.start));
         let source = Source { start, memory: batch.memory.bind(py).clone() };
+        self.lost.clear();
         match (&mut self.buffers, &root.kind) {
             (None, _) => self.node(root, &source),
             (Some(_), Some(Kind::List(envelope))) if envelope.items.len() == 1 => {
@@ -99,10 +115,55 @@ impl Decoder {
         nodes: &[Node],
         source: &Source<'py>,
     ) -> PyResult<Vec<Bound<'py, PyAny>>> {
-        nodes.iter().map(|node| self.node(node, source)).collect()
+        let item = |(index, node)| self.part(node, source, || format!("[{index}]"));
+        nodes.iter().enumerate().map(item).collect()
+    }
+
+    /// One for each field of the latest batch that has lost its type. A list's items count as one.
+    pub fn warnings(&self) -> impl Iterator<Item = String> {
+        let mut seen = HashSet::new();
+        let is_new = move |(path, reason): &&(String, String)| {
+            let steps =
+                path.split('[').filter(|step| !step.starts_with(|it: char| it.is_ascii_digit()));
+            seen.insert((steps.collect::<String>(), reason.clone()))
+        };
+        self.lost.iter().filter(is_new).map(|(path, reason)| match path.is_empty() {
+            true => format!("the batch {reason}"),
+            false => format!("the field {path} {reason}"),
+        })
+    }
+
+    /// `step` leads to it from its container.
+    fn part<'py>(
+        &mut self,
+        node: &Node,
+        source: &Source<'py>,
+        step: impl Fn() -> String,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let before = self.lost.len();
+        let value = self.node(node, source)?;
+        for (path, _) in &mut self.lost[before..] {
+            path.insert_str(0, &step());
+        }
+        Ok(value)
     }
 
     fn node<'py>(&mut self, node: &Node, source: &Source<'py>) -> PyResult<Bound<'py, PyAny>> {
+        let mut value = self.unlabelled(node, source)?;
+        for label in &node.labels {
+            let arguments = (&label.name, &label.details, &value);
+            let reason: Option<String>;
+            (value, reason) = types(value.py())?.call_method1("unflatten", arguments)?.extract()?;
+            self.lost.extend(reason.map(|reason| (String::new(), reason)));
+        }
+        Ok(value)
+    }
+
+    fn unlabelled<'py>(
+        &mut self,
+        node: &Node,
+        source: &Source<'py>,
+    ) -> PyResult<Bound<'py, PyAny>> {
         let py = source.memory.py();
         match node.kind.as_ref().expect("the client has checked the tree") {
             Kind::Tensor(tensor) => self.tensor(tensor, source),
@@ -114,14 +175,17 @@ impl Decoder {
             }
             Kind::NamedTuple(tuple) => {
                 let fields = PyTuple::new(py, &tuple.fields)?;
-                let arguments =
-                    (&tuple.module, &tuple.name, fields, self.nodes(&tuple.items, source)?);
+                let item = |(name, node)| self.part(node, source, || format!(".{name}"));
+                let items: PyResult<Vec<_>> =
+                    tuple.fields.iter().zip(&tuple.items).map(item).collect();
+                let arguments = (&tuple.module, &tuple.name, fields, items?);
                 py.import("shardfeed._output")?.call_method1("named_tuple", arguments)
             }
             Kind::Mapping(mapping) => {
                 let dict = PyDict::new(py);
                 for (key, value) in mapping.keys.iter().zip(&mapping.values) {
-                    dict.set_item(self.node(key, source)?, self.node(value, source)?)?;
+                    let key = self.node(key, source)?;
+                    dict.set_item(&key, self.part(value, source, || format!("[{key:?}]"))?)?;
                 }
                 Ok(dict.into_any())
             }

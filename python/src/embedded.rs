@@ -16,7 +16,9 @@ use shardfeed_client::{
     Error,
     local::{ProcessLocal, closed},
 };
-use shardfeed_server::{Config, Coordinator, DatasetConfig, Inheritance, Template, keeper::Keeper};
+use shardfeed_server::{
+    Config, Coordinator, DatasetConfig, HostRequest, Inheritance, Pickled, Template, keeper::Keeper,
+};
 use shardfeed_sys::{
     lines::Stream,
     log::{Entry, Log, print},
@@ -30,9 +32,17 @@ const LOG_LINGER: Duration = Duration::from_millis(200);
 
 pub struct Embedded {
     dataset: DatasetConfig,
-    recipe: Option<Py<PyAny>>,
+    heritage: Option<Heritage>,
     keeper: Vec<OsString>,
     state: Mutex<State>,
+}
+
+/// For a template that is a fork of this process.
+#[derive(FromPyObject)]
+pub struct Heritage {
+    recipe: Py<PyAny>,
+    /// Returns the source from which a new program can build the same, or `None`.
+    to_source: Py<PyAny>,
 }
 
 enum State {
@@ -51,7 +61,7 @@ impl State {
 /// When it is dropped, the thread ends the pool and then itself.
 struct Running {
     coordinator: Coordinator,
-    forks: mpsc::Receiver<Inheritance>,
+    requests: mpsc::Receiver<HostRequest>,
     stop: Option<(oneshot::Sender<()>, JoinHandle<()>)>,
 }
 
@@ -98,14 +108,14 @@ fn ranks_here() -> u64 {
 }
 
 impl Embedded {
-    pub fn new(dataset: DatasetConfig, recipe: Option<Py<PyAny>>, keeper: Vec<OsString>) -> Self {
-        Self { dataset, recipe, keeper, state: Mutex::new(State::Unused) }
+    pub fn new(dataset: DatasetConfig, heritage: Option<Heritage>, keeper: Vec<OsString>) -> Self {
+        Self { dataset, heritage, keeper, state: Mutex::new(State::Unused) }
     }
 
     fn start(&self) -> io::Result<Running> {
-        let (asking, forks) = mpsc::channel();
+        let (asking, requests) = mpsc::channel();
         let mut dataset = self.dataset.clone();
-        if self.recipe.is_some() {
+        if self.heritage.is_some() {
             dataset.template = Template::Fork(asking);
         }
         let config = Config {
@@ -126,7 +136,7 @@ impl Embedded {
             let _ = runtime.block_on(stopped);
             runtime.block_on(own.stop());
         })?;
-        Ok(Running { coordinator, forks, stop: Some((stop, thread)) })
+        Ok(Running { coordinator, requests, stop: Some((stop, thread)) })
     }
 
     /// The coordinator, started if need be. If its pool is waiting for a fork, that is done here, on
@@ -139,27 +149,50 @@ impl Embedded {
             *state = State::Running(ProcessLocal::new(running));
         }
         let running = state.running().ok_or_else(closed)?;
-        let (coordinator, wanted) = (running.coordinator.clone(), running.forks.try_recv());
+        let (coordinator, wanted) = (running.coordinator.clone(), running.requests.try_recv());
         drop(state);
-        if let Ok(Inheritance { lifeline, control, output, reply }) = wanted {
-            let recipe =
-                Python::attach(|py| self.recipe.as_ref().map(|recipe| recipe.clone_ref(py)));
-            let threads = Python::attach(other_threads).unwrap_or_default();
-            let factory = &mut PythonFactory { recipe };
-            let forked = shardfeed_worker::embedded::start(
-                &self.keeper,
-                lifeline,
-                control,
-                output,
-                &threads,
-                factory,
-            );
-            // If it was closed meanwhile, the keeper finds its lifeline shut, and is reaped here.
-            if let Err(Ok(pid)) = reply.send(forked) {
-                Keeper::abandon(pid);
+        match (wanted, &self.heritage) {
+            (Ok(HostRequest::Fork(request)), Some(heritage)) => self.fork(request, heritage),
+            (Ok(HostRequest::Pickle(reply)), Some(heritage)) => {
+                drop(reply.send(self.pickle(heritage)))
             }
+            _ => {}
         }
         Ok(coordinator)
+    }
+
+    fn fork(
+        &self,
+        Inheritance { lifeline, control, output, reply }: Inheritance,
+        heritage: &Heritage,
+    ) {
+        let recipe = Some(Python::attach(|py| heritage.recipe.clone_ref(py)));
+        let threads = Python::attach(other_threads).unwrap_or_default();
+        let factory = &mut PythonFactory { recipe };
+        let forked = shardfeed_worker::embedded::start(
+            &self.keeper,
+            lifeline,
+            control,
+            output,
+            &threads,
+            factory,
+        );
+        // If it was closed meanwhile, the keeper finds its lifeline shut, and is reaped here.
+        if let Err(Ok(pid)) = reply.send(forked) {
+            Keeper::abandon(pid);
+        }
+    }
+
+    fn pickle(&self, heritage: &Heritage) -> Option<Pickled> {
+        let Template::Command(command) = self.dataset.template.clone() else { return None };
+        let source = Python::attach(|py| heritage.to_source.call0(py).ok()?.extract(py).ok())?;
+        Some(Pickled { source, command })
+    }
+
+    /// The number of workers, and whether each builds its own dataset. `None` unless it is running.
+    pub fn pool(&self) -> Option<(usize, bool)> {
+        let spawns = self.state.lock().unwrap().running()?.coordinator.spawns();
+        Some((self.dataset.options.workers.get(), spawns))
     }
 
     pub fn stop(&self, wait: bool) {

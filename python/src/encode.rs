@@ -7,6 +7,7 @@ use pyo3::{
     exceptions::{PyTypeError, PyValueError},
     intern,
     prelude::*,
+    sync::PyOnceLock,
     types::{
         PyBool, PyByteArray, PyBytes, PyDict, PyFloat, PyInt, PyList, PyMapping, PySequence,
         PyString, PyTuple,
@@ -15,7 +16,7 @@ use pyo3::{
 use shardfeed_proto::{
     copy,
     layout::{MAX_DEPTH, Planner},
-    v1::{Mapping, NamedTuple, Node, Null, Sequence, node::Kind},
+    v1::{Label, Mapping, NamedTuple, Node, Null, Sequence, node::Kind},
 };
 use shardfeed_worker::Output;
 
@@ -48,6 +49,8 @@ pub struct Encoder<'a, 'py> {
     depth: usize,
     /// It refuses whatever would not arrive as the very same type.
     pub exact: bool,
+    /// What it refuses can still go as a pickle.
+    may_pickle: bool,
 }
 
 /// The parts of a container, as far as they are the same for one value and for a column of them.
@@ -110,8 +113,9 @@ impl<'py> Container<'py> {
 }
 
 impl<'a, 'py> Encoder<'a, 'py> {
-    pub fn new(arrays: &'a mut Arrays, exact: bool) -> Self {
-        Self { arrays, planner: Planner::default(), copies: Vec::new(), depth: 0, exact }
+    pub fn new(arrays: &'a mut Arrays, exact: bool, output: &Output<'_>) -> Self {
+        let (planner, may_pickle) = (Planner::default(), output.may_pickle());
+        Self { arrays, planner, copies: Vec::new(), depth: 0, exact, may_pickle }
     }
 
     pub fn write(self, root: &Node, samples: usize, output: &mut Output<'_>) -> io::Result<()> {
@@ -124,10 +128,39 @@ impl<'a, 'py> Encoder<'a, 'py> {
 
     /// A value as it is.
     pub fn value(&mut self, value: &Object<'py>) -> Encoded {
-        let py = value.py();
-        if self.exact && !(is_plain(value) || self.arrays.is_plain_tensor(value)) {
+        if is_plain(value) || (self.exact && self.arrays.is_plain_tensor(value)) {
+            return self.unlabelled(value);
+        }
+        if self.exact {
             return Err(inexact());
         }
+        if self.arrays.is_array(value) && !self.arrays.is_subclass(value) {
+            return self.unlabelled(value);
+        }
+        let flattened = types(value.py())?.call_method1("flatten", (value, self.may_pickle))?;
+        let Some(((name, details), inner)) = flattened.extract::<Option<(_, Object<'py>)>>()?
+        else {
+            return self.unlabelled(value);
+        };
+        self.descend()?;
+        let mut node = self.value(&inner)?;
+        self.depth -= 1;
+        node.labels.push(Label { name, details });
+        Ok(node)
+    }
+
+    fn descend(&mut self) -> PyResult<()> {
+        self.depth += 1;
+        match self.depth < MAX_DEPTH {
+            true => Ok(()),
+            false => Err(PyValueError::new_err(format!(
+                "it is nested deeper than the limit of {MAX_DEPTH}"
+            ))),
+        }
+    }
+
+    fn unlabelled(&mut self, value: &Object<'py>) -> Encoded {
+        let py = value.py();
         let kind = if value.is_none() {
             Kind::Null(Null {})
         } else if let Ok(text) = value.cast::<PyString>() {
@@ -163,7 +196,7 @@ impl<'a, 'py> Encoder<'a, 'py> {
         } else {
             return Err(PyTypeError::new_err(format!(
                 "a {} cannot be sent; a batch holds tensors, arrays, numbers, strings, bytes and \
-                 None, in dicts, lists and tuples",
+                 None, in dicts, lists and tuples, and the classes of shardfeed.register_type",
                 value.get_type().fully_qualified_name()?
             ))
             .into());
@@ -181,13 +214,7 @@ impl<'a, 'py> Encoder<'a, 'py> {
         container: Container<'py>,
         mut encode: impl FnMut(&mut Self, &Container<'py>, usize) -> Encoded,
     ) -> Encoded {
-        if self.depth + 1 >= MAX_DEPTH {
-            return Err(PyValueError::new_err(format!(
-                "it is nested deeper than the limit of {MAX_DEPTH}"
-            ))
-            .into());
-        }
-        self.depth += 1;
+        self.descend()?;
         let mut items = Vec::new();
         for index in 0..container.len() {
             items.push(encode(self, &container, index).map_err(|mut unfit| {
@@ -244,6 +271,12 @@ impl<'a, 'py> Encoder<'a, 'py> {
         self.copies.push((span.offset as usize, Borrowed::of_bytes(bytes)));
         Kind::Blob(span)
     }
+}
+
+/// The module that knows the labels of types.
+pub fn types(py: Python<'_>) -> PyResult<&Bound<'_, PyModule>> {
+    static TYPES: PyOnceLock<Py<PyModule>> = PyOnceLock::new();
+    Ok(TYPES.get_or_try_init(py, || py.import("shardfeed._types").map(Bound::unbind))?.bind(py))
 }
 
 /// Whether it is of exactly one of the built-in types that a tree holds.

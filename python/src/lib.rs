@@ -21,7 +21,11 @@ use pyo3::prelude::*;
 
 #[pymodule(gil_used = true)]
 mod _native {
-    use std::{ffi::OsString, os::fd::RawFd, path::Path};
+    use std::{
+        ffi::OsString,
+        os::fd::{IntoRawFd, RawFd},
+        path::{Path, PathBuf},
+    };
 
     use pyo3::{exceptions::PyValueError, prelude::*};
     use shardfeed_cli::{
@@ -44,14 +48,16 @@ mod _native {
 
     /// Runs the `shardfeed` command, and returns its exit code.
     #[pyfunction]
+    #[pyo3(signature = (arguments, relaunch, python, patch_folder=None))]
     fn main(
         py: Python<'_>,
         arguments: Vec<OsString>,
         relaunch: Vec<OsString>,
         python: OsString,
+        patch_folder: Option<PathBuf>,
     ) -> u8 {
         let tokenizer = |name: &str| Python::attach(|py| crate::tokenizer::Tokenizer::of(py, name));
-        let host = Host { relaunch, python, tokenizer: Some(tokenizer) };
+        let host = Host { relaunch, python, tokenizer: Some(tokenizer), patch_folder };
         py.detach(|| shardfeed_cli::main(arguments, &host))
     }
 
@@ -81,6 +87,12 @@ mod _native {
     fn locate_tokenizer(name: &str) -> PyResult<String> {
         anchor_tokenizer(name, Path::new("."))
             .map_err(|it| PyValueError::new_err(format!("{it:#}")))
+    }
+
+    /// The descriptor of an empty file in memory. Some builds of Python lack `os.memfd_create`.
+    #[pyfunction]
+    fn memory_file() -> PyResult<RawFd> {
+        Ok(shardfeed_sys::shared::memory_file(c"shardfeed")?.into_raw_fd())
     }
 
     #[pyfunction]

@@ -6,11 +6,12 @@ use pyo3::{exceptions::PyStopIteration, prelude::*};
 use shardfeed_client::{
     self as client, Connection, Error, Mixing, Offer, Options, Ranks, Receipt, State, Tls, Token,
     Weights,
+    local::{SLICE, Upcoming},
 };
 
 use crate::{
-    decode::{Decoder, Held},
-    errors::{blocking, deaths, failures},
+    decode::{Decoder, Held, Measured},
+    errors::{Watcher, blocking, deaths, failures},
     service::{Service, Workers, workers},
 };
 
@@ -102,8 +103,17 @@ impl Loader {
         self.0.dataset()
     }
 
-    fn is_iterable(&self) -> bool {
-        self.0.is_iterable()
+    fn lanes(&self) -> Option<u32> {
+        self.0.lanes()
+    }
+
+    fn passes(
+        &self,
+        py: Python<'_>,
+        rank: u32,
+        world_size: u32,
+    ) -> PyResult<BTreeMap<String, f64>> {
+        blocking(py, |_| self.0.passes(Ranks::new(rank, world_size)?))
     }
 
     fn samples(&self) -> Option<u64> {
@@ -178,6 +188,30 @@ impl Pass {
     fn pass(&mut self) -> &mut client::Pass {
         self.pass.get_mut().expect("it is never locked")
     }
+
+    fn peek(&mut self, py: Python<'_>) -> PyResult<Option<Upcoming>> {
+        if self.offered.is_some() {
+            return Ok(Some(Upcoming::Batch));
+        }
+        let pass = self.pass();
+        let next = blocking(py, |watch| pass.peek(SLICE, watch))?;
+        py.check_signals()?;
+        Ok((next != Upcoming::Unknown).then_some(next))
+    }
+}
+
+/// A batch of this pass, with a warning for each field that has lost its type.
+pub fn decode<'py>(
+    py: Python<'py>,
+    decoder: &mut Decoder,
+    batch: &Held,
+    pass: &client::Pass,
+) -> PyResult<Bound<'py, PyAny>> {
+    let value = decoder.decode(py, batch)?;
+    for text in decoder.warnings() {
+        Watcher::new(None).at_once(py, |watch| pass.warn_once(text, watch))?;
+    }
+    Ok(value)
 }
 
 #[pymethods]
@@ -190,12 +224,18 @@ impl Pass {
         self.pass().steps()
     }
 
-    /// The next batch, put through `finish` if that is given. It comes again until it is accepted.
-    fn offer<'py>(
-        &mut self,
-        py: Python<'py>,
-        finish: Option<&Bound<'py, PyAny>>,
-    ) -> PyResult<Bound<'py, PyAny>> {
+    /// Whether a batch comes next. `None` if a short wait has not told.
+    fn has_batch(&mut self, py: Python<'_>) -> PyResult<Option<bool>> {
+        Ok(self.peek(py)?.map(|next| next == Upcoming::Batch))
+    }
+
+    /// Whether its end comes next, in the same way.
+    fn is_over(&mut self, py: Python<'_>) -> PyResult<Option<bool>> {
+        Ok(self.peek(py)?.map(|next| next == Upcoming::End))
+    }
+
+    /// The next batch. It comes again until it is accepted.
+    fn offer<'py>(&mut self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
         if self.offered.is_none() {
             let pass = self.pass();
             let offer = blocking(py, |watch| pass.offer(watch))?;
@@ -203,11 +243,12 @@ impl Pass {
             self.offered = Some((Held::new(py, batch)?, receipt));
         }
         let (batch, _) = self.offered.as_ref().expect("it was just set");
-        let value = self.decoder.decode(py, batch)?;
-        match finish {
-            Some(finish) => finish.call1((value,)),
-            None => Ok(value),
-        }
+        decode(py, &mut self.decoder, batch, self.pass.get_mut().expect("it is never locked"))
+    }
+
+    /// Of the batch that has been offered.
+    fn measure(&self, floor: f64) -> Measured {
+        self.offered.as_ref().map(|(batch, _)| batch.measure(floor)).unwrap_or_default()
     }
 
     /// No method, since Python runs signal handlers after a call but not after an assignment. One

@@ -79,12 +79,10 @@ impl<'py> Loading<'_, 'py> {
     ) -> Result<Bound<'py, PyList>, Unfit> {
         let samples = PyList::empty(self.py);
         for offset in 0..self.task.samples.len() {
-            self.progress.about_to(Activity::Sample(offset as u32));
-            let Some(item) = items.next() else { break };
+            let next = || items.next().map(|item| self.transformed(item?));
+            let Some(sample) = self.progress.load_sample(offset, next) else { break };
             // An iterator cannot be made to pass over an item.
-            samples.append(
-                item.and_then(|item| self.transformed(item)).map_err(of_sample(offset, false))?,
-            )?;
+            samples.append(sample.map_err(of_sample(offset, false))?)?;
         }
         Ok(samples)
     }
@@ -112,8 +110,9 @@ impl<'py> Loading<'_, 'py> {
     ) -> Result<Object<'py>, Unfit> {
         let mut samples = Vec::with_capacity(self.task.samples.len());
         for (offset, input) in inputs.try_iter()?.enumerate() {
-            self.progress.about_to(Activity::Sample(offset as u32));
-            samples.push(load(input?).map_err(of_sample(offset, true))?);
+            let input = input?;
+            let sample = self.progress.load_sample(offset, || load(input));
+            samples.push(sample.map_err(of_sample(offset, true))?);
         }
         Ok(PyList::new(self.py, samples)?.into_any())
     }

@@ -114,6 +114,10 @@ impl Responses for Reader {
         self.read.wind_down(batches);
     }
 
+    fn run_ahead(&mut self, batches: u64) {
+        self.read.run_ahead(batches);
+    }
+
     fn appetite(&self) -> u64 {
         self.read.appetite()
     }

@@ -1,6 +1,6 @@
 //! `Service`: an embedded coordinator as Python sees it.
 
-use std::{ffi::OsString, sync::Arc};
+use std::{ffi::OsString, sync::Arc, time::Duration};
 
 use pyo3::{exceptions::PyValueError, prelude::*};
 use shardfeed_cli::{Host, settings::DatasetSettings};
@@ -8,7 +8,11 @@ use shardfeed_client::local::Service as _;
 use shardfeed_proto::v1::{DatasetState, DescribeRequest, Worker};
 use shardfeed_server::{DatasetConfig, Template};
 
-use crate::{embedded::Embedded, errors::blocking, local::Local};
+use crate::{
+    embedded::{Embedded, Heritage},
+    errors::blocking,
+    local::Local,
+};
 
 /// The index, pid and host of each.
 pub type Workers = Vec<(u32, u32, String)>;
@@ -28,11 +32,12 @@ struct Arguments {
     name: String,
     /// The dataset's options, as JSON.
     settings: String,
-    /// A source and the command that builds it, or else a recipe for a fork of this process.
+    /// A source and the command that builds it. With a heritage, a fork of this process comes first.
     source: String,
     command: Vec<OsString>,
-    recipe: Option<Py<PyAny>>,
+    heritage: Option<Heritage>,
     pinned: bool,
+    last_batch_seconds: f64,
     relaunch: Vec<OsString>,
 }
 
@@ -41,14 +46,22 @@ impl Service {
     /// Nothing is started until it is used.
     #[new]
     fn new(arguments: Arguments) -> PyResult<Self> {
-        let Arguments { name, settings, source, command, recipe, pinned, relaunch } = arguments;
+        let Arguments { name, settings, source, command, heritage, pinned, relaunch, .. } =
+            arguments;
+        let last_batch_time = Duration::from_secs_f64(arguments.last_batch_seconds);
         let invalid = |error: String| PyValueError::new_err(error);
         let options = DatasetSettings::from_json(&settings).and_then(DatasetSettings::into_options);
         let options = options.map_err(|error| invalid(format!("{error:#}")))?;
-        let dataset =
-            DatasetConfig { name, source, template: Template::Command(command), options, pinned };
+        let dataset = DatasetConfig {
+            name,
+            source,
+            template: Template::Command(command),
+            options,
+            pinned,
+            last_batch_time,
+        };
         let keeper = Host::of(relaunch).keeper();
-        Ok(Self(Arc::new(Local::new(Embedded::new(dataset, recipe, keeper)))))
+        Ok(Self(Arc::new(Local::new(Embedded::new(dataset, heritage, keeper)))))
     }
 
     /// The stage that building is at, unless it is over; the bytes and the files that are done of all;
@@ -68,6 +81,10 @@ impl Service {
             (files.indexed, files.count),
             warnings,
         ))
+    }
+
+    fn pool(&self, py: Python<'_>) -> Option<(usize, bool)> {
+        py.detach(|| self.0.embedded.pool())
     }
 
     /// Ends its processes. With `wait`, returns when they are gone.

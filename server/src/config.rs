@@ -29,6 +29,9 @@ pub struct DatasetConfig {
     pub options: DatasetOptions,
     /// Each worker takes only the batches of its own lane.
     pub pinned: bool,
+    /// How long a worker may go on with its batch when it is no longer needed. Only one that gets
+    /// to the end of it runs its exit steps.
+    pub last_batch_time: Duration,
 }
 
 /// Where a pool's template comes from.
@@ -37,7 +40,19 @@ pub enum Template {
     /// A command, which gets a descriptor's number as a further argument.
     Command(Vec<OsString>),
     /// A fork of this process. It has to be made on a thread of the host's, so it is asked for here.
-    Fork(mpsc::Sender<Inheritance>),
+    Fork(mpsc::Sender<HostRequest>),
+}
+
+pub enum HostRequest {
+    Fork(Inheritance),
+    /// Forks of the host get stuck. The answer is `None` if only a fork can have the dataset.
+    Pickle(oneshot::Sender<Option<Pickled>>),
+}
+
+/// The host's dataset for a template that is a new program.
+pub struct Pickled {
+    pub source: String,
+    pub command: Vec<OsString>,
 }
 
 /// A request to fork a keeper with a template under it.

@@ -141,6 +141,11 @@ impl Coordinator {
         }))
     }
 
+    /// Whether each worker of the first dataset builds its own copy.
+    pub fn spawns(&self) -> bool {
+        self.engine.with(|state, _| state.datasets[0].spawns)
+    }
+
     pub fn status(&self) -> StatusResponse {
         self.engine.with(|state, now| status::server(&self.engine, state, now))
     }
@@ -182,7 +187,7 @@ impl Coordinator {
         let first = self.engine.with(|state, _| state.datasets[spec.dataset.0].first_build.clone());
         let (revision, details) = first.unwrap_or_default();
         spec.build.check_revision(&revision).map_err(Refusal::Failed)?;
-        let warning = (details != spec.build.details).then(|| spec.build.details_warning());
+        let warning = spec.build.may_differ_from(&details).then(|| spec.build.details_warning());
         let caller = Caller { label: String::new(), connection: None };
         let files = self.engine.with(|state, _| state.datasets[spec.dataset.0].files().cloned());
         let repeated = match (&spec.batches, files.filter(|_| spec.epoch.shuffle)) {

@@ -271,7 +271,7 @@ impl Engine {
                     (None, Some(self.dataset_failure(id, reason).into()))
                 }
                 (Condition::Ready(was), Condition::Ready(build)) => match build.continues(was) {
-                    Ok(()) if was.details == build.details => return (false, None),
+                    Ok(()) if !build.may_differ_from(&was.details) => return (false, None),
                     Ok(()) => (Some(build.details_warning()), None),
                     Err(failure) if was.fingerprint != build.fingerprint => (None, Some(failure)),
                     Err(failure) => (Some(build.revision_warning()), Some(failure)),

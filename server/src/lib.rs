@@ -20,7 +20,9 @@ pub mod scheduler;
 mod status;
 
 pub use buffers::Data;
-pub use config::{Config, DatasetConfig, DatasetOptions, Inheritance, Start, Template};
+pub use config::{
+    Config, DatasetConfig, DatasetOptions, HostRequest, Inheritance, Pickled, Start, Template,
+};
 pub use coordinator::Coordinator;
 pub use read::{Read, Response};
 pub use refusal::Refusal;

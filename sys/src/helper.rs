@@ -17,7 +17,10 @@ use nix::{
     unistd::{ForkResult, Pid},
 };
 
-use crate::{channel::Channel, process::signal_name};
+use crate::{
+    channel::Channel,
+    process::{PidFd, signal_name},
+};
 
 /// It is killed when this is dropped.
 pub struct Helper {
@@ -80,6 +83,14 @@ impl Helper {
             Err(errno) => return Err(errno.into()),
         }
         Ok(watched.iter().position(|one| one.any() != Some(false)))
+    }
+
+    /// For one that waits for a task. It has this long for its exit steps.
+    pub fn dismiss(self, grace: Duration) {
+        self.channel.hang_up();
+        if let Some(process) = self.pid.and_then(|pid| PidFd::open(pid.as_raw() as u32).ok()) {
+            process.ends_within(grace);
+        }
     }
 
     /// Ends it if it is alive, and tells how it has ended.

@@ -73,6 +73,32 @@ impl Stat {
     }
 }
 
+/// How a thread waits for another thread of its process.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum LockWait {
+    Timed,
+    Endless,
+}
+
+/// `None` if the thread does anything else, or if the kernel does not tell us.
+pub fn lock_wait(pid: u32, thread: u32) -> Option<LockWait> {
+    let text = fs::read_to_string(format!("/proc/{pid}/task/{thread}/syscall")).ok()?;
+    let words: Vec<_> = text.split(' ').collect();
+    let [number, _, operation, _, timeout, ..] = words[..] else { return None };
+    let operation = u64::from_str_radix(operation.strip_prefix("0x")?, 16).ok()? as i32;
+    let waits =
+        matches!(operation & libc::FUTEX_CMD_MASK, libc::FUTEX_WAIT | libc::FUTEX_WAIT_BITSET);
+    (number.parse() == Ok(libc::SYS_futex) && waits && operation & libc::FUTEX_PRIVATE_FLAG != 0)
+        .then_some(if timeout == "0x0" { LockWait::Endless } else { LockWait::Timed })
+}
+
+/// Whether each of its threads waits for another, with no time limit.
+pub fn is_deadlocked(pid: u32) -> bool {
+    let Ok(entries) = fs::read_dir(format!("/proc/{pid}/task")) else { return false };
+    let threads = entries.flatten().filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+    threads.chain([pid]).all(|thread| lock_wait(pid, thread) == Some(LockWait::Endless))
+}
+
 /// Has the kernel pick this process, which can be replaced, when memory runs out.
 pub fn die_first() {
     let _ = fs::write("/proc/self/oom_score_adj", "1000");

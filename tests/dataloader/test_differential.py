@@ -1,4 +1,4 @@
-"""`shardfeed.DataLoader` against torch's, over random datasets and arguments.
+"""`shardfeed.DataLoader` and `patch` against torch's loader, over random datasets and arguments.
 
 A test's id is its seed. DIFFERENTIAL_SEEDS=100:400 runs another range.
 """
@@ -17,7 +17,7 @@ from torch.utils import data
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
-SEEDS = range(*map(int, os.environ.get("DIFFERENTIAL_SEEDS", "0:60").split(":")))
+SEEDS = range(*map(int, os.environ.get("DIFFERENTIAL_SEEDS", "0:80").split(":")))
 Pair = collections.namedtuple("Pair", "left right")
 
 
@@ -176,6 +176,52 @@ class Eager:
         return iter([self.keys[i] for i in torch.randperm(len(self.keys))])
 
 
+class OwnIterator:
+    """It starts again at each `iter`, one key further on."""
+
+    def __init__(self, keys):
+        self.keys, self.first = keys, -1
+
+    def __iter__(self):
+        self.next = self.first = self.first + 1
+        return self
+
+    def __next__(self):
+        if self.next >= len(self.keys):
+            raise StopIteration
+        self.next += 1
+        return self.keys[self.next - 1]
+
+
+class Endless:
+    """It goes on from where it was last drawn, and draws from torch's generator for each key."""
+
+    def __init__(self, keys):
+        self.keys, self.drawn = keys, 0
+
+    def __iter__(self):
+        while self.keys:
+            self.drawn += 1
+            yield self.keys[(self.drawn + int(torch.randint(3, ()))) % len(self.keys)]
+
+
+class Stateful:
+    """Its epoch counts up when it is drawn to its end."""
+
+    def __init__(self, keys):
+        self.keys, self.epoch = keys, 0
+
+    def __iter__(self):
+        yield from random.Random(self.epoch).sample(self.keys, len(self.keys))
+        self.epoch += 1
+
+    def state_dict(self):
+        return {"epoch": self.epoch}
+
+    def load_state_dict(self, state):
+        self.epoch = state["epoch"]
+
+
 def random_sampling(rng, dataset, generator):
     length, key = len(dataset), rng.choice(KEYS)
     keys = [key(rng.randrange(24)) for _ in range(length)]
@@ -195,6 +241,8 @@ def random_sampling(rng, dataset, generator):
             {"sampler": data.DistributedSampler(range(length + 2), 2, 1)},
             {"batch_sampler": batches},
             {"batch_sampler": Eager(batches)},
+            *({"sampler": kind(keys)} for kind in (OwnIterator, Endless, Stateful)),
+            *({"batch_sampler": kind(batches)} for kind in (OwnIterator, Endless, Stateful)),
         ]
     )
 
@@ -227,6 +275,8 @@ def random_case(seed):
         arguments["persistent_workers"] = rng.random() < 0.4
         arguments["prefetch_factor"] = rng.choice([None, None, 1, 3])
         arguments["timeout"] = 60
+    if draws in dataset.extras and any(type(it) is Endless for it in arguments.values()):
+        arguments["persistent_workers"] = False
     return dataset, arguments
 
 
@@ -253,9 +303,13 @@ def events(loader_class, seed):
     except Exception as error:
         return [("constructor", type(error), str(error))]
     seen = []
+    # After a pass that is left early, persistent workers have other draws than torch's.
+    is_cut = seed % 3 == 0 and not isinstance(dataset, data.IterableDataset)
+    is_cut &= not (loader.persistent_workers and draws in dataset.extras)
+    is_cut |= any(type(it) is Endless for it in arguments.values())
     for _ in range(2):
         iterator = iter(loader)
-        for _ in range(200):
+        for _ in range(3 if is_cut else 200):
             try:
                 seen.append(("batch", described(next(iterator))))
             except StopIteration:
@@ -275,6 +329,8 @@ def events(loader_class, seed):
 def test_equal_to_torch(seed):
     expected = events(data.DataLoader, seed)
     assert events(shardfeed.DataLoader, seed) == expected, f"seed {seed}: {random_case(seed)}"
+    with shardfeed.patch():
+        assert events(data.DataLoader, seed) == expected, f"seed {seed}: {random_case(seed)}"
 
 
 DOUBTFUL = {

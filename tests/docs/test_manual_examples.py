@@ -141,14 +141,18 @@ def test_the_python_page(reader):
     reader.python("model = torch.nn.Linear(1, 1); next(iter(loader))")
     reader.follow()
     assert reader.python("print(sum(len(labels) for _, labels in loader))") == f"{1000 - 256}\n"
+    assert reader.python("print(*shardfeed.load([Fraction(1, 3)], batch_size=None))") == "1/3\n"
 
 
 @follows("docs/dataloader.md")
 def test_the_dataloader_page(reader):
     reader.python("import shardfeed, torch; from data import train as dataset")
     reader.follow("DataLoader")
+    counted = {"rewrite": lambda text: text.replace("...", "steps += 1")}
+    reader.python("steps = 0")
+    reader.follow("Without changing a line", **counted)
     reader.python("""
-        assert len(labels) == 1000 % 64
+        assert (len(labels), steps) == (1000 % 64, 16)
         path, batches = "checkpoint.pt", iter(loader)
         seen = next(batches)[1].tolist()
     """)
@@ -434,7 +438,10 @@ def test_the_frameworks_page(reader):
     sources = f"train={source('plain:Numbers')} valid={source('plain:ten')}"
     reader.shell(f"shardfeed serve {sources} --workers 1")
     reader.python(FRAMEWORKS)
-    reader.follow("Frameworks")
+    (reader.folder / "train.py").write_text(
+        "import torch; print(iter(torch.utils.data.DataLoader([0], num_workers=1)).workers)"
+    )
+    assert "Worker(index=0" in reader.follow("Frameworks")[0]
     reader.follow("Tensor parallelism", rewrite=on_ranks(4, "assert len(train) == 13"))
     reader.follow("Lightning", rewrite=on_ranks(2, "assert len(model.seen) == 2 * 13"))
 
@@ -447,9 +454,13 @@ def test_the_frameworks_page(reader):
     """)
     reader.follow("DDP", **counted)
     assert reader.python("print(steps)") == "20\n"
-    reader.python("steps, first, resume, accelerator = 0, 0, None, Accelerator()")
-    reader.follow("Accelerate", **counted)
-    assert reader.python("print(steps)") == "50\n"
+    reader.python("""
+        first, resume, accelerator = 0, None, Accelerator(gradient_accumulation_steps=2)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        scheduler = torch.optim.lr_scheduler.LinearLR(optimizer)
+    """)
+    reader.follow("Accelerate")
+    assert reader.python("print(scheduler.last_epoch); model.seen.clear()") == f"{2 * 13}\n"
     reader.follow()
     assert reader.python("print(len(model.seen))") == "75\n"
 

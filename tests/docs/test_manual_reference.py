@@ -114,6 +114,7 @@ def added_to_torchs():
 def test_the_signatures_are_those_in_the_manual():
     assert defaults(shardfeed.connect) == PYTHON.column("connect", "Argument")
     assert defaults(shardfeed.run) == PYTHON.column("run", "Argument")
+    assert defaults(shardfeed.patch) == added_to_torchs()
     assert added_to_torchs() == PAGES["docs/dataloader.md"].column("What it adds", "Keyword")
     assert defaults(shardfeed.DataQueue) == PAGES["docs/streams.md"].column("DataQueue", "Argument")
 
@@ -170,7 +171,9 @@ def test_the_python_page_names_all_that_is_public():
     assert [module.stem for module in modules] == ["transformers"]
 
 
-@pytest.mark.parametrize("name", ["connect", "load", "run", "DataLoader", "DataQueue"])
+@pytest.mark.parametrize(
+    "name", ["connect", "load", "run", "register_type", "DataLoader", "DataQueue"]
+)
 def test_a_docstring_describes_each_argument(name):
     thing = getattr(shardfeed, name)
     described = re.findall(r"^    (\w+): ", inspect.getdoc(thing), re.MULTILINE)

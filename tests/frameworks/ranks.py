@@ -8,8 +8,12 @@ from datetime import timedelta
 from multiprocessing.connection import wait
 from pathlib import Path
 
+import shardfeed
 import torch
 import torch.distributed as dist
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "sets"))
+import short
 
 ADDRESS, FOLDER = sys.argv[1], Path(sys.argv[2])
 EPOCHS = 3
@@ -23,7 +27,7 @@ class Model(torch.nn.Module):
     def __init__(self):
         super().__init__()
         self.weight = torch.nn.Parameter(torch.ones(2))
-        self.seen = []
+        self.seen, self.rates = [], []
 
     def forward(self, index, draws, data=None):
         if self.training:
@@ -32,7 +36,56 @@ class Model(torch.nn.Module):
         return {"loss": loss, "logits": index}
 
     def outcome(self):
-        return {"batches": self.seen, "weight": self.weight.tolist()}
+        return {"batches": self.seen, "rates": self.rates, "weight": self.weight.tolist()}
+
+
+class Stream(short.Stream, torch.utils.data.IterableDataset):
+    """With `share`, only this rank's batches."""
+
+    def __init__(self, share):
+        self.share = share
+
+    def __iter__(self):
+        for position, sample in enumerate(super().__iter__()):
+            if not self.share or position // short.BATCH_SIZE % 2 == dist.get_rank():
+                yield sample
+
+
+def local_dataset(kind, share=False):
+    return short.Indexed() if kind == "indexed" else Stream(share)
+
+
+def served(kind):
+    return shardfeed.connect(ADDRESS, kind, batch_size=short.BATCH_SIZE)
+
+
+def sgd(model, steps):
+    """With a rate that falls over so many steps. The model notes the rate of each step."""
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.5)
+    rates = model.rates
+    optimizer.register_step_post_hook(lambda it, *_: rates.append(it.param_groups[0]["lr"]))
+    return optimizer, torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 - step / steps)
+
+
+def beside_torch(train, accumulations=(1,)):
+    """Runs of two short epochs: with torch's loader, with ours, and with ours from each step.
+
+    `train` takes the kind of dataset, the accumulation, whether to use ours, and the step.
+    """
+    results = {}
+    for kind in ("indexed", "stream"):
+        for accumulation in accumulations:
+            theirs = train(kind, accumulation, False, None)
+            whole = train(kind, accumulation, True, None)
+            dist.barrier()
+            steps = range(1, len(whole["rates"]))
+            resumed = [train(kind, accumulation, True, step) for step in steps]
+            results[f"{kind}-{accumulation}"] = {
+                "torch": theirs,
+                "whole": whole,
+                "resumed": resumed,
+            }
+    return results
 
 
 def launch(main, processes=2):

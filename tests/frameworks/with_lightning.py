@@ -4,7 +4,19 @@ import lightning as L
 import shardfeed
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
-from ranks import ADDRESS, CHECKPOINTS, EPOCHS, FOLDER, Model, launch
+from ranks import (
+    ADDRESS,
+    CHECKPOINTS,
+    EPOCHS,
+    FOLDER,
+    Model,
+    beside_torch,
+    launch,
+    local_dataset,
+    served,
+    sgd,
+)
+from torch.utils.data import DistributedSampler
 
 
 class Module(L.LightningModule):
@@ -26,21 +38,24 @@ class Module(L.LightningModule):
         self.gathered.append(self.all_gather(batch["index"]).flatten(0, 1))
 
 
-def fit(name, train, valid=None, resume=None):
-    saver = ModelCheckpoint(FOLDER / name, "{step}", every_n_train_steps=2, save_top_k=-1)
-    trainer = L.Trainer(
+def make_trainer(epochs, savers):
+    return L.Trainer(
         accelerator="cpu",
         devices=2,
         strategy="ddp",
-        max_epochs=EPOCHS,
-        callbacks=[] if resume else [saver],
-        enable_checkpointing=not resume,
+        max_epochs=epochs,
+        callbacks=savers,
+        enable_checkpointing=bool(savers),
         logger=False,
         enable_progress_bar=False,
         enable_model_summary=False,
         default_root_dir=FOLDER,
     )
-    module = Module()
+
+
+def fit(name, train, valid=None, resume=None):
+    saver = ModelCheckpoint(FOLDER / name, "{step}", every_n_train_steps=2, save_top_k=-1)
+    trainer, module = make_trainer(EPOCHS, [] if resume else [saver]), Module()
     trainer.fit(module, train, valid, ckpt_path=resume and FOLDER / name / f"step={resume}.ckpt")
     return module, trainer
 
@@ -79,5 +94,65 @@ def dataloader():
     }
 
 
+class Scheduled(Module):
+    def configure_optimizers(self):
+        optimizer, scheduler = sgd(self.model, 6)
+        return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
+
+    validation_step = L.LightningModule.validation_step
+
+
+def train_briefly(make, kind, is_ours, resume):
+    """A `resume` that is a text names a checkpoint of an epoch's end."""
+    folder = FOLDER / f"{make.__name__}-{kind}"
+    savers = [
+        ModelCheckpoint(folder, "{step}", every_n_train_steps=1, save_top_k=-1),
+        ModelCheckpoint(folder, "{epoch}", every_n_epochs=1, save_top_k=-1),
+    ]
+    saves = is_ours and not resume
+    trainer = make_trainer(2, savers if saves else [])
+    module = Scheduled()
+    loader = (make if is_ours else torchs)(kind, trainer)
+    name = resume if isinstance(resume, str) else f"step={resume}"
+    trainer.fit(module, loader, ckpt_path=resume and folder / f"{name}.ckpt")
+    return module.model.outcome()
+
+
+def following(kind, trainer):
+    """A dataset whose epoch is the trainer's."""
+    dataset = local_dataset(kind, share=True)
+    epoch = property(lambda _: trainer.current_epoch)
+    dataset.__class__ = type("Following", (type(dataset),), {"epoch": epoch})
+    sampler = DistributedSampler(dataset, shuffle=False) if kind == "indexed" else None
+    return {"dataset": dataset, "batch_size": 4, "sampler": sampler}
+
+
+def torchs(kind, trainer):
+    return torch.utils.data.DataLoader(**following(kind, trainer))
+
+
+def connected(kind, _trainer):
+    return served(kind)
+
+
+def with_workers(kind, trainer):
+    return shardfeed.DataLoader(**following(kind, trainer), num_workers=1)
+
+
+def without_workers(kind, trainer):
+    return shardfeed.DataLoader(**following(kind, trainer))
+
+
+def every_step():
+    results = {}
+    for make in connected, with_workers, without_workers:
+        runs = beside_torch(lambda kind, _, *rest, make=make: train_briefly(make, kind, *rest))
+        for name, run in runs.items():
+            run["after_epoch"] = train_briefly(make, name.split("-")[0], True, "epoch=0")
+            results[f"{make.__name__}-{name}"] = run
+    return results
+
+
+launch(every_step)
 launch(loader)
 launch(dataloader)

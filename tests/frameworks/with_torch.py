@@ -3,9 +3,21 @@
 import shardfeed
 import torch
 import torch.distributed as dist
-from ranks import ADDRESS, CHECKPOINTS, EPOCHS, FOLDER, Model, launch
+from ranks import (
+    ADDRESS,
+    CHECKPOINTS,
+    EPOCHS,
+    FOLDER,
+    Model,
+    beside_torch,
+    launch,
+    local_dataset,
+    served,
+    sgd,
+)
 from torch.distributed.device_mesh import init_device_mesh
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader, DistributedSampler
 
 
 def train(resume=None):
@@ -46,6 +58,40 @@ def ddp():
     }
 
 
+def train_briefly(kind, _accumulation, is_ours, resume):
+    model = Model()
+    optimizer, scheduler = sgd(model, 6)
+    if is_ours:
+        loader = served(kind)
+    else:
+        dataset = local_dataset(kind, share=True)
+        sampler = DistributedSampler(dataset, shuffle=False) if kind == "indexed" else None
+        loader = DataLoader(dataset, 4, sampler=sampler)
+    parts = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "data": loader}
+    first = 0
+    if resume:
+        checkpoint = torch.load(FOLDER / f"{kind}-{resume}.pt")
+        for name, part in parts.items():
+            part.load_state_dict(checkpoint[name])
+        first = checkpoint["epoch"]
+    wrapped = DistributedDataParallel(model)
+    for epoch in range(first, 2):
+        (loader if is_ours else loader.dataset).set_epoch(epoch)
+        for batch in loader:
+            optimizer.zero_grad()
+            wrapped(**batch)["loss"].backward()
+            optimizer.step()
+            scheduler.step()
+            if is_ours and not resume and dist.get_rank() == 0:
+                checkpoint = {name: part.state_dict() for name, part in parts.items()}
+                torch.save({**checkpoint, "epoch": epoch}, FOLDER / f"{kind}-{len(model.rates)}.pt")
+    return model.outcome()
+
+
+def every_step():
+    return beside_torch(train_briefly)
+
+
 def tensor_parallel():
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
     share = {"rank": mesh["dp"].get_local_rank(), "world_size": mesh["dp"].size()}
@@ -62,4 +108,5 @@ def listed(batch):
 
 
 launch(ddp)
+launch(every_step)
 launch(tensor_parallel, processes=4)

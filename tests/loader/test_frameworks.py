@@ -23,6 +23,10 @@ def run(start_server, tmp_path):
             f"workers = 1\nargs = {{ length = {length} }}\n"
             for name, length in (("train", TRAIN), ("valid", VALID))
         )
+        + "".join(
+            f"[datasets.{kind.lower()}]\nsource = '{source(f'short:{kind}')}'\nworkers = 1\n"
+            for kind in ("Indexed", "Stream")
+        )
     )
     server = start_server("--config", config)
 
@@ -65,8 +69,34 @@ def assert_recipe(ranks):
     assert [rank["evaluated"] for rank in ranks] == [list(range(VALID))] * 2
 
 
+def assert_like_torch(ranks):
+    """The same samples and rate in each step, and the same run on from each step."""
+
+    def samples(runs):
+        return [sorted(flat(step)) for step in zip(*(it["batches"] for it in runs), strict=True)]
+
+    assert len(ranks) == 2 and len(ranks[0]) >= 2
+    for name in ranks[0]:
+        accumulation = int(name[-1])
+        theirs, whole = ([rank[name][run] for rank in ranks] for run in ("torch", "whole"))
+        assert flat(samples(whole)) == [*range(24), *range(100, 124)], name
+        assert samples(whole) == samples(theirs), name
+        for rank in ranks:
+            runs = rank[name]
+            assert len(runs["whole"]["rates"]) == {1: 6, 2: 4}[accumulation], name
+            for fact in ("rates", "weight"):
+                assert runs["whole"][fact] == pytest.approx(runs["torch"][fact]), name
+            after_epoch = [(3, runs["after_epoch"])] if "after_epoch" in runs else []
+            for step, resumed in [*enumerate(runs["resumed"], 1), *after_epoch]:
+                batches = step if accumulation == 1 else [2, 3, 5][step - 1]
+                rest = {"batches": runs["whole"]["batches"][batches:]}
+                rest |= {"rates": runs["whole"]["rates"][step:], "weight": runs["whole"]["weight"]}
+                assert resumed == rest, f"{name} from step {step}"
+
+
 def test_ddp_and_tensor_parallelism(run):
     results = run("torch")
+    assert_like_torch(results("every_step"))
     assert_recipe(results("ddp"))
 
     processes = results("tensor_parallel")
@@ -78,6 +108,7 @@ def test_ddp_and_tensor_parallelism(run):
 
 def test_lightning(run):
     results = run("lightning")
+    assert_like_torch(results("every_step"))
     assert_recipe(results("loader"))
 
     ranks = results("dataloader")
@@ -92,11 +123,24 @@ def test_lightning(run):
 
 
 def test_accelerate(run):
-    assert_recipe(run("accelerate")("accelerate"))
+    results = run("accelerate")
+    assert_recipe(results("accelerate"))
+    assert_like_torch(results("every_step"))
+    for replaced, scheduler, skipping in results("mistakes"):
+        assert "call shardfeed.patch() first" in replaced
+        assert "ends 2 times too early" in scheduler
+        assert "call set_epoch(epoch, step)" in skipping
 
 
 def test_transformers_trainer(run):
-    ranks = run("transformers")("transformers")
+    results = run("transformers")
+    ranks = results("every_step")
+    for rank in ranks:
+        for expected, said in rank.pop("said").items():
+            assert expected in said and bool(said) == bool(expected)
+    assert_like_torch(ranks)
+
+    ranks = results("transformers")
     assert_recipe(ranks)
     assert_recipe([rank["accumulated"] for rank in ranks])
     for rank in ranks:

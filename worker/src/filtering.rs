@@ -6,6 +6,7 @@ use std::{
     collections::{BTreeMap, VecDeque},
     io,
     ops::Range,
+    os::unix::process::parent_id,
     time::{Duration, Instant},
 };
 
@@ -142,6 +143,8 @@ impl Filtering<'_> {
             let _ = runner.helper.channel.send(&task, Vec::new());
             runner.task = Some((samples, tries));
             self.runners.push(runner);
+        } else {
+            runner.helper.dismiss(Duration::from_millis(self.setup.grace_ms));
         }
         Ok(())
     }
@@ -205,11 +208,13 @@ impl Runner {
                 inherited::separate_offsets()?;
                 let channel = RefCell::new(channel);
                 let reason = provide(factory, &mut |factory, stored, filter| {
-                    factory.start_worker(0);
+                    factory.start_worker(0, parent_id());
                     let Err(reason) = serve((stored, filter), choice, &slot, &channel);
                     reason
                 });
-                answer(&channel, Kind::Failure(template::clipped(reason)))
+                let answered = answer(&channel, Kind::Failure(template::clipped(reason)));
+                factory.run_exit_steps();
+                answered
             }),
         }
     }
@@ -234,8 +239,7 @@ fn serve(
         for (first, task) in (first..end).step_by(BATCH as usize).zip(0..) {
             let samples =
                 (first..end.min(first + BATCH)).map(|it| slice.stored_index(it)).collect();
-            let progress =
-                Progress { slot, channel, pickles: false, task, replaying: None, offsets: None };
+            let progress = Progress::of_helper(slot, channel, task);
             let flags = filter(&Task { seed: mix(0, first), samples, ..Task::default() }, progress);
             kept.extend(flags.map_err(explain)?.into_iter().map(u8::from));
         }

@@ -75,8 +75,11 @@ impl LaneCursor {
         let mut buffers = Buffers::new(progress.pickles);
         while cursor.batches < lane.first {
             let task = Task::of_items(lane, cursor.batches);
-            let progress =
-                Progress { replaying: Some((cursor.batches * lane.batch_size) as u32), ..progress };
+            let progress = Progress {
+                replaying: Some((cursor.batches * lane.batch_size) as u32),
+                times: None,
+                ..progress
+            };
             let mut output = buffers.scratch();
             if source.load(&task, collate, progress, &mut output)? == Loaded::Nothing {
                 break;

@@ -21,6 +21,7 @@ mod signals;
 mod source;
 mod task;
 pub mod template;
+mod times;
 mod work;
 
 pub use buffers::Output;

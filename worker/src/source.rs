@@ -1,6 +1,6 @@
 //! What a kind of dataset has to provide.
 
-use std::{cell::RefCell, io, os::fd::BorrowedFd, sync::Arc};
+use std::{cell::RefCell, io, os::fd::BorrowedFd, sync::Arc, time::Instant};
 
 use nix::unistd::ForkResult;
 use shardfeed_files::{Callable, Heartbeat, Picked};
@@ -14,7 +14,7 @@ use shardfeed_sys::{
     slot::{Activity, Position, Slot},
 };
 
-use crate::{Drawn, Files, Location, Output, PartPlan, Task, work};
+use crate::{Drawn, Files, Location, Output, PartPlan, Task, times::SampleTimes, work};
 
 /// A dataset, built and ready to make batches.
 pub trait Source {
@@ -168,7 +168,10 @@ pub trait Factory {
     }
 
     /// Called in each new worker, once the dataset is built.
-    fn start_worker(&mut self, _index: u32) {}
+    fn start_worker(&mut self, _index: u32, _owner_pid: u32) {}
+
+    /// Runs what this process's own code has asked to have done at its end.
+    fn run_exit_steps(&mut self) {}
 }
 
 /// Why a batch could not be made.
@@ -201,9 +204,26 @@ pub struct Progress<'a> {
     pub(crate) replaying: Option<u32>,
     /// While one part's samples are loaded: the offset of each in the batch.
     pub(crate) offsets: Option<&'a [usize]>,
+    pub(crate) times: Option<&'a SampleTimes>,
 }
 
-impl Progress<'_> {
+impl<'a> Progress<'a> {
+    /// For a process that makes no batches for a pool.
+    pub(crate) fn of_helper(slot: &'a Slot, channel: &'a RefCell<Channel>, task: u32) -> Self {
+        Self { slot, channel, pickles: false, task, replaying: None, offsets: None, times: None }
+    }
+
+    /// Runs the user's code for the sample at this offset in the batch.
+    pub fn load_sample<T>(self, offset: usize, load: impl FnOnce() -> T) -> T {
+        self.about_to(Activity::Sample(offset as u32));
+        let began = Instant::now();
+        let sample = load();
+        if let Some(times) = self.times {
+            times.note(offset, began.elapsed());
+        }
+        sample
+    }
+
     pub(crate) fn tell(self, event: worker_event::Kind) -> io::Result<()> {
         self.channel.borrow_mut().send(&work::event(event), Vec::new())
     }

@@ -21,7 +21,10 @@ use nix::{
     unistd::{ForkResult, Pid, dup2_stderr, dup2_stdout, getppid, getsid, setpgid},
 };
 use shardfeed_proto::{
-    channel::{Exited, Fork, Ready, Setup, TemplateEvent, template_event::Kind, worker_event},
+    channel::{
+        Exited, Finish, Fork, Ready, Setup, TemplateEvent, TemplateRequest, template_event::Kind,
+        template_request, worker_event,
+    },
     text::clip,
 };
 use shardfeed_sys::{
@@ -66,7 +69,11 @@ fn live(mut control: Channel, factory: &mut dyn Factory) -> io::Result<()> {
 
     let dataset = match prepare(&setup, &mut control, factory)? {
         Ok(dataset) => dataset,
-        Err(refusal) => return tell(&mut control, refusal, Vec::new()),
+        Err(refusal) => {
+            tell(&mut control, refusal, Vec::new())?;
+            control.receive::<TemplateRequest>()?;
+            return finish(&mut control, factory);
+        }
     };
     signals::take_over();
     // From here on it ends when its channel closes, which it cannot see while it is stopped.
@@ -80,7 +87,20 @@ fn live(mut control: Channel, factory: &mut dyn Factory) -> io::Result<()> {
         workers: HashSet::new(),
         sweeps: Vec::new(),
     };
-    template.fork_workers(factory)?.work(dataset, &setup, factory)
+    let Some(newborn) = template.fork_workers(factory)? else { return Ok(()) };
+    let ended = newborn.work(dataset, &setup, factory);
+    factory.run_exit_steps();
+    ended
+}
+
+/// Runs the template's exit steps, and waits to be ended.
+fn finish(control: &mut Channel, factory: &mut dyn Factory) -> io::Result<()> {
+    // As while it builds.
+    prctl::set_pdeathsig(Signal::SIGKILL)?;
+    factory.run_exit_steps();
+    prctl::set_pdeathsig(Signal::SIGCONT)?;
+    tell(control, Kind::Finished(Finish {}), Vec::new())?;
+    control.receive::<TemplateRequest>().map(drop)
 }
 
 /// The keeper leads our session. It need not be our parent, since `python` may be a wrapper.
@@ -119,8 +139,8 @@ struct Template {
 }
 
 impl Template {
-    /// Returns in each new worker. In the template it returns only with an error.
-    fn fork_workers(mut self, factory: &mut dyn Factory) -> io::Result<Newborn> {
+    /// Returns in each new worker, and with `None` when the template is to end.
+    fn fork_workers(mut self, factory: &mut dyn Factory) -> io::Result<Option<Newborn>> {
         tell(&mut self.control, Kind::Ready(Ready {}), Vec::new())?;
         loop {
             let timeout = (!self.sweeps.is_empty()).then_some(5 * PASS_INTERVAL);
@@ -130,9 +150,13 @@ impl Template {
             self.sweeps.retain_mut(|sweep| sweep.pass() == Progress::Pending);
 
             while asked {
-                let newborn = Newborn::receive(self.pid, &mut self.control)?;
+                let request: TemplateRequest = self.control.receive()?;
+                let Some(template_request::Kind::Fork(request)) = request.kind else {
+                    return finish(&mut self.control, factory).map(|()| None);
+                };
+                let newborn = Newborn::receive(self.pid, request, &mut self.control)?;
                 match factory.around_fork(&mut fork) {
-                    Ok(ForkResult::Child) => return Ok(newborn),
+                    Ok(ForkResult::Child) => return Ok(Some(newborn)),
                     Ok(ForkResult::Parent { child }) => self.announce(child)?,
                     Err(errno) => {
                         tell(&mut self.control, Kind::ForkFailed(errno as i32), Vec::new())?;
@@ -177,10 +201,10 @@ struct Newborn {
 }
 
 impl Newborn {
-    fn receive(template: u32, control: &mut Channel) -> io::Result<Self> {
+    fn receive(template: u32, request: Fork, control: &mut Channel) -> io::Result<Self> {
         Ok(Self {
             template,
-            request: control.receive()?,
+            request,
             socket: control.descriptor()?,
             slot: control.descriptor()?,
             stack_file: control.descriptor()?,
@@ -211,7 +235,7 @@ impl Newborn {
                 signals::take_over();
                 factory.write_stacks_to(self.stack_file.as_fd());
                 signals::explain_faults();
-                factory.start_worker(self.request.worker);
+                factory.start_worker(self.request.worker, setup.owner_pid);
                 let description = source.describe(self.request.try_splitting);
                 channel.send(&work::event(worker_event::Kind::Ready(description)), Vec::new())?;
                 work::serve(source, channel, slot, setup.pickles)

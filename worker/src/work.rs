@@ -2,7 +2,9 @@
 
 use std::{
     cell::RefCell,
-    io, process,
+    io,
+    mem::ManuallyDrop,
+    process,
     time::{Duration, Instant},
 };
 
@@ -22,6 +24,7 @@ use crate::{
     lane::{LaneCursor, Reached},
     signals,
     task::{self, Orders},
+    times::SampleTimes,
 };
 
 /// The most bytes of an exception's message, and of its traceback.
@@ -51,8 +54,16 @@ pub(crate) fn serve(
 ) -> io::Result<()> {
     let channel = &RefCell::new(channel);
     let orders = Orders::new(source.parts());
-    let mut worker =
-        Worker { source, orders, slot, channel, pid: process::id(), epoch: None, lane: None };
+    // The process ends after this, and is not to wait for a source's threads.
+    let mut worker = ManuallyDrop::new(Worker {
+        source,
+        orders,
+        slot,
+        channel,
+        pid: process::id(),
+        epoch: None,
+        lane: None,
+    });
     let mut buffers = Buffers::new(pickles);
     loop {
         let shard: Shard = channel.borrow_mut().receive()?;
@@ -84,6 +95,7 @@ impl Worker<'_> {
         output: &mut Output<'_>,
         done: &mut Done,
     ) -> Result<(), Fault> {
+        let times = SampleTimes::default();
         let mut progress = Progress {
             pickles: output.may_pickle(),
             slot: self.slot,
@@ -91,6 +103,7 @@ impl Worker<'_> {
             task: 0,
             replaying: None,
             offsets: None,
+            times: Some(&times),
         };
         // Taken out, so that after a fault the worker counts as being nowhere.
         let cursor = self.lane.take();
@@ -128,6 +141,9 @@ impl Worker<'_> {
         let deadline = Instant::now() + Duration::from_micros(shard.time_limit_us);
         for task in tasks {
             let loaded = self.load(&task, collate, progress, output)?;
+            if let Some((made, _)) = output.latest().filter(|_| loaded != Loaded::Nothing) {
+                made.slowest = times.take(&task.samples);
+            }
             if let Some(cursor) = cursor.as_mut().filter(|_| loaded != Loaded::Nothing) {
                 cursor.note_batch(&mut *self.source, output)?;
             }

@@ -177,7 +177,14 @@ impl DatasetSettings {
             [] if self.parts.is_none() => host.template(),
             _ => vec![python.into(), "-m".into(), "shardfeed._worker.template".into()],
         });
-        Ok(DatasetConfig { name, source, template, options: self.into_options()?, pinned: false })
+        Ok(DatasetConfig {
+            name,
+            source,
+            template,
+            options: self.into_options()?,
+            pinned: false,
+            last_batch_time: Default::default(),
+        })
     }
 
     /// The source must be of files.

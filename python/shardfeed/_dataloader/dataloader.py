@@ -1,23 +1,27 @@
 """`DataLoader`: torch's, with supervised workers."""
 
 import copy
+import sys
+import warnings
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, TypeVar
 
 import torch.utils.data
 
-from shardfeed._arguments import choice, integer
-from shardfeed._dataloader.iterators import InProcess
-from shardfeed._dataloader.journal import Journal
+from shardfeed import _patch
+from shardfeed._dataloader import choices
+from shardfeed._dataloader.in_process import InProcess
+from shardfeed._dataloader.iterators import is_read_ahead
+from shardfeed._dataloader.options import Options
 from shardfeed._dataloader.progress import Progress
+from shardfeed._dataloader.record import Record
 from shardfeed._dataloader.remote_iterator import OnServers
 from shardfeed._dataloader.worker_iterator import WithWorkers
 from shardfeed._errors import SampleError, WorkerDied
+from shardfeed._frameworks import lightning
 from shardfeed._loader.loader import Worker
 from shardfeed._recipe import is_iterable
-from shardfeed._relay import has_threads
-from shardfeed._remote_dataset import RemoteDataset
 
 _T_co = TypeVar("_T_co", covariant=True)
 
@@ -26,7 +30,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
     """`torch.utils.data.DataLoader`, whose workers' deaths are survived or explained.
 
     It takes torch's arguments, and draws from torch's generator as torch's does. Without a
-    `prefetch_factor`, what is made ahead is bounded in bytes.
+    `prefetch_factor`, it runs ahead by about a second of the trainer's pace, as memory allows.
 
     Args:
         retries: Further tries of a sample whose worker died.
@@ -85,33 +89,38 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
             vars(self)["dataset"] = dataset
         self.prefetch_factor = prefetch_factor
         self.in_order = in_order
-        self.retries = integer("retries", retries, 0, 2**31)
-        self.sample_timeout = sample_timeout
-        self.on_error = choice("on_error", on_error, "raise", "skip")
-        self.max_skipped = integer("max_skipped", max_skipped)
-        self._journal = Journal()
-        self._progress: Progress | None = None
-        self._loaded: dict[str, Any] | None = None
+        options = Options(retries, sample_timeout, on_error, max_skipped).checked()
+        self.retries, self.sample_timeout, self.on_error, self.max_skipped = options
+        self._record = Record()
         self._latest: weakref.ref[WithWorkers] | None = None
 
     def __iter__(self) -> Any:
         # When Lightning resumes, it asks for the iterator before it sets the sampler's epoch.
-        return super().__iter__() if self._loaded is None else _Deferred(self, super().__iter__)
-
-    def __del__(self) -> None:
-        # A persistent iterator refers to this dict, so its workers would wait for the collector.
-        vars(self).pop("_iterator", None)
+        return (
+            super().__iter__() if self._record.loaded is None else _Deferred(self, super().__iter__)
+        )
 
     def _get_iterator(self) -> InProcess | WithWorkers:
-        # A subclass may change its samples, and so is read as any dataset is.
-        kind: type = type(self.dataset)
-        is_remote = kind is RemoteDataset
-        is_threaded = is_iterable(self.dataset) and has_threads(self.dataset)
-        if not is_remote and (self.num_workers == 0 or is_threaded):
-            return InProcess(self)
-        iterator = OnServers(self) if is_remote else WithWorkers(self)
-        self._latest = weakref.ref(iterator)
+        iterator = make_iterator(self, self._record, self._options())
+        if isinstance(iterator, WithWorkers):
+            self._latest = weakref.ref(iterator)
         return iterator
+
+    def _options(self) -> Options:
+        return Options(self.retries, self.sample_timeout, self.on_error, self.max_skipped)
+
+    @property
+    def _is_accelerate_prepared(self) -> bool:
+        """Accelerate asks this just before it puts a loader of torch's in this one's place."""
+        is_asked = sys._getframe(1).f_code.co_name == "prepare_data_loader"
+        if is_asked and self.num_workers > 0 and _patch.current_options() != self._options():
+            warnings.warn(
+                "Accelerate's prepare replaces a shardfeed.DataLoader by a loader of torch's; to "
+                "keep shardfeed's workers, call shardfeed.patch() first, and give it any retries, "
+                "sample_timeout, on_error and max_skipped",
+                stacklevel=2,
+            )
+        return False
 
     @property
     def workers(self) -> list[Worker]:
@@ -124,25 +133,49 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         """The deaths that its iterators have survived, oldest first."""
         # Asking for the workers also fetches new deaths.
         _ = self.workers
-        return self._journal.failures
+        return self._record.journal.failures
 
     @property
     def skipped(self) -> list[SampleError | WorkerDied]:
         """The error of each sample that `on_error="skip"` has left out."""
-        return self._journal.skipped
+        return self._record.journal.skipped
 
     def state_dict(self) -> dict[str, Any]:
         """Where the latest iterator is. `torch.save` can store it."""
-        if self._loaded is not None:
-            return copy.deepcopy(self._loaded)
-        return (self._progress or Progress(self, None)).save()
+        record = self._record
+        if record.loaded is not None:
+            return copy.deepcopy(record.loaded)
+        return (record.trained or record.progress or Progress(self, None)).save()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Has the next iterator carry on from a saved state, or start the epoch after it."""
-        self._loaded, self._progress = Progress(self, None).check(state), None
+        record = self._record
+        record.loaded, record.progress, record.trained = (
+            Progress(self, None).check(state),
+            None,
+            None,
+        )
+
+    def stats(self) -> dict[str, Any]:
+        """Of the latest pass: `waiting_share`, `samples_per_second` and the `slowest` samples."""
+        return self._record.meter.stats()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_iterator": None, "_latest": None, "_progress": None}
+        # A copy has heard of nothing yet.
+        return {**vars(self), "_iterator": None, "_latest": None, "_record": self._record.loaded}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _record=Record(loaded=state["_record"]))
+
+    def __repr__(self) -> str:
+        facts = f"batch_size={self.batch_size}, {choices.describe(self)}"
+        return f"<shardfeed.DataLoader of {type(self.dataset).__name__}: {facts}>"
+
+
+def make_iterator(loader: Any, record: Record, options: Options) -> InProcess | WithWorkers:
+    if choices.is_served(loader):
+        return OnServers(loader, record, options)
+    return (InProcess if choices.why_in_process(loader) else WithWorkers)(loader, record, options)
 
 
 class _Deferred:
@@ -154,7 +187,7 @@ class _Deferred:
 
     @property
     def workers(self) -> list[Worker]:
-        return [] if self._iterator is None else list(self._iterator.workers)
+        return list(getattr(self._iterator, "workers", ()))
 
     def __iter__(self) -> "_Deferred":
         return self
@@ -164,8 +197,13 @@ class _Deferred:
 
     def __next__(self) -> Any:
         if self._iterator is None:
-            self._iterator = self._make()
+            self._iterator = iter(()) if self._is_asked_for_saved_end() else self._make()
         return next(self._iterator)
+
+    def _is_asked_for_saved_end(self) -> bool:
+        record = self._loader._record
+        resuming = is_read_ahead(record) and lightning.resuming()
+        return bool(resuming and resuming.is_mid_epoch and (record.loaded or {}).get("finished"))
 
 
 class _Iterable(torch.utils.data.IterableDataset[Any]):

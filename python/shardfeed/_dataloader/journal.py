@@ -22,10 +22,6 @@ class Journal:
         self.native = _native.Journal()
         self._keys: dict[int, Any] = {}
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A copy of a loader has heard of nothing yet."""
-        return Journal, ()
-
     @property
     def failures(self) -> list[WorkerDied]:
         return [self.with_key(death) for death in self.native.failures()]

@@ -55,6 +55,13 @@ def for_next_epoch(bookmark: Bookmark) -> Bookmark:
     return Bookmark(0, [(0, False, (0, pickle.dumps(start))) for start in starts])
 
 
+def with_shared_seed(bookmark: Bookmark, seed: int) -> Bookmark:
+    """For an `IterDataPipe` in persistent workers, at the start of a later epoch."""
+    starts = (pickle.loads(point[1]) for _, _, point in bookmark.lanes() if point)
+    seeded = (pickle.dumps({**start, "shared_seed": seed}) for start in starts)
+    return Bookmark(0, [(0, False, (0, start)) for start in seeded])
+
+
 def gives_the_same_items(bookmark: Bookmark) -> bool:
     """Whether several lanes go on, and the first to give a batch has not asked which it is."""
     lanes = bookmark.lanes()

@@ -24,7 +24,10 @@ _VERSION = 1
 class Progress:
     """One pass. `saved` is a state to carry on from."""
 
-    def __init__(self, loader: Any, saved: Mapping[str, Any] | None) -> None:
+    def __init__(
+        self, loader: Any, saved: Mapping[str, Any] | None, keeps_marks: bool = True
+    ) -> None:
+        self._keeps_marks = keeps_marks
         self._dataset = loader.dataset
         self._scattered = not loader.in_order and loader.num_workers > 0
         self._samplers: list[Any] = [
@@ -58,6 +61,9 @@ class Progress:
         self.finished: bool = state.get("finished", False)
         self.seed: int | None = state.get("seed")
         self.epoch: int = state.get("epoch", 0)
+        # For an `IterDataPipe`. A state of release 0.1 lacks it.
+        self.shared_seed: int | None = state.get("shared_seed")
+        self._frozen: list[Any] = []
         self.dataset_state: Any = state.get("dataset")
         self._marks: dict[str, Any] = dict(state.get("marks", {}))
         self.lanes = lanes.from_saved(state.get("turn", 0), state.get("lanes", ()))
@@ -65,6 +71,9 @@ class Progress:
     @contextmanager
     def mark(self, name: str) -> Iterator[None]:
         """Notes the generators as they are on entry or, in a resume, sets them so for a while."""
+        if not self._keeps_marks:
+            yield
+            return
         shared = global_generators()
         now, epoch = _states(shared), _number(self._split, "epoch")
         # Only the first epoch of persistent workers draws a seed, and a resume must not add a draw.
@@ -109,10 +118,21 @@ class Progress:
             return False
         return bool(self._marks["draw"]["epoch"] == self._split.epoch)
 
+    def frozen(self) -> "Progress":
+        """A copy that stays where this is now. It costs less than a saved state."""
+        twin = copy.copy(self)
+        twin._marks, twin._frozen = dict(self._marks), [copy.deepcopy(self._dataset_state())]
+        return twin
+
+    def _dataset_state(self) -> Any:
+        if self._frozen:
+            return self._frozen[0]
+        stateful = self._in_process and self.batches and has_state(self._dataset)
+        return self._dataset.state_dict() if stateful else None
+
     def save(self) -> dict[str, Any]:
         if self._scattered and self.batches and not self.finished:
             raise Error("with in_order=False, there is a state only between epochs")
-        stateful = self._in_process and self.batches and has_state(self._dataset)
         state = {
             "version": _VERSION,
             "shape": self._shape,
@@ -122,9 +142,11 @@ class Progress:
             "epoch": self.epoch,
             "turn": self.lanes.turn(),
             "marks": self._marks,
-            "dataset": self._dataset.state_dict() if stateful else None,
+            "dataset": self._dataset_state(),
             "lanes": lanes.to_saved(self.lanes),
         }
+        if self.shared_seed is not None:
+            state["shared_seed"] = self.shared_seed
         return copy.deepcopy(state)
 
     def check(self, state: Mapping[str, Any]) -> dict[str, Any] | None:

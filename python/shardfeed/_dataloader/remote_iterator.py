@@ -1,5 +1,6 @@
 """A `DataLoader`'s iterator over a `RemoteDataset`, whose workers are the server's."""
 
+import sys
 from typing import Any
 
 from torch.utils.data import default_collate
@@ -10,6 +11,7 @@ from shardfeed._errors import SampleError
 from shardfeed._indexing import within
 from shardfeed._loader.loader import Worker
 from shardfeed._native import DataLoaderPass, mix
+from shardfeed._pinning import Pinner
 
 
 class _Indices(Keys):
@@ -68,10 +70,19 @@ class OnServers(WithWorkers):
         if current is self._pass:
             super()._note_position(current)
 
-    def _hand_over(self, batch: Any) -> Any:
+    def _free_batches(self) -> int:
+        """Without workers torch draws nothing ahead, which would leave the server idle."""
+        return super()._free_batches() if self._num_workers else sys.maxsize
+
+    def _finish_batch(self, value: Any) -> Any:
         if self._collates_here:
-            batch = self._collate_fn(batch if self._auto_collation else batch[0])
-        return super()._hand_over(batch)
+            value = self._collate_fn(value if self._auto_collation else value[0])
+        return super()._finish_batch(value)
+
+    def _pin_next(self, pinner: Pinner, current: DataLoaderPass) -> None:
+        """A `collate_fn` stays on the trainer's thread, since it may share its generators."""
+        if not self._collates_here:
+            super()._pin_next(pinner, current)
 
     @property
     def workers(self) -> list[Worker]:

@@ -2,9 +2,10 @@
 
 import os
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any, Literal, NoReturn
 
 from shardfeed import _native
+from shardfeed._loader.keywords import hiding_misplaced, refuse_keywords
 from shardfeed._loader.loader import Loader
 from shardfeed._loader.reading import Reading
 from shardfeed._loader.weights import Weights
@@ -12,6 +13,7 @@ from shardfeed._loader.weights import Weights
 _Path = str | os.PathLike[str]
 
 
+@hiding_misplaced
 def connect(
     address: str | Sequence[str],
     dataset: str | None = None,
@@ -37,6 +39,7 @@ def connect(
     tls_ca: _Path | None = None,
     tls_cert: _Path | None = None,
     tls_key: _Path | None = None,
+    **misplaced: NoReturn,
 ) -> Loader:
     """Returns a loader for a dataset of `shardfeed serve`, once the dataset is ready.
 
@@ -70,6 +73,7 @@ def connect(
         tls_cert: This client's certificate. By default `SHARDFEED_TLS_CERT`.
         tls_key: The key of that certificate. By default `SHARDFEED_TLS_KEY`.
     """
+    refuse_keywords("connect", misplaced)
     reading = Reading(
         batch_size=batch_size,
         shuffle=shuffle,

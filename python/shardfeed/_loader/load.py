@@ -2,12 +2,13 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, NoReturn
 
 from shardfeed import _native
 from shardfeed._files import Files
 from shardfeed._loader import settings
 from shardfeed._loader.files import chain, first_source, unwrap, warn_of_paths
+from shardfeed._loader.keywords import hiding_misplaced, refuse_keywords
 from shardfeed._loader.loader import Loader
 from shardfeed._loader.reading import Reading
 from shardfeed._loader.service import Service
@@ -17,6 +18,7 @@ from shardfeed._recipe import Recipe, is_factory, is_iterable
 from shardfeed._relay import Relay, has_threads
 
 
+@hiding_misplaced
 def load(
     source: Any,
     *,
@@ -77,6 +79,7 @@ def load(
     shuffle_window: int | str | None = None,
     block_bytes: int | str | None = None,
     bad_files: Literal["raise", "skip"] = "raise",
+    **misplaced: NoReturn,
 ) -> Loader:
     """Returns a loader whose workers belong to this process, and end with it.
 
@@ -138,6 +141,7 @@ def load(
             such as "4MiB".
         bad_files: "skip" leaves out the files that are found bad at indexing.
     """
+    refuse_keywords("load", misplaced)
     if queue is not None:
         raise ValueError(
             "a queue needs a server that its consumers share; see connect and DataQueue"
@@ -235,7 +239,7 @@ def load(
         if is_iterable(source) and has_threads(source):
             recipe.source, spawn = Relay(source), False
             given.update(lanes=lanes or 1, start="fork")
-        elif start == "auto":
+        elif start == "auto" and is_of_parts:
             given["start"] = "fork"
     native = is_files and all(part is None for part in code)
     service = Service(name, None if native else recipe, given, spawn=spawn)

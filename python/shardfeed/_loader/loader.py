@@ -1,16 +1,19 @@
 """The loader that `connect` and `load` return."""
 
+import copy
 import json
-import weakref
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from shardfeed import _native
 from shardfeed._arguments import integer
-from shardfeed._errors import SampleError, StateMismatch, WorkerDied
+from shardfeed._errors import Error, SampleError, StateMismatch, WorkerDied
+from shardfeed._loader.iterator import Pass
 from shardfeed._loader.reading import Reading
 from shardfeed._loader.service import Service
+from shardfeed._meter import Meter
 
 
 @dataclass(frozen=True)
@@ -50,9 +53,13 @@ class Loader:
         self._reading = reading
         self._service = service
         self.batch_size = reading.options["batch_size"]
+        self._meter = Meter()
+        self._has_started = False
+        # While the caller holds a batch that it has not trained on: the state before that.
+        self._trained_state: dict[str, Any] | None = None
 
-    def __iter__(self) -> "_Pass":
-        return _Pass(self)
+    def __iter__(self) -> Pass:
+        return Pass(self)
 
     def __len__(self) -> int:
         """The steps that this rank takes in a whole epoch."""
@@ -104,6 +111,8 @@ class Loader:
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the batches handed over: small, JSON-safe, equal on all ranks."""
+        if self._trained_state is not None:
+            return copy.deepcopy(self._trained_state)
         state: dict[str, Any] = json.loads(self._native.state(*self._reading.ranks.resolve()))
         return state
 
@@ -114,6 +123,15 @@ class Loader:
         except (TypeError, ValueError) as error:
             raise StateMismatch(f"this is not a shardfeed loader's state: {error}") from None
         self._native.load_state(text)
+        self._trained_state = None
+
+    def stats(self) -> dict[str, Any]:
+        """Of the latest pass: `waiting_share`, `samples_per_second` and the `slowest` samples.
+
+        For a dataset of parts, `passes` tells how many times over each has been read in this run.
+        """
+        passes = self._native.passes(*self._reading.ranks.resolve())
+        return self._meter.stats() | ({"passes": passes} if passes else {})
 
     def close(self) -> None:
         """Lets go of the server, or ends its own workers. Batches stay valid."""
@@ -133,47 +151,30 @@ class Loader:
         vars(self).update(state, _native=_native.Loader.unpack(state["_native"], service))
 
     def __repr__(self) -> str:
-        return f"<shardfeed.Loader of {self._native.dataset()!r}>"
+        options, lanes = self._reading.options, self._native.lanes()
+        facts = [
+            f"{self.samples} samples" if lanes is None else f"iterable, lanes={lanes}",
+            *(f"{name}={options[name]}" for name in ("batch_size", "shuffle", "seed")),
+        ]
+        with suppress(Error, ValueError):
+            facts.append("rank {} of {}".format(*self._reading.ranks.resolve()))
+            facts.append(f"epoch {self.state_dict()['epoch']}")
+        if self._service is None:
+            facts.append("served")
+        elif pool := self._service.native.pool():
+            facts += [f"workers={pool[0]}", f"start={'spawn' if pool[1] else 'fork'}"]
+        return f"<shardfeed.Loader of {self._native.dataset()!r}: {', '.join(facts)}>"
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            text = f"'Loader' object has no attribute {name!r}"
+            if name == "dataset":
+                # Accelerate's skip_first_batches asks for it.
+                text += "; to pass over steps, call set_epoch(epoch, step) or load_state_dict"
+            raise AttributeError(text, name=name, obj=self)
 
 
 class _Sampler:
     def __init__(self, loader: Loader) -> None:
         self.set_epoch = loader.set_epoch
-
-
-class _Pass:
-    """An iterator that starts at its first `next`. Unlike a generator, it survives an exception."""
-
-    def __init__(self, loader: Loader) -> None:
-        self._loader = loader
-        self._native: _native.Pass | None = None
-        self._bar: Any = None
-        self._taken = 0
-
-    def __iter__(self) -> "_Pass":
-        return self
-
-    def __len__(self) -> int:
-        return len(self._loader)
-
-    def __next__(self) -> Any:
-        loader, reading = self._loader, self._loader._reading
-        if self._native is None:
-            self._native = loader._native.start(*reading.ranks.resolve(), reading.output)
-            if reading.progress:
-                self._show_progress(self._native)
-        batch = self._native.offer(reading.pin)
-        if self._bar is not None:
-            self._bar.update(self._taken + 1 - self._bar.n)
-            if self._bar.n == self._bar.total:
-                self._bar.close()
-        # No call may follow, since an interrupt can come after any.
-        self._taken += 1
-        self._native.accepted = True
-        return batch
-
-    def _show_progress(self, native: _native.Pass) -> None:
-        from tqdm.auto import tqdm
-
-        self._bar = tqdm(total=native.steps(), desc=f"epoch {native.epoch()}", unit="batch")
-        weakref.finalize(self, self._bar.close)

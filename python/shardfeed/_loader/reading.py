@@ -43,5 +43,5 @@ class Reading:
         }
         self.ranks = Ranks(rank, world_size) if queue is None else Ranks(0, 1)
         self.output = _output.choose(output)
-        self.pin = _output.pinner(self.output) if pin_memory else None
+        self.pins = bool(pin_memory) and _output.can_pin(self.output)
         self.progress = progress

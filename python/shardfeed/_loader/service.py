@@ -3,21 +3,33 @@
 import importlib
 import json
 import operator
-import os
 import sys
 import time
 import warnings
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from shardfeed import _native
 from shardfeed._command import relaunch
+from shardfeed._loader.pickled import Pickled
+from shardfeed._recipe import TorchRecipe
 
 # With our own module path, so that the template can import what we can.
 _BOOTSTRAP = (
     "import json, sys; sys.path[:] = json.loads(sys.argv.pop(1)); "
     "from shardfeed._worker.template import main; main()"
 )
+
+
+class _Heritage(NamedTuple):
+    recipe: Any
+    to_source: Callable[[], str]
+
+
+def _last_batch_seconds(recipe: Any) -> float:
+    """How long closing waits for a worker in mid-batch. torch waits 5 s."""
+    return 0 if recipe is None else 5 if isinstance(recipe, TorchRecipe) else 1
 
 
 class Service:
@@ -36,10 +48,16 @@ class Service:
         pinned: bool = False,
     ) -> None:
         self._arguments = name, recipe, settings, spawn, pinned
-        self._pickle = _pickled(recipe) if spawn and recipe else None
-        source = ""
-        if self._pickle is not None:
-            source = f"pickle:/proc/{os.getpid()}/fd/{self._pickle.fileno()}"
+        self._pickled, source = Pickled(recipe), ""
+        if spawn and recipe:
+            try:
+                source = self._pickled.write()
+            except Exception as error:
+                text = f"forking the workers, since the dataset cannot be pickled: {error}"
+                warnings.warn(text, stacklevel=3)
+        heritage = None
+        if recipe is not None and not source:
+            heritage = _Heritage(recipe, self._pickled.in_place_of_fork)
         command = [*relaunch(), "template"]
         if recipe is not None:
             command = [sys.executable, "-c", _BOOTSTRAP, json.dumps([*map(str, sys.path)])]
@@ -56,8 +74,9 @@ class Service:
                 "settings": json.dumps(given, default=operator.index),
                 "source": source,
                 "command": command,
-                "recipe": None if source else recipe,
+                "heritage": heritage,
                 "pinned": pinned,
+                "last_batch_seconds": _last_batch_seconds(recipe),
                 "relaunch": relaunch(),
             }
         )
@@ -90,10 +109,6 @@ class Service:
                     return
                 time.sleep(min(0.001 + waited / 50, 0.1))
 
-    def __del__(self) -> None:
-        if (file := getattr(self, "_pickle", None)) is not None:
-            file.close()
-
     def __reduce__(self) -> tuple[Any, ...]:
         """The copy starts workers of its own."""
         import cloudpickle
@@ -106,23 +121,3 @@ def _unpickle(data: bytes) -> Service:
 
     name, recipe, settings, spawn, pinned = cloudpickle.loads(data)
     return Service(name, recipe, settings, spawn=spawn, pinned=pinned)
-
-
-def _pickled(recipe: Any) -> Any:
-    """A file in memory, or None if only a fork can get the recipe to the workers."""
-    import cloudpickle
-
-    # In a spawned trainer the script has this name, which no other interpreter can import.
-    if getattr(script := sys.modules.get("__mp_main__"), "__name__", None) == "__mp_main__":
-        cloudpickle.register_pickle_by_value(script)
-    file = open(os.memfd_create("shardfeed-dataset"), "wb")  # noqa: SIM115
-    try:
-        cloudpickle.dump(recipe, file)
-        file.flush()
-    except Exception as error:
-        file.close()
-        warnings.warn(
-            f"forking the workers, since the dataset cannot be pickled: {error}", stacklevel=2
-        )
-        return None
-    return file

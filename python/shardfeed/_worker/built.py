@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sized
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from shardfeed._libraries import unless_short_of_shards, unshare_epoch
+from shardfeed._libraries import getitems_of, unless_short_of_shards, unshare_epoch
 from shardfeed._native import mix
-from shardfeed._recipe import is_iterable
+from shardfeed._recipe import Child, is_iterable
 from shardfeed._worker.epochs import EpochAttributes
 from shardfeed._worker.labels import labels_of
 from shardfeed._worker.lanes import Lane, WorkerInfo
@@ -45,7 +45,7 @@ class Built:
         self.collate = collate
         self.transform = transform
         self._iterable = is_iterable(dataset)
-        self.getitems = None if self._iterable else getattr(dataset, "__getitems__", None) or None
+        self.getitems = None if self._iterable else getitems_of(dataset)
         self.seed = None if self._iterable else seeder.seed
         self._length = self._measure()
         self._seeder = seeder
@@ -57,6 +57,13 @@ class Built:
 
     def _measure(self) -> int | None:
         return None if self._iterable else len(self.dataset)
+
+    def child(self, index: int) -> Child | None:
+        """Who the worker of this index is, if the trainer has said so."""
+        return None
+
+    def stop_worker(self) -> None:
+        self._lane.close()
 
     def start_worker(self, index: int) -> None:
         """A served dataset cannot tell which worker it is in, since that must not matter."""

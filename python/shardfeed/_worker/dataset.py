@@ -3,6 +3,7 @@
 import faulthandler
 import importlib
 import json
+import multiprocessing
 import pickle
 import sys
 import threading
@@ -12,18 +13,22 @@ from pathlib import Path
 from typing import Any
 
 # All that a worker may need is imported before the fork.
-from shardfeed import _output, _pickling
+from shardfeed import _output, _pickling, _types  # noqa: F401
 from shardfeed._errors import DatasetError
 from shardfeed._parts import Part, has_parts, part_of_config, parts_of
-from shardfeed._recipe import Recipe, TorchRecipe, is_factory, is_iterable
-from shardfeed._worker import columns, revision  # noqa: F401
+from shardfeed._recipe import Preamble, Recipe, TorchRecipe, is_factory, is_iterable
+from shardfeed._worker import columns, process, revision  # noqa: F401
 from shardfeed._worker.built import Built
+from shardfeed._worker.names import callable_of, resolve
 from shardfeed._worker.parts import BuiltParts, identity_of
-from shardfeed._worker.process import callable_of, part_from_trainer, rerun_after_fork, resolve
 from shardfeed._worker.seeding import Seeder
 from shardfeed._worker.tokenizer import Tokenizer, choose
 
 _built: Built | None = None
+# The dataset is the trainer's own object, so the trainer's threads and CUDA say nothing about it.
+_is_trainers = False
+
+after_fork = process.after_fork
 
 
 class _Rows:
@@ -47,13 +52,14 @@ def build(
     in_process: bool,
 ) -> Built:
     """A template that is a fork of the trainer is given a recipe. Others have only the names."""
-    global _built
+    global _built, _is_trainers
     inherited = None
     if recipe is not None:
-        part_from_trainer()
+        process.part_from_trainer()
         inherited = revision.Inherited(recipe.parts())
     seeder = Seeder()
-    recipe = _unpickled(source) or recipe
+    if source.startswith("pickle:"):
+        recipe, inherited = _unpickled(source)
     if isinstance(recipe, TorchRecipe):
         from shardfeed._worker.torch_worker import TorchBuilt
 
@@ -78,19 +84,26 @@ def build(
             _built.filter = callable_of(recipe.filter)
     factory = [resolve(recipe.source)] if rows is None and _is_named(recipe) else []
     _built.revision = revision.of([*recipe.parts(), *factory, *_built.roots()], inherited)
+    _is_trainers = not source.startswith("pickle:") and _built.dataset is recipe.parts()[0]
     return _built
 
 
-def _unpickled(source: str) -> Any:
-    if not source.startswith("pickle:"):
-        return None
+def _unpickled(source: str) -> tuple[Any, revision.Inherited | None]:
     _pickling.pickle_classes_by_value()
-    return pickle.loads(Path(source.removeprefix("pickle:")).read_bytes())
+    with open(source.removeprefix("pickle:"), "rb") as file:
+        preamble: Preamble = pickle.load(file)
+        multiprocessing.current_process().authkey = preamble.authkey
+        sys.argv = preamble.argv or sys.argv
+        recipe = pickle.load(file)
+    if preamble.inherited is not None:
+        preamble.inherited.stand_for(recipe.parts())
+    return recipe, preamble.inherited
 
 
 def tokenizer(name: str, source: str, recipe: Any) -> Tokenizer:
     """It is needed before the dataset can be built."""
-    return choose(name, lambda: (_unpickled(source) or recipe).tokenizer)
+    is_pickled = source.startswith("pickle:")
+    return choose(name, lambda: (_unpickled(source)[0] if is_pickled else recipe).tokenizer)
 
 
 def _build_parts(parts: dict[str, Part], whole: Recipe, seeder: Seeder) -> Built:
@@ -114,10 +127,15 @@ def _build_parts(parts: dict[str, Part], whole: Recipe, seeder: Seeder) -> Built
     return BuiltParts(built, identities, callable_of(whole.collate), seeder)
 
 
-def start_worker(index: int) -> None:
-    rerun_after_fork()
+def start_worker(index: int, owner_pid: int) -> None:
     assert _built is not None
+    process.become_child(index, owner_pid, _built.child(index))
     _built.start_worker(index)
+
+
+def run_exit_steps() -> None:
+    own = [] if _built is None else [_built.stop_worker]
+    process.run_exit_steps(own, joins_threads=_built is not None and _built.like_torch)
 
 
 def _make(recipe: Recipe, unnamed: str = "the source") -> Any:
@@ -138,11 +156,15 @@ def _is_named(recipe: Recipe | TorchRecipe) -> bool:
 
 
 def fork_hazard() -> str | None:
-    # tqdm leaves a thread behind after any progress bar, and does well without it.
+    if _is_trainers:
+        return None
+    # tqdm and the queues of multiprocessing leave threads behind, and do well without them.
     threads = [
         thread.name
         for thread in threading.enumerate()
-        if thread is not threading.current_thread() and type(thread).__module__ != "tqdm._monitor"
+        if thread is not threading.current_thread()
+        and type(thread).__module__ != "tqdm._monitor"
+        and thread.name != "QueueFeederThread"
     ]
     if threads:
         return f"leaves the thread {threads[0]!r} running"

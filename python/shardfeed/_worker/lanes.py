@@ -43,6 +43,7 @@ class Lane:
         self._info = info
         self._start: dict[str, Any] | None = None
         self._exhausted = False
+        self._items: _Items | None = None
 
     def enter(self, snapshot: dict[str, Any]) -> Iterator[Any] | None:
         """Goes to a snapshot or, with an empty one, to the start. Returns an iterable's items."""
@@ -52,7 +53,13 @@ class Lane:
             self._seeder.restore(snapshot["generators"])
         self._start = None if snapshot else {"generators": self._seeder.states()}
         self._exhausted = snapshot.get("exhausted", False)
-        return _Items(self, self._dataset) if self._iterable else None
+        self._items = _Items(self, self._dataset) if self._iterable else None
+        return self._items
+
+    def close(self) -> None:
+        """Lets go of the dataset's iterator, so that a generator runs its `finally` blocks."""
+        if self._items is not None:
+            self._items._items = iter(())
 
     @property
     def can_go_back(self) -> bool:

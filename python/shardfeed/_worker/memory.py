@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from shardfeed._native import memory_file
+
 _BYTES_EACH = 512 << 10
 _BYTES_IN_ALL = 8 << 20
 _PIECE = 4 << 10
@@ -44,7 +46,7 @@ class MemorySampler:
         memory = memoryview((ctypes.c_char * size).from_address(address))
         count = max(min(_BYTES_EACH, self._bytes_left) // _PIECE, 1)
         pieces = [memory[at : at + _PIECE] for at in range(0, size, max(size // count, _PIECE))]
-        with open(os.memfd_create("shardfeed-sample"), "rb", buffering=0) as copy:
+        with open(memory_file(), "rb", buffering=0) as copy:
             copied = os.writev(copy.fileno(), pieces)
             self._bytes_left -= copied
             return b"%d" % zlib.crc32(os.pread(copy.fileno(), copied, 0))

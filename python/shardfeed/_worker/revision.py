@@ -26,6 +26,10 @@ class Inherited:
     def __init__(self, parts: list[Any]) -> None:
         self.contents = contents(parts)
         self.modules = {*sys.modules}
+        self.stand_for(parts)
+
+    def stand_for(self, parts: list[Any]) -> None:
+        """Also for their copies in a new interpreter."""
         self.parts = {*map(id, [*parts, None])}
 
 

@@ -3,20 +3,18 @@
 Which generator gets which seed is part of what a saved state refers to. Golden vectors pin it.
 """
 
-import importlib.abc
-import importlib.util
 import itertools
 import random
 import sys
 import zlib
 from collections.abc import Callable
-from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
 import numpy as np
 
-from shardfeed._generators import Generator, find_generators, global_generators
+from shardfeed._after_import import AfterImport
+from shardfeed._generators import INT64_MAX, Generator, find_generators, global_generators
 from shardfeed._native import mix
 
 _BUILD_SEED = 0
@@ -34,7 +32,7 @@ class Seeder:
             self._meet_torch(sys.modules["torch"])
         else:
             # Importing it here would cost seconds, and many datasets never need it.
-            sys.meta_path.insert(0, _AfterImport("torch", self._meet_torch))
+            sys.meta_path.insert(0, AfterImport("torch", self._meet_torch))
 
     def with_torch(self, action: Callable[[], object]) -> None:
         """Does it now if torch has been imported, and otherwise if and when it is."""
@@ -60,7 +58,7 @@ class Seeder:
         np.random.seed(mix(seed, 1) >> 32)
         if self._torch is not None:
             # `torch.manual_seed` also visits every kind of device, at a hundred times the cost.
-            self._torch.default_generator.manual_seed(mix(seed, 2))
+            self._torch.default_generator.manual_seed(mix(seed, 2) & INT64_MAX)
 
     def states(self) -> list[list[Any]]:
         return [[generator.get_state() for generator in group] for group in self._groups()]
@@ -80,34 +78,6 @@ class Seeder:
 
     def _meet_torch(self, torch: ModuleType) -> None:
         self._torch = torch
-        torch.default_generator.manual_seed(mix(self._seed, 2))
+        torch.default_generator.manual_seed(mix(self._seed, 2) & INT64_MAX)
         for action in self._waiting_for_torch:
             action()
-
-
-class _AfterImport(importlib.abc.MetaPathFinder):
-    """Calls back when a module has been imported, before whoever imports it goes on."""
-
-    def __init__(self, name: str, callback: Callable[[ModuleType], None]) -> None:
-        self._name = name
-        self._callback = callback
-        self._searching = False
-
-    def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
-        if name != self._name or self._searching:
-            return None
-        self._searching = True
-        try:
-            spec = importlib.util.find_spec(name)
-        finally:
-            self._searching = False
-        if spec is not None and spec.loader is not None:
-            loader: Any = spec.loader
-            execute = loader.exec_module
-
-            def execute_and_tell(module: ModuleType) -> None:
-                execute(module)
-                self._callback(module)
-
-            loader.exec_module = execute_and_tell
-        return spec

@@ -12,7 +12,8 @@ from shardfeed import _output
 from shardfeed._errors import DatasetError
 from shardfeed._generators import restore_globals, seed_globals
 from shardfeed._worker.identity import Identity
-from shardfeed._worker.process import callable_of, part_from_trainer, rerun_after_fork
+from shardfeed._worker.names import callable_of
+from shardfeed._worker.process import part_from_trainer
 
 # Other libraries turn these into labels. To pass over them would train on the prompts.
 _LOSS_MASKS = ("assistant_masks", "completion_mask", "loss_mask")
@@ -32,7 +33,6 @@ class Tokenizer:
 
     def enter_fork(self) -> None:
         part_from_trainer()
-        rerun_after_fork()
         # The pool gives the parallelism, and these libraries' threads do not survive a fork.
         os.environ["TOKENIZERS_PARALLELISM"] = "false"
         if (torch := sys.modules.get("torch")) is not None:

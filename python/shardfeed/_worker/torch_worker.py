@@ -11,7 +11,7 @@ from torch.utils.data import IterDataPipe, MapDataPipe, default_collate, graph_s
 from torch.utils.data._utils import collate, worker
 
 from shardfeed._raised import Raised
-from shardfeed._recipe import TorchRecipe
+from shardfeed._recipe import Child, TorchRecipe
 from shardfeed._worker.attributes import ChangedAttributes
 from shardfeed._worker.built import Built, Entered, Snapshot
 from shardfeed._worker.seeding import Seeder
@@ -41,15 +41,21 @@ class TorchBuilt(Built):
     def _measure(self) -> None:
         """The sampler decides the keys, so the dataset needs no length."""
 
+    def child(self, index: int) -> Child | None:
+        return self._recipe.children[index]
+
     def start_worker(self, index: int) -> None:
+        if name_thread := getattr(torch.multiprocessing, "_set_thread_name", None):
+            name_thread("pt_data_worker")
         self._index = index
         self._info.publish(index, self._recipe.num_workers, self._recipe.base_seed + index)
 
     def set_epoch(self, epoch: int, seed: int) -> None:
         self._epoch = epoch
-        if isinstance(self.dataset, IterDataPipe) and self._recipe.shared_seed is not None:
-            shared = torch.Generator().manual_seed(self._recipe.shared_seed + epoch)
-            graph_settings.apply_random_seed(self.dataset, shared)
+
+    def _seed_pipe(self, seed: int | None) -> None:
+        if seed is not None:
+            graph_settings.apply_random_seed(self.dataset, torch.Generator().manual_seed(seed))
 
     def enter_lane(self, index: int, count: int, start: tuple[bytes, bool] | None) -> Entered:
         snapshot = pickle.loads(start[0]) if start else {}
@@ -61,6 +67,9 @@ class TorchBuilt(Built):
                 self._changed = ChangedAttributes(self.dataset)
                 warning = self._changed.restore(attributes)
         self._extra = {"attributes": attributes} if attributes else {}
+        if "shared_seed" in snapshot:
+            self._extra["shared_seed"] = snapshot["shared_seed"]
+            self._seed_pipe(snapshot["shared_seed"])
         # The lane starts, as an earlier epoch has left it.
         if "carried" in snapshot:
             self._seeder.restore(snapshot["generators"] or self._first_states)
@@ -87,6 +96,7 @@ class TorchBuilt(Built):
         random.seed(recipe.base_seed + index)
         torch.manual_seed(recipe.base_seed + index)
         np.random.seed(worker._generate_state(recipe.base_seed, index))  # type: ignore[no-untyped-call]
+        self._seed_pipe(recipe.shared_seed)
         if isinstance(self.dataset, IterDataPipe | MapDataPipe):
             shards, own = (
                 recipe.num_workers * recipe.world_size,

@@ -1,157 +1,35 @@
 //! A Python dataset as a source. The interpreter lock is held only inside these calls, so the
 //! dataset's own threads run while a worker waits.
-#![allow(unsafe_code)]
 
+mod factory;
 mod parts;
 
-use std::{
-    os::fd::{AsRawFd, BorrowedFd},
-    sync::Arc,
-};
+use std::sync::Arc;
 
-use nix::unistd::ForkResult;
 use pyo3::{
     exceptions::PyException,
-    ffi,
     prelude::*,
     types::{PyBytes, PyIterator},
 };
-use shardfeed_files::Callable;
 use shardfeed_order::Blocks;
 use shardfeed_proto::{
-    channel::{Checkpoint, Description, Lane, Setup, Shard},
+    channel::{Checkpoint, Description, Lane, Shard},
     v1::{Node, SampleError},
 };
-use shardfeed_sys::slot::{Activity, stack_signal};
+use shardfeed_sys::slot::Activity;
 use shardfeed_worker::{
-    Drawn, Entered, Factory, Fault, Files, Loaded, Location, Output, PartPlan, PartsOf, Progress,
-    Snapshot, Source, Task,
+    Drawn, Entered, Fault, Files, Loaded, Location, Output, PartPlan, PartsOf, Progress, Snapshot,
+    Source, Task,
 };
 
+pub use self::factory::{PythonFactory, around_fork, describe};
 use crate::{
     arrays::Arrays,
     decode::{Decoder, Held},
     encode::{Encoder, Object, Unfit},
     files::rows_of,
     loading::{Loading, Parts},
-    tokenizer::Tokenizer,
 };
-
-fn dataset_module(py: Python<'_>) -> PyResult<Bound<'_, PyModule>> {
-    py.import("shardfeed._worker.dataset")
-}
-
-/// An exception's type, message and traceback.
-pub fn describe(py: Python<'_>, error: PyErr) -> (String, String, String) {
-    let described =
-        dataset_module(py).and_then(|module| module.call_method1("describe", (&error,))?.extract());
-    described.unwrap_or_else(|_| ("Exception".into(), error.to_string(), error.to_string()))
-}
-
-pub fn around_fork(fork: &mut dyn FnMut() -> nix::Result<ForkResult>) -> nix::Result<ForkResult> {
-    // SAFETY: this is what `os.fork` does, with the interpreter lock held as it requires.
-    Python::attach(|py| unsafe {
-        ffi::PyOS_BeforeFork();
-        let result = fork();
-        match result {
-            Ok(ForkResult::Child) => {
-                ffi::PyOS_AfterFork_Child();
-                // The parent's garbage is the parent's to finalize. The collector would also
-                // write to every object that it looks at, and so copy them all.
-                let _ = py.import("gc").and_then(|gc| gc.call_method0("freeze"));
-            }
-            _ => ffi::PyOS_AfterFork_Parent(),
-        }
-        result
-    })
-}
-
-#[derive(Default)]
-pub struct PythonFactory {
-    /// What to build, if the template is a fork of the trainer. Otherwise the setup names it.
-    pub recipe: Option<Py<PyAny>>,
-}
-
-impl Factory for PythonFactory {
-    fn build(&mut self, setup: &Setup, files: Option<Files>) -> Result<Box<dyn Source>, String> {
-        Python::attach(|py| {
-            let build = || {
-                let Setup { source, args, collate, transform, filter, pickles, .. } = setup;
-                let rows = files.as_ref().map(Files::samples);
-                let arguments =
-                    (source, args, (collate, transform, filter), &self.recipe, rows, pickles);
-                let built = dataset_module(py)?.call_method1("build", arguments)?;
-                let plans = parts::plans(&built, setup)?;
-                let has_rows = files.is_some() || !plans.is_empty();
-                let output = if has_rows {
-                    built.getattr("dataset")?.getattr("output")?.extract()?
-                } else {
-                    String::new()
-                };
-                PyResult::Ok(PythonSource {
-                    files,
-                    decoder: Decoder::new(output, false),
-                    plans,
-                    parts: built.extract()?,
-                    like_torch: built.getattr("like_torch")?.extract()?,
-                    built: built.unbind(),
-                    arrays: Arrays::new(py)?,
-                    lane: None,
-                })
-            };
-            match build() {
-                Ok(source) => Ok(Box::new(source) as _),
-                Err(error) => Err(match describe(py, error) {
-                    (class, message, _) if class == "shardfeed.DatasetError" => message,
-                    (class, _, traceback) => format!("building it raised {class}\n{traceback}"),
-                }),
-            }
-        })
-    }
-
-    fn tokenizer(&mut self, setup: &Setup, name: &str) -> Option<Arc<dyn Callable>> {
-        Python::attach(|py| {
-            let arguments = (name, &setup.source, &self.recipe);
-            Some(Tokenizer::made(
-                dataset_module(py).and_then(|it| it.call_method1("tokenizer", arguments)),
-            ))
-        })
-    }
-
-    fn write_stacks_to(&mut self, file: BorrowedFd<'_>) {
-        Python::attach(|py| {
-            let arguments = (file.as_raw_fd(), stack_signal());
-            if let Err(error) = dataset_module(py)
-                .and_then(|module| module.call_method1("write_stacks_to", arguments))
-            {
-                error.display(py);
-            }
-        });
-    }
-
-    fn fork_hazard(&mut self) -> Option<String> {
-        Python::attach(|py| {
-            dataset_module(py).ok()?.call_method0("fork_hazard").ok()?.extract().ok()?
-        })
-    }
-
-    fn start_worker(&mut self, index: u32) {
-        Python::attach(|py| {
-            if let Err(error) =
-                dataset_module(py).and_then(|module| module.call_method1("start_worker", (index,)))
-            {
-                error.display(py);
-            }
-        });
-    }
-
-    fn around_fork(
-        &mut self,
-        fork: &mut dyn FnMut() -> nix::Result<ForkResult>,
-    ) -> nix::Result<ForkResult> {
-        around_fork(fork)
-    }
-}
 
 struct PythonSource {
     /// A `Built` of `_worker/built.py`.
@@ -245,7 +123,7 @@ impl PythonSource {
             _ if !collate && task.listed => samples,
             _ if !collate => samples.get_item(0)?,
             _ => {
-                let mut encoder = Encoder::new(&mut self.arrays, self.like_torch);
+                let mut encoder = Encoder::new(&mut self.arrays, self.like_torch, output);
                 let root = loading
                     .listed(&samples)
                     .map_err(Unfit::from)
@@ -272,14 +150,14 @@ impl PythonSource {
         samples: usize,
         output: &mut Output<'_>,
     ) -> Result<std::io::Result<()>, Unfit> {
-        let mut encoder = Encoder::new(&mut self.arrays, self.like_torch);
+        let mut encoder = Encoder::new(&mut self.arrays, self.like_torch, output);
         let unfit = match encoder.value(value).map(|root| output.envelop(root)) {
             Ok(root) => return Ok(encoder.write(&root, samples, output)),
             Err(unfit) if !output.may_pickle() => return Err(unfit),
             Err(unfit) => unfit,
         };
         let packed = value.py().import("shardfeed._pickling")?.call_method1("pack", (value,));
-        let mut encoder = Encoder::new(&mut self.arrays, false);
+        let mut encoder = Encoder::new(&mut self.arrays, false, output);
         let root = encoder.value(&packed.map_err(|error| Unfit { error, ..unfit })?)?;
         Ok(encoder.write(&root, samples, output))
     }

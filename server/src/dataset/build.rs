@@ -17,7 +17,7 @@ pub struct Build {
     pub fingerprint: String,
     /// Where this differs, so do the code or the data.
     pub revision: String,
-    /// Where this differs, they may.
+    /// Where this differs, they may. It is empty if each worker builds its own copy.
     pub details: String,
     pub warnings: Vec<String>,
 }
@@ -107,6 +107,10 @@ impl Build {
     pub fn continues(&self, earlier: &Self) -> Result<(), Box<Failure>> {
         self.check_fingerprint(&earlier.fingerprint)?;
         self.check_revision(&earlier.revision)
+    }
+
+    pub fn may_differ_from(&self, details: &str) -> bool {
+        !self.details.is_empty() && self.details != details
     }
 
     /// For a reader that has known the dataset with another revision.

@@ -55,6 +55,8 @@ pub struct Dataset {
     pub condition: Condition,
     /// It is ready, but its template has died and no worker has come since.
     pub rebuilding: bool,
+    /// Each worker builds its own copy.
+    pub spawns: bool,
     /// The revision and details of its first build.
     pub first_build: Option<(String, String)>,
     pub deaths: Deaths,
@@ -79,6 +81,7 @@ impl Dataset {
         Self {
             condition: Condition::Starting,
             rebuilding: false,
+            spawns: false,
             first_build: None,
             deaths: Deaths::new(),
             samples: Rate::new(now),

@@ -47,7 +47,7 @@ impl Seat {
             warnings,
             revision: dataset.revision,
             // Workers that each build their own may differ in these for no reason.
-            details: if self.seating.forked { dataset.details } else { String::new() },
+            details: if self.seating.forks() { dataset.details } else { String::new() },
         }));
         let (pool, end) = (self.pool.clone(), self.seating.end.subscribe());
         let publish = move || {

@@ -15,9 +15,10 @@ pub(super) async fn fill_all(pool: Pool, mut wanted: mpsc::UnboundedReceiver<Lan
         tokio::select! {
             Some(lane) = wanted.recv() => drop(lanes.spawn(fill(pool.clone(), lane))),
             Some(_) = lanes.join_next() => {}
-            () = pool.engine.stopped() => return,
+            () = pool.engine.stopped() => break,
         }
     }
+    lanes.join_all().await;
 }
 
 /// Keeps a worker in the lane, in whichever tree there is.
@@ -27,6 +28,7 @@ async fn fill(pool: Pool, LaneRequest { stream, pool: joins, index, mut until }:
         let seating = tokio::select! {
             biased;
             _ = until.changed() => break,
+            () = pool.engine.stopped() => break,
             tree = trees.wait_for(Option::is_some) => tree.ok().and_then(|tree| tree.clone()),
         };
         let Some(seating) = seating else { break };
@@ -38,7 +40,10 @@ async fn fill(pool: Pool, LaneRequest { stream, pool: joins, index, mut until }:
             pool.engine.with(|state, _| {
                 state.readers.get_mut(&stream).map(|reader| reader.notify(notice))
             });
-            let _ = until.changed().await;
+            tokio::select! {
+                _ = until.changed() => {}
+                () = pool.engine.stopped() => {}
+            }
         }
     }
     pool.engine.with(|state, _| state.scheduler.remove_pool(joins));

@@ -17,7 +17,7 @@ use tokio::sync::oneshot;
 
 use super::Pool;
 use crate::{
-    Inheritance, Start, Template,
+    HostRequest, Inheritance, Start, Template,
     keeper::{Job, Keeper},
 };
 
@@ -29,7 +29,7 @@ pub async fn keeper(
 ) -> io::Result<(Keeper, Channel)> {
     let server = &pool.engine.config;
     let job = Job { grace: server.grace, ..Job::default() };
-    match &pool.config().template {
+    match &template(pool) {
         Template::Command(command) => {
             // The order of a set of strings, and so of many datasets, depends on the hash seed.
             let fixed = [("PYTHONHASHSEED", "0"), ("PYTHONUNBUFFERED", "1")];
@@ -44,7 +44,7 @@ pub async fn keeper(
         Template::Fork(host) => {
             let (ours, lifeline) = job.into_lifeline()?;
             let (reply, mut forked) = oneshot::channel();
-            let _ = host.send(Inheritance { lifeline, control, output, reply });
+            let _ = host.send(HostRequest::Fork(Inheritance { lifeline, control, output, reply }));
             let pid = tokio::select! {
                 biased;
                 pid = &mut forked => pid.map_err(io::Error::other)??,
@@ -59,9 +59,28 @@ pub async fn keeper(
     }
 }
 
+fn template(pool: &Pool) -> Template {
+    let pickled = pool.pickled.get().map(|pickled| Template::Command(pickled.command.clone()));
+    pickled.unwrap_or_else(|| pool.config().template.clone())
+}
+
+/// From now on its templates are new programs, if the dataset can be handed to one. What a fork
+/// lacks may have been started by the host itself.
+pub async fn stop_forking_host(pool: &Pool) {
+    let Template::Fork(host) = template(pool) else { return };
+    let (reply, pickled) = oneshot::channel();
+    let _ = host.send(HostRequest::Pickle(reply));
+    tokio::select! {
+        answer = pickled => if let Ok(Some(pickled)) = answer {
+            let _ = pool.pickled.set(pickled);
+        },
+        () = pool.engine.stopped() => {}
+    }
+}
+
 pub fn not_started(pool: &Pool, errno: i32) -> String {
     let error = io::Error::from_raw_os_error(errno);
-    match &pool.config().template {
+    match &template(pool) {
         Template::Command(command) => format!("cannot run {}: {error}", command[0].display()),
         Template::Fork(_) => error.to_string(),
     }
@@ -76,7 +95,7 @@ pub fn setup(pool: &Pool, start: Start) -> Setup {
     };
     Setup {
         version: VERSION.into(),
-        source: config.source.clone(),
+        source: pool.pickled.get().map_or(&config.source, |pickled| &pickled.source).clone(),
         args: serde_json::Value::from(config.options.args.clone()).to_string(),
         collate: config.options.collate.clone().unwrap_or_default(),
         transform: config.options.transform.clone().unwrap_or_default(),

@@ -17,7 +17,10 @@ mod tree;
 mod watchdog;
 mod worker;
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
 
 use shardfeed_proto::v1::WorkerDied;
 use shardfeed_sys::lines::printable;
@@ -34,7 +37,7 @@ use self::{
     tree::End,
 };
 use crate::{
-    config::{DatasetConfig, Start},
+    config::{DatasetConfig, Pickled, Start},
     dataset::{Build, Condition},
     engine::Engine,
     ids::DatasetId,
@@ -55,6 +58,8 @@ struct Pool {
     output: Forwarder,
     /// That of the tree whose template is ready, if there is one.
     seating: watch::Sender<Option<Seating>>,
+    /// Takes the place of a template that was a fork of the host.
+    pickled: Arc<OnceLock<Pickled>>,
 }
 
 pub fn start_all(engine: &Arc<Engine>, tasks: &mut JoinSet<()>) {
@@ -65,7 +70,14 @@ pub fn start_all(engine: &Arc<Engine>, tasks: &mut JoinSet<()>) {
         let (engine, memory, output) = (engine.clone(), memory.clone(), output.clone());
         let (lanes, wanted) = mpsc::unbounded_channel();
         engine.with(|state, _| state.datasets[id.0].lane_requests = Some(lanes));
-        let pool = Pool { dataset: id, engine, memory, output, seating: watch::Sender::new(None) };
+        let pool = Pool {
+            dataset: id,
+            engine,
+            memory,
+            output,
+            seating: watch::Sender::new(None),
+            pickled: Arc::default(),
+        };
         pools.spawn(lanes::fill_all(pool.clone(), wanted));
         pools.spawn(pool.supervise());
     }
@@ -115,12 +127,19 @@ impl Pool {
         // What is left of old trees, which may take the grace time to end.
         let mut sweeps = JoinSet::new();
         loop {
+            self.engine
+                .with(|state, _| state.datasets[self.dataset.0].spawns = start == Start::Spawn);
             let (end, worked) = tree::run(&self, start, &mut sweeps).await;
             failures = if worked { 1 } else { failures + 1 };
             let verdict = match end {
                 End::Stopped => break,
                 End::Unforkable(hazard) => {
                     tracing::info!("{name:?} {hazard}, so each worker builds its own copy");
+                    (start, failures) = (Start::Spawn, 0);
+                    None
+                }
+                End::StuckAfterFork => {
+                    launch::stop_forking_host(&self).await;
                     (start, failures) = (Start::Spawn, 0);
                     None
                 }

@@ -47,6 +47,10 @@ pub enum Cause {
         after: Duration,
         forked: bool,
     },
+    /// Each of its threads waited for another.
+    Deadlocked,
+    /// The same or much like it, and the pool is going to spawn its workers.
+    StuckAfterFork,
     Terminated {
         sender: u32,
         name: Option<String>,
@@ -121,6 +125,7 @@ impl Death {
     /// Whether the cause is known not to be the work at hand.
     pub fn is_excused(&self) -> bool {
         matches!(self.cause, Cause::Terminated { sender, .. } if sender != self.pid)
+            || self.cause == Cause::StuckAfterFork
             || !matches!(self.role, Role::Worker(_))
     }
 
@@ -184,6 +189,8 @@ impl Death {
             (Cause::TimedOut { after, .. }, _) => {
                 format!("was stuck for {} and was killed", format_duration(*after))
             }
+            (Cause::Deadlocked, _) => "was deadlocked and was killed".into(),
+            (Cause::StuckAfterFork, _) => "was stuck after its fork and was killed".into(),
             (Cause::Garbled(error), _) => format!("was killed for an unusable answer ({error})"),
             (Cause::Terminated { sender: 0, .. }, _) => {
                 "was killed by SIGTERM from outside its container".into()
@@ -219,6 +226,16 @@ impl Death {
                     );
                 }
             }
+            (Cause::Deadlocked, _) => hints.push(
+                "a fork copies no threads, so if the dataset uses a library whose threads had been \
+                 started before, such as Polars or Numba, spawn the workers"
+                    .into(),
+            ),
+            (Cause::StuckAfterFork, _) => hints.push(
+                "it waited for a thread that a fork does not copy, so from now on each worker builds \
+                 its own dataset; spawn the workers from the start to save this wait"
+                    .into(),
+            ),
             (Cause::NotMemory, _) => hints.push(
                 "the kernel counted no kill for lack of memory, so some process sent the signal".into(),
             ),
@@ -240,8 +257,11 @@ impl Death {
             );
         }
         if last_attempt && matches!(self.doing, Doing::Sample(_)) && !self.is_from_outside() {
-            let effect =
-                if matches!(self.cause, Cause::TimedOut { .. }) { "hangs" } else { "crashes" };
+            let effect = if matches!(self.cause, Cause::TimedOut { .. } | Cause::Deadlocked) {
+                "hangs"
+            } else {
+                "crashes"
+            };
             hints.push(format!(
                 "this sample {effect} every worker that loads it; mend it, or pass on_error=\"skip\""
             ));

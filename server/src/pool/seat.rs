@@ -11,15 +11,16 @@ use std::{
 use bytesize::ByteSize;
 use shardfeed_proto::channel::Description;
 use shardfeed_sys::lines::printable;
-use tokio::sync::{mpsc, watch};
+use tokio::sync::{RwLock, mpsc, watch};
 
 use super::{
     FAILED_STARTS, Pool, back_off,
-    report::{Death, Doing},
+    report::{Cause, Death, Doing},
     tree::Request,
     worker::{Fate, Worker},
 };
 use crate::{
+    Start,
     dataset::{Files, Kind, Pools},
     ids::PoolId,
 };
@@ -31,8 +32,9 @@ pub const INFANCY: Duration = Duration::from_secs(2);
 #[derive(Clone)]
 pub struct Seating {
     pub template: mpsc::UnboundedSender<Request>,
-    /// Whether workers inherit a dataset that is built already.
-    pub forked: bool,
+    pub start: Start,
+    /// Each worker holds it for reading until it has been seen off.
+    pub occupied: Arc<RwLock<()>>,
     /// Set when the tree ends, to the death that ended it if there was one.
     pub end: watch::Sender<Option<Option<Arc<Death>>>>,
     /// Some worker has finished a shard.
@@ -44,15 +46,26 @@ pub struct Seating {
 }
 
 impl Seating {
-    pub fn new(template: mpsc::UnboundedSender<Request>, forked: bool) -> Self {
+    pub fn new(template: mpsc::UnboundedSender<Request>, start: Start) -> Self {
         Self {
             template,
-            forked,
+            start,
+            occupied: Arc::default(),
             end: watch::Sender::new(None),
             worked: Arc::default(),
             first: Arc::default(),
             indexed: Arc::default(),
         }
+    }
+
+    /// Whether workers inherit a dataset that is built already.
+    pub fn forks(&self) -> bool {
+        self.start != Start::Spawn
+    }
+
+    /// Whether they could each build their own instead.
+    pub fn could_spawn(&self) -> bool {
+        self.start == Start::Auto && !matches!(self.indexed.get(), Some(Kind::Parts(_)))
     }
 }
 
@@ -126,10 +139,9 @@ impl Seat {
             };
             let failure = match fate {
                 Fate::Orphaned | Fate::Spent => return None,
-                Fate::Revised => {
-                    let _ = self.seating.template.send(Request::Revised);
-                    self.ended().await;
-                    return None;
+                Fate::Revised => return self.end_tree(Request::Revised).await,
+                Fate::Died(death, _) if death.cause == Cause::StuckAfterFork => {
+                    return self.end_tree(Request::StuckAfterFork).await;
                 }
                 Fate::Dismissed => None,
                 Fate::NotStarted(reason) => {
@@ -159,6 +171,12 @@ impl Seat {
                 }
             }
         }
+    }
+
+    async fn end_tree(&self, request: Request) -> Option<String> {
+        let _ = self.seating.template.send(request);
+        self.ended().await;
+        None
     }
 
     /// Recycling is routine, unless a worker is over the limit before it has done anything much.

@@ -11,7 +11,10 @@ use std::{
 };
 
 use shardfeed_proto::{
-    channel::{Catalog, Fork, KeeperEvent, Part, TemplateEvent, keeper_event, template_event},
+    channel::{
+        Catalog, Finish, Fork, KeeperEvent, Part, TemplateEvent, TemplateRequest, keeper_event,
+        template_event, template_request,
+    },
     v1::WorkerDied,
 };
 use shardfeed_sys::{
@@ -55,6 +58,7 @@ pub enum End {
     /// The coordinator is stopping.
     Stopped,
     Unforkable(String),
+    StuckAfterFork,
     NotBuilt(String),
     NoWorkers(String),
     Killed(Box<WorkerDied>),
@@ -71,6 +75,8 @@ pub enum Request {
     Unresponsive,
     /// A worker has built the dataset from other code or data than the rest. End the tree.
     Revised,
+    /// End the tree, so that the next can spawn its workers.
+    StuckAfterFork,
 }
 
 pub struct Child {
@@ -88,13 +94,19 @@ pub async fn run(pool: &Pool, start: Start, sweeps: &mut JoinSet<()>) -> (End, b
         Err(error) => return (End::NotBuilt(format!("cannot start its keeper: {error}")), false),
     };
     let (requests, mut asked) = mpsc::unbounded_channel();
-    let seating = Seating::new(requests, start != Start::Spawn);
+    let seating = Seating::new(requests, start);
     let mut seats = JoinSet::new();
     let (end, death) = tree.watch(&seating, &mut seats, &mut asked).await;
 
     pool.seating.send_replace(None);
+    let is_alive = death.is_none();
     seating.end.send_replace(Some(death.map(Arc::new)));
     seats.join_all().await;
+    // The workers of lanes have their seats elsewhere.
+    drop(seating.occupied.write().await);
+    if is_alive && (tree.ready.is_some() || tree.refused) {
+        let _ = time::timeout(pool.engine.config.grace, tree.finish_template()).await;
+    }
     let proven = tree.ready.is_some_and(|since| since.elapsed() > PROVEN);
     sweeps.spawn(tree.sweep());
     (end, proven || seating.worked.load(Relaxed))
@@ -118,6 +130,8 @@ struct Tree {
     stack: StackFile,
     stderr: Tail,
     ready: Option<Instant>,
+    /// The template has built what it cannot serve, and waits.
+    refused: bool,
     forking: VecDeque<oneshot::Sender<io::Result<Child>>>,
     children: HashMap<u32, oneshot::Sender<ExitStatus>>,
 }
@@ -152,6 +166,7 @@ impl Tree {
             stack,
             stderr: tail,
             ready: None,
+            refused: false,
             forking: VecDeque::new(),
             children: HashMap::new(),
         })
@@ -241,11 +256,13 @@ impl Tree {
     fn asked(&mut self, request: Request) -> Option<End> {
         match (request, &mut self.control) {
             (Request::Fork { fork, descriptors, reply }, Some(control)) => {
-                control.send(&fork, descriptors);
+                let kind = Some(template_request::Kind::Fork(fork));
+                control.send(&TemplateRequest { kind }, descriptors);
                 self.forking.push_back(reply);
             }
             (Request::Fork { .. }, None) => {}
             (Request::Revised, _) => return Some(End::NoWorkers(Build::CHANGED.into())),
+            (Request::StuckAfterFork, _) => return Some(End::StuckAfterFork),
             (Request::Unresponsive, _) => {
                 tracing::warn!("the template of {:?} does not answer", self.pool.config().name);
                 if let Some(template) = &self.template.1 {
@@ -258,8 +275,9 @@ impl Tree {
 
     fn template_said(&mut self, event: template_event::Kind, seating: &Seating) -> Option<End> {
         use template_event::Kind;
+        self.refused |= matches!(event, Kind::BuildFailed(_) | Kind::Unforkable(_));
         match event {
-            Kind::Ready(_) => {}
+            Kind::Ready(_) | Kind::Finished(_) => {}
             Kind::Indexing(mut progress) => {
                 for warning in &progress.warnings {
                     tracing::warn!("indexing {:?}: {warning}", self.pool.config().name);
@@ -353,6 +371,24 @@ impl Tree {
             End::Killed(Box::new(self.pool.record(&death)))
         };
         (end, Some(death))
+    }
+
+    /// Has the template run its exit steps.
+    async fn finish_template(&mut self) -> Option<()> {
+        let control = self.control.as_mut()?;
+        let kind = Some(template_request::Kind::Finish(Finish {}));
+        control.send(&TemplateRequest { kind }, Vec::new());
+        self.template.1.as_ref()?.signal(libc::SIGCONT);
+        loop {
+            tokio::select! {
+                event = control.receive::<TemplateEvent>() => {
+                    if let template_event::Kind::Finished(_) = event.ok()?.kind? {
+                        return Some(());
+                    }
+                }
+                () = self.keeper_process.ended() => return None,
+            }
+        }
     }
 
     async fn sweep(mut self) {

@@ -39,6 +39,11 @@ impl Watchdog {
         self.timeout.is_none() && !self.still.is_zero()
     }
 
+    /// For how long the worker has not moved.
+    pub fn still(&self) -> Duration {
+        self.still
+    }
+
     pub fn tick(&mut self, position: Option<Position>) -> Option<Alarm> {
         let before = self.still;
         let moved = self.last.replace(position) != Some(position);

@@ -5,11 +5,12 @@ use std::{
     task::{Context, Poll},
 };
 
-use shardfeed_proto::{Pacing, channel::Keys};
+use shardfeed_proto::{Pacing, channel::Keys, v1::read_response::Kind};
 
 use super::{
     bookmark::Positions,
     planning::check_build,
+    repetition::Repetition,
     source::{Event, Source},
     spec::{Batches, Origin, ReadSpec},
     stream::Stream,
@@ -29,6 +30,9 @@ pub struct Interleave {
     left: Option<Vec<u64>>,
     /// One for each lane that has not ended. Empty until it is polled, and while it is suspended.
     streams: Vec<Option<Stream>>,
+    /// As the reader has last asked for, in each lane.
+    ahead: u64,
+    repetition: Repetition,
 }
 
 impl Interleave {
@@ -41,6 +45,8 @@ impl Interleave {
             positions,
             left: None,
             streams: Vec::new(),
+            ahead: 0,
+            repetition: Repetition::default(),
         }
     }
 
@@ -77,6 +83,7 @@ impl Interleave {
             Poll::Ready(Event::End(_)) => {
                 self.positions.lanes[lane] = Arc::new(stream.position.clone());
                 self.streams[lane] = None;
+                self.compare(lane);
                 return Ok(None);
             }
             Poll::Ready(event) => return Ok(Some(event)),
@@ -86,7 +93,9 @@ impl Interleave {
         let is_short = matches!(&self.spec.batches, Batches::Lanes(lanes) if batch.header.samples < lanes.batch_size);
         match (&mut self.left, self.spec.origin) {
             (Some(left), _) => left[lane] -= u64::from(!is_short),
-            (None, Origin::InProcess(Pacing::Ahead(_))) => stream.allow_another(),
+            (None, Origin::InProcess(Pacing::Ahead(least))) => {
+                stream.allow_ahead(self.ahead.max(least))
+            }
             (None, _) => {}
         }
         // Keys were dealt to the lanes in turn. Items are numbered by whoever deals them to ranks.
@@ -97,7 +106,19 @@ impl Interleave {
         self.positions.lanes[lane] = Arc::new(stream.position.clone());
         self.positions.turn = ((lane + 1) % count) as u32;
         batch.lanes = Some(Arc::new(self.positions.clone()));
+        self.compare(lane);
         Ok(Some(Event::Batch(batch)))
+    }
+
+    fn compare(&mut self, lane: usize) {
+        if let Batches::Lanes(_) = self.spec.batches {
+            self.repetition.note(lane, &self.positions.lanes[lane]);
+        }
+    }
+
+    fn warning(&mut self) -> Option<Event> {
+        let text = self.repetition.warning(&self.spec.build.name, self.positions.lanes.len())?;
+        Some(Event::Notice(Kind::Warning(text)))
     }
 }
 
@@ -105,6 +126,9 @@ impl Source for Interleave {
     fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Result<Event, Refusal>> {
         if self.streams.is_empty() {
             self.open()?;
+        }
+        if let Some(warning) = self.warning() {
+            return Poll::Ready(Ok(warning));
         }
         let (count, turn) = (self.streams.len(), self.positions.turn as usize);
         for lane in (turn..count).chain(0..turn) {
@@ -114,6 +138,9 @@ impl Source for Interleave {
             if self.spec.in_order && self.streams[lane].is_some() {
                 break;
             }
+        }
+        if let Some(warning) = self.warning() {
+            return Poll::Ready(Ok(warning));
         }
         if self.streams.iter().any(Option::is_some) {
             return Poll::Pending;
@@ -131,6 +158,10 @@ impl Source for Interleave {
 
     fn wind_down(&mut self, batches: u64) {
         self.left = Some(vec![batches; self.positions.lanes.len()]);
+    }
+
+    fn run_ahead(&mut self, batches: u64) {
+        self.ahead = batches / self.positions.lanes.len() as u64;
     }
 
     fn supply(&mut self, keys: Vec<Keys>) {

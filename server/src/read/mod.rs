@@ -9,6 +9,7 @@
 mod bookmark;
 mod interleave;
 mod planning;
+mod repetition;
 mod shared;
 mod source;
 mod spec;
@@ -170,6 +171,14 @@ impl Read {
     pub fn wind_down(&mut self, batches: u64) {
         if let Body::Whole { source, .. } = &mut self.body {
             source.wind_down(batches);
+        }
+    }
+
+    /// Changes how far a read with [`Pacing::Ahead`](shardfeed_proto::Pacing) runs ahead, over all
+    /// its lanes. Each lane keeps what it started with.
+    pub fn run_ahead(&mut self, batches: u64) {
+        if let Body::Whole { source, .. } = &mut self.body {
+            source.run_ahead(batches);
         }
     }
 

@@ -24,10 +24,12 @@ pub trait Source: Send {
         true
     }
 
-    /// These three are as for a [`Read`](super::Read).
+    /// These four are as for a [`Read`](super::Read).
     fn supply(&mut self, _keys: Vec<Keys>) {}
 
     fn wind_down(&mut self, _batches: u64) {}
+
+    fn run_ahead(&mut self, _batches: u64) {}
 
     fn appetite(&self) -> u64 {
         0

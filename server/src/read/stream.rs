@@ -8,7 +8,7 @@ use std::{
 };
 
 use shardfeed_proto::{
-    channel::Keys,
+    channel::{Keys, Made},
     v1::{Batch, End, Failure, TrainerTime, read_response::Kind},
 };
 use tokio::sync::watch;
@@ -45,6 +45,8 @@ pub struct Stream {
     partial: Option<((u64, u64), u64)>,
     /// In a lane: after the batches that have been delivered.
     pub position: LanePosition,
+    /// How many batches it may still make, if its reader allows them one by one.
+    ahead: u64,
     /// A lane's own worker stays for as long as this does.
     worker: Option<watch::Sender<()>>,
 }
@@ -110,7 +112,9 @@ impl Stream {
             }
         };
         let position = plan.lane().map(Lane::position).unwrap_or_default();
-        state.scheduler.open(id, pool, stream_spec(spec, &plan), now);
+        let stream_spec = stream_spec(spec, &plan);
+        let ahead = stream_spec.batches;
+        state.scheduler.open(id, pool, stream_spec, now);
         let reader = Reader {
             dataset: spec.dataset,
             pool,
@@ -125,12 +129,18 @@ impl Stream {
             is_part: label.trainer.is_some(),
         };
         state.readers.insert(id, reader);
-        Self { engine: engine.clone(), id, partial: None, position, worker }
+        Self { engine: engine.clone(), id, partial: None, position, ahead, worker }
     }
 
-    /// Lets a lane with [`Pacing::Ahead`](shardfeed_proto::Pacing) make one more batch.
-    pub fn allow_another(&self) {
-        self.engine.with(|state, now| state.scheduler.extend(self.id, 1, now));
+    /// Lets a lane with [`Pacing::Ahead`](shardfeed_proto::Pacing) that has just given a batch make so
+    /// many more.
+    pub fn allow_ahead(&mut self, batches: u64) {
+        self.ahead -= 1;
+        if batches > self.ahead {
+            self.engine
+                .with(|state, now| state.scheduler.extend(self.id, batches - self.ahead, now));
+            self.ahead = batches;
+        }
     }
 
     /// Adds the next responses to `outbox`, with at most `chunk` bytes of payload, if there are any.
@@ -214,8 +224,8 @@ impl Stream {
         if start > 0 {
             return Some(Piece::Later(data));
         }
-        let (samples, size, layout_offset) = (made.samples, made.size, made.layout_offset);
-        let header = Batch { index, samples, size, layout_offset, ..Batch::default() };
+        let Made { samples, size, layout_offset, slowest, .. } = made;
+        let header = Batch { index, samples, size, layout_offset, slowest, ..Batch::default() };
         Some(Piece::First(header, data, skipped))
     }
 }

@@ -1,6 +1,6 @@
 //! Checks at the start that the samples of all parts can go into one batch.
 
-use std::{cell::RefCell, io, time::Duration};
+use std::{cell::RefCell, io, os::unix::process::parent_id, time::Duration};
 
 use shardfeed_files::Index;
 use shardfeed_sys::{
@@ -88,16 +88,9 @@ pub fn compare_loaded(
     };
     child.live(|channel| {
         inherited::separate_offsets()?;
-        factory.start_worker(0);
+        factory.start_worker(0, parent_id());
         let (channel, (slot, _)) = (&RefCell::new(channel), Slot::create()?);
-        let progress = Progress {
-            slot: &slot,
-            channel,
-            pickles: false,
-            task: 0,
-            replaying: None,
-            offsets: None,
-        };
+        let progress = Progress::of_helper(&slot, channel, 0);
         let mut drawn = Drawn { samples: Vec::new(), rows: Vec::new() };
         for (number, part) in
             parts.iter_mut().enumerate().filter(|(_, it)| it.selection.length() > 0)

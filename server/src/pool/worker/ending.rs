@@ -2,7 +2,10 @@
 
 use std::{process::ExitStatus, sync::Arc};
 
-use shardfeed_proto::v1::{WorkerDied, failure};
+use shardfeed_proto::{
+    channel::WorkerEvent,
+    v1::{WorkerDied, failure},
+};
 use shardfeed_sys::{slot::Termination, sweep::KILL_PATIENCE};
 use tokio::time::timeout;
 
@@ -23,10 +26,11 @@ impl Worker<'_> {
             state.scheduler.withdraw(self.id);
         });
         let cause = match exit {
-            Exit::Orphaned(death) => return self.orphaned(death),
+            Exit::Orphaned(death) => return self.orphaned(death).await,
             Exit::Retire(fate) => {
-                self.child.process.signal(libc::SIGKILL);
                 self.release(None, None);
+                self.see_off(false).await;
+                self.child.process.signal(libc::SIGKILL);
                 return fate;
             }
             Exit::Kill(cause) => Some(cause),
@@ -39,7 +43,7 @@ impl Worker<'_> {
         self.child.process.signal(libc::SIGKILL);
         let status = match self.status().await {
             Ok(status) => status,
-            Err(death) => return self.orphaned(death),
+            Err(death) => return self.orphaned(death).await,
         };
         let (batch, doing) = self.whereabouts();
         let sender = match self.slot.termination() {
@@ -84,14 +88,28 @@ impl Worker<'_> {
         });
     }
 
-    fn orphaned(&self, death: Option<Arc<Death>>) -> Fate {
-        if self.seat.is_unwanted() {
-            self.child.process.signal(libc::SIGKILL);
-        }
+    async fn orphaned(&mut self, death: Option<Arc<Death>>) -> Fate {
         let (batch, doing) = self.whereabouts();
         let death = death.map(|death| Death { doing, ..Arc::unwrap_or_clone(death) });
         self.release(batch, death.as_ref());
+        if death.is_none() {
+            self.see_off(self.assignment.is_some() || !self.ready).await;
+        }
+        if self.seat.is_unwanted() {
+            self.child.process.signal(libc::SIGKILL);
+        }
         Fate::Orphaned
+    }
+
+    /// Lets it end by itself. One that is killed loses what it has buffered, and keeps for ever any
+    /// lock that it shares with the trainer, such as that of a queue of log records.
+    async fn see_off(&mut self, is_busy: bool) {
+        self.link.channel().hang_up();
+        self.child.process.signal(libc::SIGCONT);
+        let time = self.pool.config().last_batch_time;
+        if !is_busy || timeout(time, self.link.receive::<WorkerEvent>()).await.is_ok() {
+            let _ = timeout(self.pool.engine.config.grace, self.child.process.ended()).await;
+        }
     }
 
     /// Hands its shard back. If `death` counts as an attempt at `batch`, publishes and returns it.

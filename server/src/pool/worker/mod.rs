@@ -12,7 +12,7 @@ use shardfeed_proto::{
 };
 use shardfeed_sys::{channel::Channel, lines::printable, slot::Slot};
 use tokio::{
-    sync::{mpsc, oneshot, watch},
+    sync::{RwLockReadGuard, mpsc, oneshot, watch},
     time::{self, Instant, MissedTickBehavior, timeout},
 };
 
@@ -89,6 +89,9 @@ pub struct Worker<'a> {
     waiting: Option<watch::Receiver<()>>,
     shards: u64,
     next_measurement: Instant,
+    /// At how many looks in a row it has seemed deadlocked.
+    deadlocked: u32,
+    _occupying: RwLockReadGuard<'a, ()>,
 }
 
 impl<'a> Worker<'a> {
@@ -126,6 +129,8 @@ impl<'a> Worker<'a> {
             waiting: None,
             shards: 0,
             next_measurement: Instant::now(),
+            deadlocked: 0,
+            _occupying: seat.seating.occupied.read().await,
         }))
     }
 
@@ -289,7 +294,7 @@ impl<'a> Worker<'a> {
         match &self.assignment {
             Some(assignment) => assignment.locate(self.slot.position()),
             None if self.ready => (None, Doing::Nothing),
-            None if self.seat.seating.forked => (None, Doing::Starting),
+            None if self.seat.seating.forks() => (None, Doing::Starting),
             None => (None, Doing::Building),
         }
     }

@@ -154,6 +154,14 @@ impl Source for Dealt {
             source.wind_down(batches);
         }
     }
+
+    fn run_ahead(&mut self, batches: u64) {
+        if let Some(iteration) = &self.iteration
+            && let Ok(source) = &mut iteration.state().source
+        {
+            source.run_ahead(batches);
+        }
+    }
 }
 
 impl SharedRead {

@@ -1,0 +1,1 @@
+"""What loaders do for the frameworks that drive them. None of those is imported here."""

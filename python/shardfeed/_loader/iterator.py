@@ -1,0 +1,115 @@
+"""One pass of a `Loader`."""
+
+import weakref
+from contextlib import suppress
+from time import perf_counter
+from typing import TYPE_CHECKING, Any
+
+from shardfeed import _native
+from shardfeed._errors import Error
+from shardfeed._frameworks import accelerate, lightning
+from shardfeed._meter import Meter
+
+if TYPE_CHECKING:
+    from shardfeed._loader.loader import Loader
+    from shardfeed._pinning import Pinner
+
+
+class Pass:
+    """An iterator that starts at its first `next`. Unlike a generator, it survives an exception."""
+
+    def __init__(self, loader: "Loader", tells_accelerate: bool = True) -> None:
+        self._loader = loader
+        self._tells_accelerate = tells_accelerate
+        self._native: _native.Pass | None = None
+        self._meter = Meter()
+        self._pinner: Pinner | None = None
+        self._accumulation: accelerate.Epoch | None = None
+        self._is_read_ahead = False
+        self._bar: Any = None
+        self._taken = 0
+
+    def __iter__(self) -> "Pass":
+        return self
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __next__(self) -> Any:
+        began, meter = perf_counter(), self._meter
+        native = self._native or self._start()
+        if self._is_read_ahead:
+            self._keep_state()
+        try:
+            batch = native.offer() if self._pinner is None else self._pinned(native, self._pinner)
+        except StopIteration:
+            self._end(began)
+            raise
+        samples, slowest = native.measure(meter.floor)
+        if slowest:
+            meter.note_samples(slowest)
+        if self._bar is not None:
+            self._bar.update(self._taken + 1 - self._bar.n)
+            if self._bar.n == self._bar.total:
+                self._bar.close()
+        ahead = self._pinner and self._pinner.look_ahead(native.has_batch, native.offer)
+        meter.note_wait(began, samples)
+        # No call may follow, since an interrupt can come after any.
+        self._taken += 1
+        native.accepted = True
+        if ahead:
+            ahead.may_start = True
+        return batch
+
+    def _start(self) -> _native.Pass:
+        loader, reading = self._loader, self._loader._reading
+        self._is_read_ahead = lightning.reads_ahead(lambda other: other is loader)
+        if self._is_read_ahead and (resuming := lightning.resuming()):
+            loader.set_epoch(resuming.epoch)
+        rank, ranks = reading.ranks.resolve()
+        if self._tells_accelerate and not loader._has_started:
+            loader._has_started = True
+            accelerate.warn_of_scheduler(ranks)
+        self._native = native = loader._native.start(rank, ranks, reading.output)
+        loader._meter, loader._trained_state = self._meter, None
+        if reading.pins:
+            from shardfeed._pinning import Pinner
+
+            self._pinner = Pinner()
+        if self._tells_accelerate and (epoch := accelerate.begin_epoch(self._is_over)):
+            self._accumulation = epoch
+            weakref.finalize(self, epoch.end).atexit = False
+        if reading.progress:
+            self._show_progress(native)
+        return native
+
+    def _keep_state(self) -> None:
+        """The caller trains on the last batch only now, so a checkpoint lies before the next."""
+        self._loader._trained_state = None
+        with suppress(Error):
+            self._loader._trained_state = self._loader.state_dict()
+
+    @staticmethod
+    def _pinned(native: _native.Pass, pinner: "Pinner") -> Any:
+        ready = pinner.settle()
+        return ready[0] if ready else pinner.pin(native.offer())
+
+    def _is_over(self) -> bool:
+        assert self._native is not None
+        if self._pinner is not None:
+            self._pinner.settle()
+        while (is_over := self._native.is_over()) is None:
+            pass
+        return is_over
+
+    def _end(self, began: float) -> None:
+        self._meter.note_wait(began, 0)
+        self._loader._trained_state = None
+        if self._accumulation is not None:
+            self._accumulation.end()
+
+    def _show_progress(self, native: _native.Pass) -> None:
+        from tqdm.auto import tqdm
+
+        self._bar = tqdm(total=native.steps(), desc=f"epoch {native.epoch()}", unit="batch")
+        weakref.finalize(self, self._bar.close)
