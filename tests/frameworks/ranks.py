@@ -56,7 +56,7 @@ def local_dataset(kind, share=False):
 
 
 def served(kind):
-    return shardfeed.connect(ADDRESS, kind, batch_size=short.BATCH_SIZE)
+    return shardfeed.connect(ADDRESS, kind, batch_size=short.BATCH_SIZE, tail="drop")
 
 
 def sgd(model, steps):

@@ -121,7 +121,9 @@ def train_briefly(make, kind, is_ours, resume):
 def following(kind, trainer):
     """A dataset whose epoch is the trainer's."""
     dataset = local_dataset(kind, share=True)
-    epoch = property(lambda _: trainer.current_epoch)
+    # After an epoch's end, `completed` is brought up to date only once a stream has been begun.
+    count = "completed" if kind == "indexed" else "processed"
+    epoch = property(lambda _: getattr(trainer.fit_loop.epoch_progress.current, count))
     dataset.__class__ = type("Following", (type(dataset),), {"epoch": epoch})
     sampler = DistributedSampler(dataset, shuffle=False) if kind == "indexed" else None
     return {"dataset": dataset, "batch_size": 4, "sampler": sampler}

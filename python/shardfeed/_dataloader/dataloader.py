@@ -95,10 +95,10 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         self._latest: weakref.ref[WithWorkers] | None = None
 
     def __iter__(self) -> Any:
-        # When Lightning resumes, it asks for the iterator before it sets the sampler's epoch.
-        return (
-            super().__iter__() if self._record.loaded is None else _Deferred(self, super().__iter__)
-        )
+        # Whoever resumes may ask for the iterator before setting the sampler's epoch.
+        if self._record.loaded is not None or lightning.resuming_loop():
+            return _Deferred(self, super().__iter__)
+        return super().__iter__()
 
     def _get_iterator(self) -> InProcess | WithWorkers:
         iterator = make_iterator(self, self._record, self._options())

@@ -32,14 +32,19 @@ def resuming() -> Resuming | None:
     take the next for done as well, with none of its batches read. So it is told to expect more of
     the saved epoch, finds its end, and goes on as an unbroken run does.
     """
-    loop = _caller("loops.fit_loop", "setup_data")
-    if loop is None or loop.trainer.ckpt_path is None:
+    if (loop := resuming_loop()) is None:
         return None
     epochs = loop.epoch_progress.current
     is_mid_epoch = loop.restarting and epochs.processed < epochs.started
     if is_mid_epoch:
         loop.epoch_loop.batch_progress.is_last_batch = False
     return Resuming(epochs.processed, is_mid_epoch)
+
+
+def resuming_loop() -> Any:
+    """Set while Lightning makes its first iterator after a checkpoint, before it sets the epoch."""
+    loop = _caller("loops.fit_loop", "setup_data")
+    return None if loop is None or loop.trainer.ckpt_path is None else loop
 
 
 def _caller(module: str, method: str) -> Any:
