@@ -62,7 +62,7 @@ def corpus(megabytes: int) -> Path:
 
 def _tokens(batches: Iterable[Any]) -> int:
     """Those that are neither the end of a document nor padding."""
-    return sum(np.count_nonzero(batch["input_ids"].numpy() != EOS_ID) for batch in batches)
+    return sum(int(np.count_nonzero(batch["input_ids"].numpy() != EOS_ID)) for batch in batches)
 
 
 def _ours(folder: Path) -> tuple[float, int]:

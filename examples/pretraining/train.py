@@ -112,7 +112,7 @@ def main() -> None:
     torch.manual_seed(0)
     sizes: dict[str, Any] = {"hidden_size": 32, "intermediate_size": 128, "num_attention_heads": 2}
     config = LlamaConfig(vocab_size=50257, num_hidden_layers=2, tie_word_embeddings=True, **sizes)
-    model = LlamaForCausalLM(config)  # type: ignore[no-untyped-call]
+    model = LlamaForCausalLM(config)
 
     schedule = {
         0: {"manual": 5, "readmes": 3, "code": 2},

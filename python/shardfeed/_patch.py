@@ -102,15 +102,15 @@ def _warn_of_own_iterator() -> None:
         if is_starting and frame.f_code.co_name in ("_get_iterator", "__iter__"):
             loader = frame.f_locals.get("self")
             if isinstance(loader, _loader_class()) and loader.num_workers > 0:
-                _warn_once(type(loader), _patches[0])
+                _warn_once(type(loader).__name__, _patches[0])
                 return
         frame = frame.f_back
 
 
 @functools.lru_cache(maxsize=64)
-def _warn_once(kind: type, _while: Patch) -> None:
+def _warn_once(kind: str, _while: Patch) -> None:
     warnings.warn(
-        f"{kind.__name__} makes an iterator of its own, so shardfeed.patch leaves it alone, and "
+        f"{kind} makes an iterator of its own, so shardfeed.patch leaves it alone, and "
         "the death of one of its workers still ends the run",
         stacklevel=1,
     )

@@ -71,7 +71,8 @@ def _current_device() -> int | None:
     # Before torch 2.7 there is no such function.
     with suppress(AttributeError, RuntimeError):
         return int(torch.accelerator.current_device_index())
-    return torch.cuda.current_device() if torch.cuda.is_initialized() else None
+    cuda: Any = torch.cuda
+    return int(cuda.current_device()) if cuda.is_initialized() else None
 
 
 def _set_up(device: int | None) -> None:

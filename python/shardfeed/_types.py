@@ -96,13 +96,10 @@ def flatten(value: Any, may_pickle: bool) -> tuple[Label, Any] | None:
     return None
 
 
-def label_of_stack(arrays: list[Any]) -> Label | None:
-    """For arrays of a subclass that the default collation has stacked."""
-    first, *others = map(_label_of_array, arrays)
-    # torchvision's transforms refuse boxes with a further dimension.
-    if first is None or ({*others} <= {first} and first[0] != f"{_TV}:BoundingBoxes"):
-        return first
-    return first[0], _INCOMPLETE
+def label_of_stack(first: Any) -> Label | None:
+    """As in torch, stacked arrays lose their subclass. A plain tensor still counts as an image."""
+    label = _label_of_array(first)
+    return None if label is None or label[0] == f"{_TV}:Image" else (label[0], _INCOMPLETE)
 
 
 def _base_array(value: Any) -> Any:
@@ -144,7 +141,7 @@ def unflatten(name: str, details: str, value: Any) -> tuple[Any, str | None]:
     module, _, short = name.rpartition(":")
     lost = f"has lost its type {short!r}"
     if details == _INCOMPLETE and module == _TV:
-        return value, f"{lost} in a stack; give a collate that keeps the samples apart"
+        return value, f"{lost} in a stack; wrap it again, or give a collate that does not stack it"
     if details == _INCOMPLETE:
         return value, f"{lost}; call shardfeed.register_type, and do not let it be stacked"
     if registered := _find(name, short):

@@ -29,7 +29,7 @@ impl<'py> Encoder<'_, 'py> {
     fn column(&mut self, column: &[Object<'py>], strings: fn(Sequence) -> Kind) -> Encoded {
         let mut node = self.join(column, strings)?;
         if !self.exact && node.labels.is_empty() && self.arrays.is_subclass(&column[0]) {
-            let label = types(column[0].py())?.call_method1("label_of_stack", (column,))?;
+            let label = types(column[0].py())?.call_method1("label_of_stack", (&column[0],))?;
             let label = label.extract::<Option<_>>()?;
             node.labels.extend(label.map(|(name, details)| Label { name, details }));
         }

@@ -157,6 +157,11 @@ def test_a_worker_waits_for_its_threads(tmp_path):
     assert exits.noted(tmp_path) == {"thread": pids}
 
 
+def test_a_loader_on_an_executors_thread_ends_quietly(background, capfd):
+    assert background(read_all, range(8)).result() is None
+    assert capfd.readouterr().err == ""
+
+
 def test_exit_steps_that_hang_are_cut_short():
     def load(key):
         atexit.register(time.sleep, 1000)

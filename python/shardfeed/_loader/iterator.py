@@ -37,7 +37,10 @@ class Pass:
 
     def __next__(self) -> Any:
         began, meter = perf_counter(), self._meter
-        native = self._native or self._start()
+        if (native := self._native) is None:
+            # Called from here, so that its warnings point to the caller.
+            native = self._loader._native.start(*self._prepare(), self._loader._reading.output)
+            self._begin(native)
         if self._is_read_ahead:
             self._keep_state()
         try:
@@ -61,7 +64,8 @@ class Pass:
             ahead.may_start = True
         return batch
 
-    def _start(self) -> _native.Pass:
+    def _prepare(self) -> tuple[int, int]:
+        """Returns the rank, and the number of ranks."""
         loader, reading = self._loader, self._loader._reading
         self._is_read_ahead = lightning.reads_ahead(lambda other: other is loader)
         if self._is_read_ahead and (resuming := lightning.resuming()):
@@ -70,7 +74,10 @@ class Pass:
         if self._tells_accelerate and not loader._has_started:
             loader._has_started = True
             accelerate.warn_of_scheduler(ranks)
-        self._native = native = loader._native.start(rank, ranks, reading.output)
+        return rank, ranks
+
+    def _begin(self, native: _native.Pass) -> None:
+        loader, reading, self._native = self._loader, self._loader._reading, native
         loader._meter, loader._trained_state = self._meter, None
         if reading.pins:
             from shardfeed._pinning import Pinner
@@ -81,7 +88,6 @@ class Pass:
             weakref.finalize(self, epoch.end).atexit = False
         if reading.progress:
             self._show_progress(native)
-        return native
 
     def _keep_state(self) -> None:
         """The caller trains on the last batch only now, so a checkpoint lies before the next."""

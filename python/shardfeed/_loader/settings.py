@@ -45,7 +45,7 @@ def source_name(thing: object) -> str | None:
 def tokenizer(given: Any) -> str | None:
     """A path is made absolute now, since the working directory may change."""
     if isinstance(given, os.PathLike):
-        return os.path.abspath(os.path.expanduser(given))
+        return os.path.abspath(os.path.expanduser(os.fsdecode(given)))
     if isinstance(given, str):
         return _native.locate_tokenizer(given)
     # It is callable, but takes a text and not a sample.

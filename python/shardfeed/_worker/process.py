@@ -51,6 +51,9 @@ def after_fork() -> None:
     _process._children.clear()
     _util._finalizer_registry.clear()
     _util._exiting = False
+    # The fork may have been made on one of these threads, which could not wait for itself.
+    if executors := sys.modules.get("concurrent.futures.thread"):
+        executors._threads_queues.clear()
     _util._run_after_forkers()
 
 
@@ -59,7 +62,7 @@ def become_child(index: int, parent_pid: int, like_torch: Child | None) -> None:
     current = _process.current_process()
     identity = (*current._identity, index + 1)
     child = like_torch or Child(f"Process-{':'.join(map(str, identity))}", identity, current.name)
-    own = (_Daemon if like_torch else _process.BaseProcess)(name=child.name)
+    own: Any = (_Daemon if like_torch else _process.BaseProcess)(name=child.name)
     own._identity, own._parent_pid, own._parent_name = child.identity, parent_pid, child.parent
     if child.start_method is not None:
         vars(multiprocessing.context)["_force_start_method"](child.start_method)
@@ -70,7 +73,7 @@ def become_child(index: int, parent_pid: int, like_torch: Child | None) -> None:
     vars(threading.main_thread())["_native_id"] = threading.get_native_id()
 
 
-def run_exit_steps(first: list[Callable[[], object]], joins_threads: bool) -> None:
+def run_exit_steps(first: list[Callable[[], None]], joins_threads: bool) -> None:
     """Child processes are not waited for, since they are ended with the worker."""
     threads = [vars(threading)["_shutdown"]] if joins_threads else []
     handlers = [atexit._run_exitfuncs, _util._exit_function]
