@@ -95,6 +95,7 @@ def test_spawned_workers_are_no_forks_and_keep_the_classes_of_a_script():
 
 
 @pytest.mark.skipif(torch.accelerator.is_available(), reason="there is an accelerator")
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="this torch does not warn")
 @pytest.mark.parametrize("workers", [0, 1])
 def test_pin_memory_warns_without_an_accelerator(workers):
     with pytest.warns(UserWarning, match="no accelerator is found"):

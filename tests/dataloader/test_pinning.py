@@ -43,6 +43,8 @@ class Keys:
 def make(request, monkeypatch):
     PINNED.clear()
     monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
+    if torch.__version__ < "2.7":
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda *_, **__: None)
 
     def make(keys):

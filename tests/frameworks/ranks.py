@@ -27,7 +27,7 @@ class Model(torch.nn.Module):
     def __init__(self):
         super().__init__()
         self.weight = torch.nn.Parameter(torch.ones(2))
-        self.seen, self.rates = [], []
+        self.seen, self.rates, self.steps = [], [], []
 
     def forward(self, index, draws, data=None):
         if self.training:
@@ -36,7 +36,12 @@ class Model(torch.nn.Module):
         return {"loss": loss, "logits": index}
 
     def outcome(self):
-        return {"batches": self.seen, "rates": self.rates, "weight": self.weight.tolist()}
+        return {
+            "batches": self.seen,
+            "rates": self.rates,
+            "steps": self.steps,
+            "weight": self.weight.tolist(),
+        }
 
 
 class Stream(short.Stream, torch.utils.data.IterableDataset):
@@ -60,10 +65,14 @@ def served(kind):
 
 
 def sgd(model, steps):
-    """With a rate that falls over so many steps. The model notes the rate of each step."""
+    """With a rate that falls over so many steps. The model notes each step's rate and place."""
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.5)
-    rates = model.rates
-    optimizer.register_step_post_hook(lambda it, *_: rates.append(it.param_groups[0]["lr"]))
+
+    def note_step(*_):
+        model.rates.append(optimizer.param_groups[0]["lr"])
+        model.steps.append(len(model.seen))
+
+    optimizer.register_step_post_hook(note_step)
     return optimizer, torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 - step / steps)
 
 

@@ -3,6 +3,7 @@
 import warnings
 
 import shardfeed
+import torch
 import transformers as library
 from ranks import (
     ADDRESS,
@@ -19,6 +20,11 @@ from ranks import (
 from shardfeed.transformers import Trainer
 from torch.utils.data import SequentialSampler
 from transformers import TrainerCallback, TrainingArguments
+
+# On several CPU ranks, the oldest versions load the optimiser to a device that torch lacks.
+torch.serialization.register_package(
+    15, lambda _: None, lambda it, to: it if to == "cpu:0" else None
+)
 
 
 def arguments(name, **options):

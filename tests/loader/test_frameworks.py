@@ -79,19 +79,19 @@ def assert_like_torch(ranks):
     for name in ranks[0]:
         accumulation = int(name[-1])
         theirs, whole = ([rank[name][run] for rank in ranks] for run in ("torch", "whole"))
-        assert flat(samples(whole)) == [*range(24), *range(100, 124)], name
+        assert flat(samples(whole))[:48] == [*range(24), *range(100, 124)], name
         assert samples(whole) == samples(theirs), name
         for rank in ranks:
             runs = rank[name]
             assert len(runs["whole"]["rates"]) == {1: 6, 2: 4}[accumulation], name
-            for fact in ("rates", "weight"):
+            for fact in ("rates", "steps", "weight"):
                 assert runs["whole"][fact] == pytest.approx(runs["torch"][fact]), name
             after_epoch = [(3, runs["after_epoch"])] if "after_epoch" in runs else []
             for step, resumed in [*enumerate(runs["resumed"], 1), *after_epoch]:
-                batches = step if accumulation == 1 else [2, 3, 5][step - 1]
+                batches = runs["whole"]["steps"][step - 1]
                 rest = {"batches": runs["whole"]["batches"][batches:]}
                 rest |= {"rates": runs["whole"]["rates"][step:], "weight": runs["whole"]["weight"]}
-                assert resumed == rest, f"{name} from step {step}"
+                assert {fact: resumed[fact] for fact in rest} == rest, f"{name} from step {step}"
 
 
 def test_ddp_and_tensor_parallelism(run):

@@ -226,7 +226,7 @@ def test_the_initial_seed_can_be_collated_and_the_draws_are_as_before():
 def test_spawned_workers_reach_a_manager_and_need_no_memfd_create():
     script = """
         import multiprocessing, os, sys
-        del os.memfd_create
+        vars(os).pop("memfd_create", None)
         import numpy, shardfeed
 
         class Shared:
