@@ -79,7 +79,7 @@ def _in_place_of(original: Any) -> Any:
         from shardfeed._dataloader.dataloader import make_iterator
         from shardfeed._dataloader.record import Record
 
-        return make_iterator(loader, Record(can_resume=False), options)
+        return make_iterator(loader, Record(is_patched=True), options)
 
     return get_iterator
 

@@ -12,6 +12,8 @@ import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
+from shardfeed._errors import Error
+
 _T = TypeVar("_T")
 # A name and its details, as in batch.proto.
 Label = tuple[str, str]
@@ -65,15 +67,16 @@ def _name_of(cls: type) -> str:
 
 
 def _fields_of(value: Any) -> dict[str, Any]:
-    return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    """With any other attributes, such as those of `__post_init__`."""
+    names = [field.name for field in dataclasses.fields(value) if hasattr(value, field.name)]
+    return {name: getattr(value, name) for name in names} | getattr(value, "__dict__", {})
 
 
 def _from_fields(cls: Any, values: Any) -> Any:
     """As unpickling does, it runs neither `__init__` nor `__post_init__` a second time."""
-    own = sorted(field.name for field in dataclasses.fields(cls))
-    if not isinstance(values, dict) or sorted(values) != own:
-        sent = sorted(values) if isinstance(values, dict) else "others"
-        raise TypeError(f"{cls.__name__} has the fields {own} here, but {sent} in the server")
+    for field in dataclasses.fields(cls):
+        if field.init and field.name not in values:
+            raise TypeError(f"the server's class lacks the field {field.name!r}")
     made = cls.__new__(cls)
     for name, value in values.items():
         object.__setattr__(made, name, value)
@@ -145,7 +148,10 @@ def unflatten(name: str, details: str, value: Any) -> tuple[Any, str | None]:
     if details == _INCOMPLETE:
         return value, f"{lost}; call shardfeed.register_type, and do not let it be stacked"
     if registered := _find(name, short):
-        return registered.unflatten(value), None
+        try:
+            return registered.unflatten(value), None
+        except Exception as error:
+            raise Error(f"cannot unflatten the {short} of this batch: {error!r}") from error
     try:
         if name == _PATH:
             return pathlib.Path(value), None

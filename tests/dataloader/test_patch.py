@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 import textwrap
+import threading
 
 import pytest
 import shardfeed
@@ -74,6 +75,38 @@ def test_persistent_workers_outlast_the_patch_and_end_with_their_loader():
     assert len(pids) == 2 and all(map(alive, pids))
     del loader
     assert not any(map(alive, pids))
+
+
+class WithAThread(data.IterableDataset):
+    def __init__(self):
+        self.items, self.stop = range(4), threading.Event()
+        self.thread = threading.Thread(target=self.stop.wait)
+        self.thread.start()
+
+    def __iter__(self):
+        return iter(self.items)
+
+
+def split(worker):
+    data.get_worker_info().dataset.items = range(worker, 4, 2)
+
+
+@pytest.mark.filterwarnings("ignore:.*(same items|get_worker_info)")
+def test_a_datasets_thread_does_not_silently_cost_it_its_worker_init_fn():
+    dataset = WithAThread()
+
+    def read(kind, function):
+        loader = kind(dataset, None, num_workers=2, worker_init_fn=function)
+        return type(batches := iter(loader)).__name__, list(batches)
+
+    try:
+        assert read(shardfeed.DataLoader, split) == ("WithWorkers", [0, 1, 2, 3])
+        with pytest.warns(UserWarning, match="worker_init_fn is not called"):
+            assert read(shardfeed.DataLoader, abs) == ("InProcess", [0, 1, 2, 3])
+        with shardfeed.patch():
+            assert read(data.DataLoader, abs) == ("WithWorkers", [0, 0, 1, 1, 2, 2, 3, 3])
+    finally:
+        dataset.stop.set()
 
 
 class OwnIterator(data.DataLoader):

@@ -38,7 +38,7 @@ class Module(L.LightningModule):
         self.gathered.append(self.all_gather(batch["index"]).flatten(0, 1))
 
 
-def make_trainer(epochs, savers):
+def make_trainer(epochs, savers, **options):
     return L.Trainer(
         accelerator="cpu",
         devices=2,
@@ -50,6 +50,7 @@ def make_trainer(epochs, savers):
         enable_progress_bar=False,
         enable_model_summary=False,
         default_root_dir=FOLDER,
+        **options,
     )
 
 
@@ -155,6 +156,21 @@ def every_step():
     return results
 
 
+def limited():
+    """The first index of each batch, from a checkpoint at the limit of an epoch's batches."""
+    firsts = []
+    for make in connected, with_workers, without_workers:
+        for kind in "indexed", "stream":
+            folder = FOLDER / f"limited-{make.__name__}-{kind}"
+            saver = ModelCheckpoint(folder, "{step}", every_n_train_steps=2, save_top_k=-1)
+            for savers, checkpoint in ([saver], None), ([], folder / "step=2.ckpt"):
+                trainer, module = make_trainer(2, savers, limit_train_batches=2), Scheduled()
+                trainer.fit(module, make(kind, trainer), ckpt_path=checkpoint)
+            firsts.append([batch[0] for batch in module.model.seen])
+    return firsts
+
+
 launch(every_step)
+launch(limited)
 launch(loader)
 launch(dataloader)

@@ -63,6 +63,21 @@ def test_each_type_arrives_intact(open_loader):
         assert_intact(sample, detection.Everything()[index])
 
 
+@shardfeed.register_type
+@dataclasses.dataclass
+class Derived:
+    given: int
+    unset: int = dataclasses.field(init=False)
+
+    def __post_init__(self):
+        self.twice = 2 * self.given
+
+
+def test_a_dataclass_has_the_attributes_that_it_had():
+    with shardfeed.load([Derived(2)], batch_size=None, workers=1) as loader:
+        assert [vars(sample) for sample in loader] == [{"given": 2, "twice": 4}]
+
+
 def test_they_do_through_a_remote_dataset(address):
     remote = shardfeed.RemoteDataset(address, "Everything")
     assert_intact(remote[2], detection.Everything()[2])
@@ -107,13 +122,13 @@ def test_a_class_of_the_script_is_found_by_its_name_and_checked(address):
     script = """
         import dataclasses, sys, shardfeed
         loader = shardfeed.connect(sys.argv[1], "Everything", batch_size=None, output="numpy")
-        for fields in (["area", "boxes", "source"], ["boxes"]):
+        for fields in (["area", "boxes", "source"], ["boxes", "depth"]):
             shardfeed.register_type(dataclasses.make_dataclass("Annotation", fields))
             print(next(iter(loader))["annotation"].source)
     """
     done = subprocess.run(python_command(script, address), capture_output=True, text=True)
     assert done.stdout == "clips/0.mp4\n"
-    assert "has the fields ['boxes'] here, but ['area', 'boxes', 'source'] in the" in done.stderr
+    assert "cannot unflatten the Annotation" in done.stderr and "field 'depth'" in done.stderr
 
 
 def test_a_class_that_flattens_to_itself_is_refused_at_the_depth_limit(address):

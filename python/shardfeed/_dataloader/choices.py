@@ -17,8 +17,11 @@ def is_served(loader: Any) -> bool:
 def why_in_process(loader: Any) -> str | None:
     if loader.num_workers == 0:
         return "num_workers is 0"
-    is_threaded = is_iterable(loader.dataset) and has_threads(loader.dataset)
-    return "the dataset's threads run in it" if is_threaded else None
+    if not (is_iterable(loader.dataset) and has_threads(loader.dataset)):
+        return None
+    # Such a function may split the data, so the dataset was written to do without its threads.
+    is_for_workers = mentions("get_worker_info", loader.worker_init_fn)
+    return None if is_for_workers else "the dataset's threads run in it"
 
 
 def why_lanes(loader: Any) -> str | None:

@@ -96,9 +96,12 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
 
     def __iter__(self) -> Any:
         # Whoever resumes may ask for the iterator before setting the sampler's epoch.
-        if self._record.loaded is not None or lightning.resuming_loop():
-            return _Deferred(self, super().__iter__)
-        return super().__iter__()
+        loaded, loop = self._record.loaded, lightning.resuming_loop()
+        if loaded is None and loop is None:
+            return super().__iter__()
+        if loaded is not None and loop is not None and lightning.was_at_last_batch(loop):
+            loaded["finished"] = True
+        return _Deferred(self, super().__iter__)
 
     def _get_iterator(self) -> InProcess | WithWorkers:
         iterator = make_iterator(self, self._record, self._options())
@@ -175,7 +178,13 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
 def make_iterator(loader: Any, record: Record, options: Options) -> InProcess | WithWorkers:
     if choices.is_served(loader):
         return OnServers(loader, record, options)
-    return (InProcess if choices.why_in_process(loader) else WithWorkers)(loader, record, options)
+    # A patched loader has worked with torch's forks.
+    if record.is_patched or not (reason := choices.why_in_process(loader)):
+        return WithWorkers(loader, record, options)
+    if loader.num_workers > 0 and loader.worker_init_fn is not None:
+        text = f"worker_init_fn is not called: the dataset is read in this process, since {reason}"
+        warnings.warn(text, stacklevel=5)
+    return InProcess(loader, record, options)
 
 
 class _Deferred:

@@ -37,7 +37,7 @@ class Base(_BaseDataLoaderIter):
             collections.deque(itertools.islice(self._sampler_iter, self._progress.batches), 0)
             following = list(itertools.islice(self._sampler_iter, 1))
         self._sampler_iter = itertools.chain(following, self._sampler_iter)
-        return bool(following) or self._progress.asked_for_again
+        return (bool(following) and not self._progress.finished) or self._progress.asked_for_again
 
     def _announce(self, loader: Any) -> None:
         """The pass is ready for its first `next`."""

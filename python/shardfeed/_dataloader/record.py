@@ -12,8 +12,8 @@ from shardfeed._meter import Meter
 class Record:
     """It refers to neither, so that the loader's end also ends a persistent iterator's workers."""
 
-    can_resume: bool = True
-    """Not so for a patched loader of torch's, which has no `state_dict`."""
+    is_patched: bool = False
+    """The loader is torch's, and so has no `state_dict`."""
     loaded: dict[str, Any] | None = None
     """The state for the next iterator to carry on from."""
     progress: Progress | None = None
@@ -23,4 +23,4 @@ class Record:
     meter: Meter = field(default_factory=Meter)
 
     def new_progress(self, loader: Any) -> Progress:
-        return Progress(loader, self.loaded, self.can_resume)
+        return Progress(loader, self.loaded, keeps_marks=not self.is_patched)

@@ -42,7 +42,7 @@ class WithWorkers(Base):
         if loader.prefetch_factor == 0:
             raise AssertionError("prefetch_factor must be greater than 0 with workers")
         # torch's own loader cannot tell whether its default was asked for.
-        is_default = loader.prefetch_factor == _DEPTH and not record.can_resume
+        is_default = loader.prefetch_factor == _DEPTH and record.is_patched
         self._factor: int | None = None if is_default else loader.prefetch_factor
         self._in_lanes = self._needs_lanes(loader)
         self._has_init_fn = loader.worker_init_fn is not None

@@ -47,6 +47,11 @@ def resuming_loop() -> Any:
     return None if loop is None or loop.trainer.ckpt_path is None else loop
 
 
+def was_at_last_batch(loop: Any) -> bool:
+    """With `limit_train_batches`, that need not be the loader's last."""
+    return bool(loop.epoch_loop.batch_progress.is_last_batch)
+
+
 def _caller(module: str, method: str) -> Any:
     """The nearest object of Lightning's that is in this method."""
     names = [f"{package}.{module}" for package in _PACKAGES if package in sys.modules]
