@@ -94,7 +94,12 @@ impl Assembler {
         if header.samples > 0 {
             let root = layout::decode(&payload, header.layout_offset)
                 .map_err(|error| Error::Other(error.to_string()))?;
-            batch = Some(Batch { samples: header.samples, slowest: header.slowest, root, payload });
+            batch = Some(Batch {
+                samples: header.samples,
+                slowest: header.slowest,
+                root: root.into(),
+                payload,
+            });
         }
         let skipped = self.skipped.remove(&header.index).unwrap_or_default();
         Ok(Some((header.index, Delivery { batch, skipped, moved: header.bookmark })))

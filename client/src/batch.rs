@@ -7,7 +7,7 @@ use crate::Payload;
 pub struct Batch {
     pub(crate) samples: u64,
     pub(crate) slowest: Vec<SampleTime>,
-    pub(crate) root: Node,
+    pub(crate) root: Box<Node>,
     pub(crate) payload: Payload,
 }
 
@@ -37,6 +37,6 @@ impl Batch {
     }
 
     pub fn into_parts(self) -> (Node, Payload) {
-        (self.root, self.payload)
+        (*self.root, self.payload)
     }
 }

@@ -62,7 +62,7 @@ def test_each_batch_is_pinned_once_on_another_thread_while_the_trainer_works(mak
         assert batch.thread not in (None, threading.current_thread())
         wait_until(lambda step=step: list(range(min(step + 2, 6))) == PINNED, "the next batch")
     assert list(range(6)) == PINNED
-    wait_until(lambda: not any("shardfeed-pin" in it.name for it in threading.enumerate()))
+    wait_until(lambda: not batch.thread.is_alive(), "the thread's end")
 
 
 def test_a_batch_that_is_only_pinned_does_not_count_in_the_state(make):
