@@ -84,7 +84,8 @@ fn hold(file: &str, general: &[Declaration], before: &str, indent: &str) {
     let path = format!("{PACKAGE}/{file}");
     let present = fs::read_to_string(&path).unwrap();
     let mut code = present.clone();
-    replace(&mut code, "lines in the docstring.", &format!("{indent}) ->"), parameters.collect());
+    let after_options = if general.is_empty() { "    ) ->" } else { "    **misplaced" };
+    replace(&mut code, "lines in the docstring.", after_options, parameters.collect());
     replace(&mut code, before, "    \"\"\"\n", all().map(description).collect());
     let brace = format!("{indent}    }}\n");
     replace(&mut code, "down to the closing brace.", &brace, settings.collect());
