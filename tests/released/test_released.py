@@ -85,20 +85,20 @@ def test_the_protocol_has_no_breaking_change(release):
 def spelt(value):
     """Equal for values of equal structure, types and bits."""
     if isinstance(value, torch.Tensor):
-        return value.dtype, value.shape, value.flatten().view(torch.uint8).tolist()
+        bits = value.flatten().view(torch.uint8).tolist()
+        return type(value), vars(value), value.dtype, value.shape, bits
     if isinstance(value, dict | list | tuple):
         items = value.items() if isinstance(value, dict) else value
         return type(value), [spelt(item) for item in items]
     return type(value), value
 
 
-def kinds_in(node):
-    kind = node.WhichOneof("kind")
-    inner = getattr(node, kind)
+def fields_in(node):
+    inner = getattr(node, node.WhichOneof("kind"))
     children = [
         child for field in ("items", "keys", "values") for child in getattr(inner, field, ())
     ]
-    return {kind}.union(*map(kinds_in, children))
+    return {field.name for field, _ in node.ListFields()}.union(*map(fields_in, children))
 
 
 @each_release
@@ -106,7 +106,7 @@ def test_a_stored_batch_of_every_kind_decodes_the_same(release):
     messages = protocol.messages(release)
     batch = messages["Batch"].FromString((release / "batch.binpb").read_bytes())
     root = messages["Node"].FromString(batch.data[batch.layout_offset :])
-    assert kinds_in(root) == set(root.DESCRIPTOR.fields_by_name)
+    assert fields_in(root) == set(root.DESCRIPTOR.fields_by_name)
 
     with protocol.replaying(release, batch) as address, shardfeed.connect(address) as loader:
         (decoded,) = loader

@@ -2,9 +2,12 @@
 
 import random
 import zlib
+from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import shardfeed
+from PIL import Image
 from released.states import Saved
 from released.v0_1 import cases as earlier
 
@@ -98,9 +101,28 @@ ORDERS = {
 numbers = earlier.numbers
 
 
+@shardfeed.register_type
+@dataclass
+class Span:
+    start: int
+    text: str
+
+
 def every_kind(samples=None):
     """The batch in batch.binpb."""
-    return earlier.every_kind() | {"big": [2**63, -(10**30)]}
+    # Importing it takes a second, and the other cases do without.
+    from torchvision import tv_tensors
+
+    picture = Image.frombytes("P", (3, 1), bytes([0, 1, 0]))
+    picture.putpalette([1, 2, 3, 4, 5, 6])
+    return earlier.every_kind() | {
+        "big": [2**63, -(10**30)],
+        "path": Path("cats/1.jpg"),
+        "picture": picture,
+        "boxes": tv_tensors.BoundingBoxes([[1, 2, 3, 4]], format="XYWH", canvas_size=(8, 9)),
+        "mask": tv_tensors.Mask([[0, 1], [1, 0]]),
+        "registered": Span(3, "cat"),
+    }
 
 
 def check_settings(server, folder):
