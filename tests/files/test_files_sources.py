@@ -1,13 +1,17 @@
 """Naming files: folders, globs and braces, options, fingerprints and `inspect`."""
 
+import fcntl
 import os
 import shutil
+import struct
+import subprocess
+import termios
 
 import numpy as np
 import pytest
 import shardfeed
 from formats import FORMATS, ids, inspect, read, refusal, values, without_folders
-from harness import cli, flat
+from harness import cli, flat, python_command
 
 pytestmark = pytest.mark.filterwarnings("ignore:left out :RuntimeWarning")
 
@@ -245,3 +249,27 @@ def test_indexing_shows_its_progress_when_asked(tmp_path, capsys):
     assert capsys.readouterr().err == ""
     shardfeed.load(tmp_path, workers=1, progress=True).close()
     assert "3/3" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("terminal", [False, True])
+def test_a_slow_start_shows_its_progress_only_on_a_terminal(tmp_path, terminal):
+    (tmp_path / "a.csv").write_text("a\n1\n")
+    (tmp_path / "slow.py").write_text("import time\ntime.sleep(0.5)\nfrom copy import copy")
+    script = """
+        import shardfeed, time
+        # After so long a pause, the bar is first due when the start is already over.
+        time.sleep = lambda _, sleep=time.sleep: sleep(4)
+        options = {"transform": "python:slow:copy", "workers": 1, "output": "numpy"}
+        assert len(list(shardfeed.load("a.csv", **options))) == 1
+    """
+    ours, theirs = os.openpty() if terminal else os.pipe()
+    if terminal:
+        fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", 24, 100, 0, 0))
+    subprocess.run(python_command(script), cwd=tmp_path, stderr=theirs, check=True)
+    os.write(theirs, b"end")
+    shown = b""
+    while not shown.endswith(b"end"):
+        shown += os.read(ours, 1 << 16)
+    os.close(ours)
+    os.close(theirs)
+    assert b"1/1 files" in shown if terminal else shown == b"end"

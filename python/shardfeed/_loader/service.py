@@ -102,7 +102,9 @@ class Service:
                     )
                     bar = stack.enter_context(shown)
                 if bar is not None:
-                    bar.total, bar.desc = total, stage or bar.desc
+                    bar.total = total
+                    if stage is not None:
+                        bar.set_description_str(stage, refresh=False)
                     bar.set_postfix_str(f"{indexed}/{files} files", refresh=False)
                     bar.update(done - bar.n)
                 if stage is None:
