@@ -5,7 +5,11 @@ use std::{
     time::{Duration, Instant},
 };
 
-use pyo3::{exceptions::PyException, prelude::*, types::PyBytes};
+use pyo3::{
+    exceptions::PyException,
+    prelude::*,
+    types::{PyBytes, PyInt, PyList},
+};
 use shardfeed_client::{
     Offer, Pass, Receipt, Warning,
     local::{self, Endpoint, Pace, Polled, SLICE},
@@ -69,6 +73,15 @@ impl Journal {
             .blocking(py, |watch| endpoint.refresh("", "", false, watch))
             .map(workers)
     }
+}
+
+/// Whether a batch's keys are a plain list of one or more plain integers from 0 to below `end`.
+#[pyfunction]
+pub fn are_indices(keys: &Bound<'_, PyAny>, end: u64) -> bool {
+    let is_index = |key: Bound<'_, PyAny>| {
+        key.is_exact_instance_of::<PyInt>() && key.extract().is_ok_and(|index: u64| index < end)
+    };
+    keys.cast_exact::<PyList>().is_ok_and(|keys| !keys.is_empty() && keys.iter().all(is_index))
 }
 
 /// A lane's batches so far, whether it has ended, and its checkpoint: how many batches lie before

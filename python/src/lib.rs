@@ -36,7 +36,7 @@ mod _native {
 
     #[pymodule_export]
     use crate::{
-        dataloader::{Bookmark, DataLoaderPass, Journal, Readiness},
+        dataloader::{Bookmark, DataLoaderPass, Journal, Readiness, are_indices},
         files::{FileIndex, FileReader},
         job::run,
         loader::{Loader, Pass},

@@ -10,6 +10,8 @@ import pickle
 from collections.abc import Iterator
 from typing import Any
 
+from shardfeed._native import are_indices
+
 FIRST_STAND_IN = 9 * 10**18
 
 
@@ -38,8 +40,7 @@ class Keys:
         self._named: dict[int, dict[int, Any]] = {}
 
     def pack(self, step: int, keys: Any) -> tuple[int, list[int], bytes | None]:
-        plain = type(keys) is list and {*map(type, keys)} == {int}
-        if plain and min(keys) >= 0 and max(keys) < FIRST_STAND_IN:
+        if are_indices(keys, FIRST_STAND_IN):
             # A sampler may fill the same list again.
             return step, keys.copy(), None
         try:

@@ -10,7 +10,7 @@ from shardfeed._dataloader.worker_iterator import WithWorkers
 from shardfeed._errors import SampleError
 from shardfeed._indexing import within
 from shardfeed._loader.loader import Worker
-from shardfeed._native import DataLoaderPass, mix
+from shardfeed._native import DataLoaderPass, are_indices, mix
 from shardfeed._pinning import Pinner
 
 
@@ -25,7 +25,7 @@ class _Indices(Keys):
         each = keys.tolist() if hasattr(keys, "tolist") else list(keys)
         if not each:
             raise ValueError("the batch sampler has given a batch with no indices")
-        if {*map(type, each)} != {int} or min(each) < 0 or max(each) >= self._length:
+        if not are_indices(each, self._length):
             each = [within(key, self._length) for key in each]
         # The server's seed and epoch stay, so that its workers never have to switch.
         self.pending[step] = mix(self._seed, step), each, None
