@@ -26,6 +26,11 @@ def failing(how, log, mended="/absent"):
     return 7 if how == "number" else Numbers()
 
 
+class Unbuildable(Numbers):
+    def __setstate__(self, state):
+        raise FileNotFoundError("the index is missing")
+
+
 def slow(folder):
     while not (Path(folder) / "open").exists():
         time.sleep(0.005)

@@ -3,10 +3,14 @@
 import itertools
 import json
 import sys
+from contextlib import suppress
+from pathlib import Path
 
+import psutil
 import pytest
 import shardfeed
 from harness import cli, flat, indices, source, wait_until
+from starting import Unbuildable
 
 
 @pytest.mark.parametrize(
@@ -41,6 +45,31 @@ def test_builds_are_tried_at_growing_intervals_until_one_works(serve, tmp_path):
     times = map(float, log.read_text().split())
     gaps = [later - earlier for earlier, later in itertools.pairwise(times)]
     assert all(gap > 0.8 * 2**number for number, gap in enumerate(gaps))
+
+
+def coordinator_threads():
+    found = set()
+    for thread in psutil.Process().threads():
+        with suppress(OSError):
+            if Path(f"/proc/self/task/{thread.id}/comm").read_text() == "shardfeed\n":
+                found.add(thread.id)
+    return found
+
+
+@pytest.mark.parametrize("kind", ["named", "files", "DataLoader"])
+def test_a_loader_that_cannot_start_does_not_try_again_while_its_error_is_kept(kind, tmp_path):
+    (damaged := tmp_path / "a.npy").write_text("no array")
+    starts = {
+        "named": lambda: shardfeed.load(source("plain:absent"), workers=1),
+        "files": lambda: shardfeed.load(damaged, workers=1),
+        "DataLoader": lambda: iter(
+            shardfeed.DataLoader(Unbuildable(), num_workers=1, multiprocessing_context="spawn")
+        ),
+    }
+    before = coordinator_threads()
+    with pytest.raises(shardfeed.DatasetError) as kept:
+        starts[kind]()
+    wait_until(lambda: coordinator_threads() <= before, f"the end of what raised {kept.value}")
 
 
 def test_a_failed_dataset_does_not_take_the_others_down(start_server):

@@ -97,7 +97,7 @@ def hear(source, **options):
 def samples(source, **options):
     """Of a source that must give no warning."""
     found, told = hear(source, **options)
-    assert told == []
+    assert told == [], told
     return found
 
 

@@ -20,7 +20,7 @@ from shardfeed._dataloader.keys import Keys
 from shardfeed._dataloader.options import Options
 from shardfeed._dataloader.progress import Progress
 from shardfeed._dataloader.record import Record
-from shardfeed._errors import Error, SampleError, WorkerDied
+from shardfeed._errors import DatasetError, Error, SampleError, WorkerDied
 from shardfeed._loader.loader import Worker
 from shardfeed._loader.service import Service
 from shardfeed._native import DataLoaderPass, Readiness
@@ -154,7 +154,13 @@ class WithWorkers(Base):
 
     def _start_pass(self, loader: Any, arguments: dict[str, Any]) -> DataLoaderPass:
         self._service = self._service or self._start_service(loader)
-        return DataLoaderPass(self._service.native, self._journal.native, self._reword, arguments)
+        service, journal = self._service.native, self._journal.native
+        try:
+            return DataLoaderPass(service, journal, self._reword, arguments)
+        except DatasetError:
+            # The service would go on trying for as long as the traceback is kept.
+            self._close(wait=True)
+            raise
 
     def _open(self, loader: Any) -> None:
         progress, factor = self._progress, self._factor

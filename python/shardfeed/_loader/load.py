@@ -243,9 +243,14 @@ def load(
             given["start"] = "fork"
     native = is_files and all(part is None for part in code)
     service = Service(name, None if native else recipe, given, spawn=spawn)
-    if is_files or is_of_parts:
-        service.wait_for_index(reading.progress)
-    return Loader(_native.Loader.embed(service.native, reading.options), reading, service)
+    try:
+        if is_files or is_of_parts:
+            service.wait_for_index(reading.progress)
+        return Loader(_native.Loader.embed(service.native, reading.options), reading, service)
+    except BaseException as error:
+        # The traceback holds the service, which would go on building for as long as that is kept.
+        service.native.close(wait=isinstance(error, Exception))
+        raise
 
 
 def _locate(thing: Any, files: bool = True) -> tuple[Any, str, bool]:
