@@ -378,7 +378,10 @@ impl Tree {
         let control = self.control.as_mut()?;
         let kind = Some(template_request::Kind::Finish(Finish {}));
         control.send(&TemplateRequest { kind }, Vec::new());
-        self.template.1.as_ref()?.signal(libc::SIGCONT);
+        // A refusal can be read before the keeper has told the template's pid.
+        if let Some(template) = &self.template.1 {
+            template.signal(libc::SIGCONT);
+        }
         loop {
             tokio::select! {
                 event = control.receive::<TemplateEvent>() => {
