@@ -212,7 +212,8 @@ class _Deferred:
     def _is_asked_for_saved_end(self) -> bool:
         record = self._loader._record
         resuming = is_read_ahead(record) and lightning.resuming()
-        return bool(resuming and resuming.is_mid_epoch and (record.loaded or {}).get("finished"))
+        is_saved_epoch = resuming.is_mid_epoch if resuming else lightning.asks_beyond_last_batch()
+        return bool(is_saved_epoch and (record.loaded or {}).get("finished"))
 
 
 class _Iterable(torch.utils.data.IterableDataset[Any]):

@@ -52,6 +52,12 @@ def was_at_last_batch(loop: Any) -> bool:
     return bool(loop.epoch_loop.batch_progress.is_last_batch)
 
 
+def asks_beyond_last_batch() -> bool:
+    """From a checkpoint of an epoch's last step, Lightning 2.4 asks for one more batch of it."""
+    loop = _caller("loops.training_epoch_loop", "advance")
+    return loop is not None and bool(loop.restarting and loop.batch_progress.is_last_batch)
+
+
 def _caller(module: str, method: str) -> Any:
     """The nearest object of Lightning's that is in this method."""
     names = [f"{package}.{module}" for package in _PACKAGES if package in sys.modules]

@@ -38,6 +38,8 @@ class Pass:
     def __next__(self) -> Any:
         began, meter = perf_counter(), self._meter
         if (native := self._native) is None:
+            if lightning.asks_beyond_last_batch():
+                raise StopIteration
             # Called from here, so that its warnings point to the caller.
             native = self._loader._native.start(*self._prepare(), self._loader._reading.output)
             self._begin(native)
