@@ -170,7 +170,23 @@ def limited():
     return firsts
 
 
+def beside():
+    """The steps of another loader, which a callback reads in the one batch left of an epoch."""
+    steps = []
+
+    class Evaluating(L.Callback):
+        def on_train_batch_end(self, *_):
+            steps.append(len(list(served("indexed"))))
+
+    saver = ModelCheckpoint(FOLDER / "beside", "{step}", every_n_train_steps=2)
+    make_trainer(1, [saver]).fit(Scheduled(), served("indexed"))
+    trainer = make_trainer(1, [saver, Evaluating()])
+    trainer.fit(Scheduled(), served("indexed"), ckpt_path=FOLDER / "beside" / "step=2.ckpt")
+    return steps
+
+
 launch(every_step)
+launch(beside)
 launch(limited)
 launch(loader)
 launch(dataloader)

@@ -109,6 +109,7 @@ def test_ddp_and_tensor_parallelism(run):
 def test_lightning(run):
     results = run("lightning")
     assert_like_torch(results("every_step"))
+    assert results("beside") == [[3], [3]]
     assert results("limited")[0] == [[100, 108]] * 6
     assert_recipe(results("loader"))
 

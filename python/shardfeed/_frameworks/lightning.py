@@ -55,7 +55,10 @@ def was_at_last_batch(loop: Any) -> bool:
 def asks_beyond_last_batch() -> bool:
     """From a checkpoint of an epoch's last step, Lightning 2.4 asks for one more batch of it."""
     loop = _caller("loops.training_epoch_loop", "advance")
-    return loop is not None and bool(loop.restarting and loop.batch_progress.is_last_batch)
+    if loop is None or not (loop.restarting and loop.batch_progress.is_last_batch):
+        return False
+    # A training step or a callback may read a loader of its own.
+    return _caller("loops.fetchers", "__next__") is loop.trainer.fit_loop._data_fetcher
 
 
 def _caller(module: str, method: str) -> Any:
