@@ -42,6 +42,7 @@ ELSEWHERE = {
     "test_a_classifier_learns_and_a_pretrained_one_predicts_as_on_torchvisions_crops": [
         "python examples/classifier/"
     ],
+    "test_the_documented_job_trains_on_two_nodes_and_ends_cleanly": ["sbatch "],
     "test_fine_tuning_learns_the_assistants_turns_alone": ["python examples/chat/"],
     "test_the_stock_clients_command_prints_batches_and_errors": [
         "pip install grpcio",
