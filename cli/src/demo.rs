@@ -24,6 +24,7 @@ pub fn run(host: &Host) -> anyhow::Result<()> {
         source: String::new(),
         template: Template::Command(host.template()),
         pinned: false,
+        required: false,
         last_batch_time: Default::default(),
         options: DatasetOptions { workers: NonZero::new(3).expect("not 0"), ..Default::default() },
     };

@@ -1,5 +1,6 @@
 //! The `shardfeed` command. It is a library because the Python wheel runs it too.
 
+mod check;
 mod demo;
 mod health;
 mod init;
@@ -29,9 +30,8 @@ use std::{
 use anyhow::Context;
 use clap::{Parser, Subcommand};
 use shardfeed_files::{Callable, FileSource, Supervision};
+pub use shardfeed_server::status::json::death_json;
 use shardfeed_sys::{lines::log_entry, process::take_descriptor};
-
-pub use crate::status::death_json;
 
 /// How this program was installed.
 #[derive(Clone, Debug)]
@@ -94,7 +94,7 @@ enum Command {
     Demo,
     /// Serve datasets
     Serve(Box<settings::Flags>),
-    /// Show a server's datasets, workers, trainers and recent failures
+    /// Show the datasets, workers, jobs and recent failures of a server and its replicas
     Status(status::Flags),
     /// Show the length, fields and bad files of a source made of files, without a server
     Inspect(Box<inspect::Flags>),

@@ -10,7 +10,7 @@ use std::{
 use bytesize::ByteSize;
 use clap::Args;
 use indicatif::{ProgressBar, ProgressStyle};
-use shardfeed_client::{Batch, Loader, Options, Ranks, Warning};
+use shardfeed_client::{Batch, Loader, Mixing, Options, Ranks, Warning};
 use shardfeed_sys::lines::printable;
 use xxhash_rust::xxh3::Xxh3;
 
@@ -53,7 +53,8 @@ pub fn run(flags: &Flags) -> anyhow::Result<()> {
     let Flags { batch_size, shuffle, seed, .. } = *flags;
     let options = Options { batch_size: Some(batch_size), shuffle, seed, ..Options::default() };
     let name = flags.name.as_deref().unwrap_or_default();
-    let loader = Loader::connect(connection, name, options, &mut print_warning)?;
+    let loader =
+        Loader::connect_with(connection, name, (options, Mixing::default()), &mut print_warning)?;
     let summary = epoch(&loader, flags.epoch, |_, _| Ok(()))?;
     Ok(writeln!(io::stdout(), "{summary}")?)
 }

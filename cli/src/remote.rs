@@ -4,7 +4,7 @@ use std::{env, path::PathBuf, time::Duration};
 
 use anyhow::ensure;
 use clap::Args;
-use shardfeed_client::{Connection, Remote, Tls, Token};
+use shardfeed_client::{ClientOptions, Connection, Remote, Tls, Token};
 use shardfeed_proto::DEFAULT_ADDRESS;
 
 #[derive(Args, Debug)]
@@ -17,6 +17,10 @@ pub struct Credentials {
     /// Use TLS, and trust the authorities in this PEM file
     #[arg(long, env = "SHARDFEED_TLS_CA", value_name = "FILE")]
     tls_ca: Option<PathBuf>,
+
+    /// The name to expect in the server's certificate [default: the address's host]
+    #[arg(long, env = "SHARDFEED_TLS_SERVER_NAME", value_name = "NAME")]
+    tls_server_name: Option<String>,
 
     /// This client's certificate
     #[arg(long, env = "SHARDFEED_TLS_CERT", value_name = "FILE")]
@@ -32,7 +36,7 @@ impl Credentials {
         &self,
         address: &str,
         reconnect_timeout: Duration,
-    ) -> anyhow::Result<Connection> {
+    ) -> anyhow::Result<(Connection, ClientOptions)> {
         let identity = self.tls_cert.clone().zip(self.tls_key.clone());
         // In a server's own environment these two are the server's, and its socket file has no TLS.
         let has_part =
@@ -44,7 +48,13 @@ impl Credentials {
         let tls = self.tls_ca.clone().map(|ca| Tls { ca, identity });
         let text = env::var("SHARDFEED_TOKEN").ok().filter(|text| !text.is_empty());
         let token = self.token_file.clone().map(Token::file).or(text.map(Token::text));
-        Ok(Connection { reconnect_timeout, tls, token, ..Connection::to(address) })
+        ensure!(
+            self.tls_server_name.is_none() || tls.is_some(),
+            "--tls-server-name needs --tls-ca"
+        );
+        let mut options = ClientOptions::default();
+        options.tls_server_name = self.tls_server_name.clone();
+        Ok((Connection { reconnect_timeout, tls, token, ..Connection::to(address) }, options))
     }
 }
 
@@ -61,6 +71,17 @@ pub struct Target {
 
 impl Target {
     pub fn remote(&self) -> anyhow::Result<Remote> {
-        Ok(Remote::new(self.credentials.connection(&self.address, Duration::ZERO)?)?)
+        let (connection, options) = self.credentials.connection(&self.address, Duration::ZERO)?;
+        Ok(Remote::with_options(connection, options)?)
+    }
+
+    /// The address may be several, with commas between them. A socket's path may have commas itself.
+    pub fn replicas(&self) -> anyhow::Result<Remote> {
+        let (mut connection, options) =
+            self.credentials.connection(&self.address, Duration::ZERO)?;
+        if !self.address.starts_with("unix:") {
+            connection.addresses = self.address.split(',').map(str::to_owned).collect();
+        }
+        Ok(Remote::with_options(connection, options)?)
     }
 }

@@ -1,15 +1,16 @@
 //! `shardfeed serve`
 
-use std::{io, thread, time::Duration};
+use std::{io, sync::Arc, thread, time::Duration};
 
 use anyhow::{Context, anyhow};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use shardfeed_server::{
-    Config, Coordinator, admin,
-    grpc::{self, Address, Connections, Guard, Listener},
+    Config, Coordinator,
+    admin::{Admin, OpenTo},
+    grpc::{self, Access, Address, Connections, Guard, Listener},
 };
 use shardfeed_sys::{
-    lines::Stream,
+    lines::{Stream, printable},
     log::{Log, print},
 };
 use tokio::{
@@ -21,7 +22,7 @@ use tokio::{
 };
 
 use crate::{
-    Host,
+    Host, check,
     log::{self, LogFormat},
     progress,
     settings::{Flags, Settings},
@@ -41,7 +42,7 @@ const LEAST_CONNECTIONS: u64 = 8;
 /// Returns the exit code.
 pub fn run(flags: Flags, host: &Host) -> u8 {
     let given = flags.log_format();
-    let flags = flags.with_file();
+    let (written, flags) = (flags.clone(), flags.with_file());
     let log_format = flags.as_ref().map_or(given, Flags::log_format);
     let log = log_format.install();
     let result = flags.and_then(|flags| {
@@ -53,7 +54,10 @@ pub fn run(flags: Flags, host: &Host) -> u8 {
             .thread_name("shardfeed")
             .enable_all()
             .build()?;
-        let result = runtime.block_on(serve(settings, host, log.clone()));
+        let result = match written.check {
+            true => runtime.block_on(only_check(settings, host, log.clone())),
+            false => runtime.block_on(serve(&written, settings, host, log.clone())),
+        };
         runtime.shutdown_background();
         result
     });
@@ -66,18 +70,36 @@ pub fn run(flags: Flags, host: &Host) -> u8 {
     result.is_err().into()
 }
 
-async fn serve(settings: Settings, host: &Host, log: Log) -> anyhow::Result<()> {
+/// It binds no address, so it can run beside a server with the same config.
+async fn only_check(settings: Settings, host: &Host, log: Log) -> anyhow::Result<()> {
+    Guard::new(settings.policy.clone()).map_err(|error| anyhow!(error))?;
+    let coordinator = start_coordinator(settings, host, log);
+    let verdict = check::run(&coordinator).await;
+    coordinator.stop().await;
+    verdict
+}
+
+/// `flags` are without what the config file says.
+async fn serve(flags: &Flags, settings: Settings, host: &Host, log: Log) -> anyhow::Result<()> {
+    let mut hangup = signal(SignalKind::hangup())?;
     let (mut terminate, mut interrupt) =
         (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    let grace = settings.grace;
-    let Running { coordinator, addresses, admin, serving } =
+    let (grace, fixed) = (settings.grace, settings.fixed());
+    let Running { coordinator, addresses, admin, access, serving } =
         start_with_log(settings, host, log.clone()).await?;
     let listeners = addresses.iter().map(|address| format!("listening on {address}\n"));
     let lines = listeners.chain(admin.map(|address| format!("admin on {address}\n"))).collect();
     let announcing = announce(coordinator.clone(), log, lines)?;
-    tokio::select! {
-        _ = terminate.recv() => tracing::info!("stopping on SIGTERM"),
-        _ = interrupt.recv() => tracing::info!("stopping on SIGINT"),
+    loop {
+        tokio::select! {
+            _ = terminate.recv() => break tracing::info!("stopping on SIGTERM"),
+            _ = interrupt.recv() => break tracing::info!("stopping on SIGINT"),
+            _ = hangup.recv() => {}
+        }
+        if let Err(error) = reload(flags, host, &fixed, (&coordinator, &access)) {
+            coordinator.note_failed_reload();
+            tracing::error!("keeping the old config: {}", printable(&format!("{error:#}")));
+        }
     }
     drop(announcing);
 
@@ -87,6 +109,24 @@ async fn serve(settings: Settings, host: &Host, log: Log) -> anyhow::Result<()> 
         timeout_at(deadline, coordinator.stop()),
         timeout_at(deadline.min(now + DRAIN), serving)
     );
+    Ok(())
+}
+
+/// Changes nothing if it fails.
+fn reload(
+    flags: &Flags,
+    host: &Host,
+    fixed: &[(&str, String)],
+    (coordinator, access): (&Coordinator, &Access),
+) -> anyhow::Result<()> {
+    let settings = flags.clone().with_file()?.resolve(host)?;
+    let changed = settings.fixed().into_iter().filter(|new| !fixed.contains(new));
+    access.replace(settings.policy.clients).map_err(|error| anyhow!(error))?;
+    for (option, _) in changed {
+        tracing::warn!("the change to {option} needs a restart");
+    }
+    coordinator.reload(settings.datasets);
+    tracing::info!("read the config again on SIGHUP");
     Ok(())
 }
 
@@ -116,6 +156,7 @@ pub struct Running {
     pub coordinator: Coordinator,
     pub addresses: Vec<Address>,
     admin: Option<Address>,
+    access: Arc<Access>,
     serving: JoinHandle<()>,
 }
 
@@ -128,7 +169,7 @@ pub async fn start(settings: Settings, host: &Host) -> anyhow::Result<Running> {
 /// Reads the secrets and binds first, so that a mistake is found before any dataset is built.
 async fn start_with_log(settings: Settings, host: &Host, log: Log) -> anyhow::Result<Running> {
     let connections = Connections::new(connection_limit(&settings)?);
-    let guard = Guard::new(settings.policy).map_err(|error| anyhow!(error))?;
+    let guard = Guard::new(settings.policy.clone()).map_err(|error| anyhow!(error))?;
     let bind = async |address: &Address| {
         Listener::bind(address).await.with_context(|| format!("cannot listen on {address}"))
     };
@@ -149,24 +190,39 @@ async fn start_with_log(settings: Settings, host: &Host, log: Log) -> anyhow::Re
         Some(address) => Some(bind(address).await?),
         None => None,
     };
-    let coordinator = Coordinator::start(Config {
-        datasets: settings.datasets,
-        buffer: settings.buffer,
-        grace: settings.grace,
-        keeper: host.keeper(),
-        pickles: false,
-        output: log,
-    });
+    let (access, open_to) = (guard.access.clone(), open_to(&settings));
+    let coordinator = start_coordinator(settings, host, log);
 
     let admin = admin_listener.map(|listener| {
         let address = listener.address().clone();
         tracing::info!("answering probes, admin on {address}");
-        tokio::spawn(admin::serve(coordinator.clone(), listener, connections.clone()));
+        let (coordinator, connections, access) =
+            (coordinator.clone(), connections.clone(), access.clone());
+        tokio::spawn(Admin { coordinator, connections, access, open_to }.serve(listener));
         address
     });
     let addresses = listeners.iter().map(|listener| listener.address().clone()).collect();
     let serving = tokio::spawn(grpc::serve(coordinator.clone(), listeners, guard, connections));
-    Ok(Running { coordinator, addresses, admin, serving })
+    Ok(Running { coordinator, addresses, admin, access, serving })
+}
+
+fn start_coordinator(settings: Settings, host: &Host, output: Log) -> Coordinator {
+    let Settings { buffer, grace, datasets, .. } = settings;
+    Coordinator::start(
+        Config { buffer, grace, keeper: host.keeper(), pickles: false, output },
+        datasets,
+    )
+}
+
+fn open_to(settings: &Settings) -> OpenTo {
+    let needs_certificate = settings.policy.tls.as_ref().is_some_and(|tls| tls.client_ca.is_some());
+    let each = settings.listen.iter().map(|address| match address {
+        Address::Tcp(_) if needs_certificate => OpenTo::Nobody,
+        Address::Tcp(address) if address.ip().to_canonical().is_loopback() => OpenTo::ThisMachine,
+        Address::Tcp(_) => OpenTo::Anybody,
+        Address::Unix(_) => OpenTo::Nobody,
+    });
+    each.max().unwrap_or(OpenTo::Nobody)
 }
 
 /// Also raises the limit on descriptors as far as is allowed, up to a point: workers inherit it, and

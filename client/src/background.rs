@@ -64,6 +64,11 @@ impl Background {
         Ok(Self { runtime: handle, stop: Some((stop, thread)) })
     }
 
+    /// Runs something until this is dropped.
+    pub fn detach(&self, work: impl Future<Output = ()> + Send + 'static) {
+        self.runtime.spawn(work);
+    }
+
     pub fn spawn<T: Send + 'static, F>(&self, work: impl FnOnce(Reporter<T>) -> F) -> Task<T>
     where
         F: Future<Output = Result<(), Error>> + Send + 'static,

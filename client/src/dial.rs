@@ -1,6 +1,6 @@
 //! Opens connections, and tells failures that may pass from those that will not.
 
-use std::{error::Error as _, io, sync::Mutex, time::Duration};
+use std::{error::Error as _, io, net::SocketAddr, sync::Mutex, time::Duration};
 
 use hyper_util::rt::TokioIo;
 use serde::{Deserialize, Serialize};
@@ -13,10 +13,14 @@ use tokio::{
 use tokio_rustls::rustls::{self, pki_types::ServerName};
 use tonic::{
     Code, Request, Status,
-    transport::{Channel, Endpoint, Uri},
+    transport::{self, Endpoint, Uri},
 };
+use tower::{ServiceExt, util::MapResponse};
 
-use crate::{Error, Tls, Token, tls};
+use crate::{Error, Tls, Token, remote::proxy, tls};
+
+type Response = http::Response<tonic::body::Body>;
+pub(crate) type Channel = MapResponse<transport::Channel, fn(Response) -> Response>;
 
 /// Enough in flight for 10 Gbit/s at a round trip of 10 ms.
 const WINDOW: u32 = 16 << 20;
@@ -43,6 +47,28 @@ pub(crate) enum Failed {
     /// Trying again may help. The text is the cause.
     ForNow(String),
     ForGood(Error),
+}
+
+impl Failed {
+    /// For a call that is made only once.
+    pub fn at(self, address: &str) -> Error {
+        match self {
+            Self::ForNow(cause) => {
+                unavailable(&format!("cannot reach {address}: {cause}"), Duration::ZERO)
+            }
+            Self::ForGood(error) => error,
+        }
+    }
+}
+
+pub(crate) fn unavailable(causes: &str, timeout: Duration) -> Error {
+    let tried = match timeout {
+        Duration::ZERO => String::new(),
+        time => format!(" (tried for {time:?}, the reconnect_timeout)"),
+    };
+    Error::Unavailable(format!(
+        "{causes}{tried}; check the address, and that `shardfeed serve` is running there"
+    ))
 }
 
 impl std::fmt::Display for Failed {
@@ -86,15 +112,42 @@ impl Connection {
         Ok(request)
     }
 
+    /// The same, for a call that is repeated. The token has been read before, so it has a last good value.
+    pub(crate) fn call<T>(&self, message: T) -> Result<Request<T>, Status> {
+        self.request(message).map_err(|error| Status::unavailable(error.to_string()))
+    }
+
+    /// The places that an address stands for.
+    pub(crate) async fn resolve(&self, address: &str) -> Result<Vec<String>, Failed> {
+        if address.starts_with("unix:") || address.parse::<SocketAddr>().is_ok() {
+            return Ok(vec![address.into()]);
+        }
+        let find = async {
+            tokio::net::lookup_host(address)
+                .await
+                .map_err(|error| Failed::ForNow(error.to_string()))
+        };
+        let mut found: Vec<_> = self.in_time(find).await?.collect();
+        found.sort_unstable();
+        Ok(found.iter().map(SocketAddr::to_string).collect())
+    }
+
     /// The time allowed for connecting, and for a call that the server answers at once.
     pub(crate) fn patience(&self) -> Duration {
         self.reconnect_timeout.clamp(Duration::from_secs(2), Duration::from_secs(5))
     }
 
-    /// `target` is one of the places that `address` stands for.
-    pub(crate) async fn dial(&self, address: &str, target: &str) -> Result<Channel, Failed> {
+    /// `target` is one of the places that `address` stands for. Its certificate must be for `tls_name`,
+    /// or else for the address.
+    pub(crate) async fn dial(
+        &self,
+        address: &str,
+        target: &str,
+        tls_name: Option<&str>,
+    ) -> Result<Channel, Failed> {
         let uri = uri(address)?;
-        let stream = self.in_time(self.secure(address, target, &uri)).await?;
+        let stream =
+            self.in_time(self.secure(address, target, tls_name.unwrap_or(host(&uri)))).await?;
         // The channel would connect again by itself if it could, but that is the caller's business.
         let stream = Mutex::new(Some(stream));
         let connector = tower::service_fn(move |_| {
@@ -107,7 +160,8 @@ impl Connection {
             .max_frame_size(FRAME)
             .http2_keep_alive_interval(PING_INTERVAL)
             .keep_alive_timeout(PING_TIMEOUT);
-        endpoint.connect_with_connector(connector).await.map_err(|e| Failed::ForNow(root_cause(&e)))
+        let channel = endpoint.connect_with_connector(connector).await;
+        Ok(channel.map_err(|e| Failed::ForNow(root_cause(&e)))?.map_response(proxy::explain as _))
     }
 
     pub(crate) async fn in_time<T>(
@@ -122,14 +176,14 @@ impl Connection {
         &self,
         address: &str,
         target: &str,
-        uri: &Uri,
+        name: &str,
     ) -> Result<Box<dyn Duplex>, Failed> {
         // A server's socket file has no TLS.
         let tls = self.tls.as_ref().filter(|_| !address.starts_with("unix:"));
         let connector = tls.map(Tls::connector).transpose()?;
         let stream = open(target).await.map_err(|error| Failed::ForNow(error.to_string()))?;
         let Some(connector) = connector else { return Ok(stream) };
-        let name = server_name(uri)?;
+        let name = server_name(name)?;
         let handshake = async {
             let mut stream = BufReader::new(connector.connect(name, stream).await?);
             // In TLS 1.3 a client learns only from its first read whether its certificate will do.
@@ -152,7 +206,7 @@ impl Connection {
                 )).into(),
                 Some(cause) => Error::Unauthenticated(format!(
                     "the TLS handshake with {address} failed: {cause}; check tls_ca, and that the \
-                     server's certificate names this host"
+                     server's certificate names this host, or else pass tls_server_name"
                 ))
                 .into(),
             }),
@@ -160,8 +214,15 @@ impl Connection {
     }
 
     /// What a call's error status means. Failures of a dataset do not get here: their report comes
-    /// as a message first.
-    pub(crate) async fn judge(&self, address: &str, target: &str, status: Status) -> Failed {
+    /// as a message first. A target that `has_answered` is a server or a proxy before some, whatever it
+    /// seems now: a proxy may take TLS too, and know no route while its replicas are down.
+    pub(crate) async fn judge(
+        &self,
+        address: &str,
+        target: &str,
+        has_answered: bool,
+        status: Status,
+    ) -> Failed {
         let message = status.message();
         Failed::ForGood(match status.code() {
             Code::NotFound => Error::Dataset(format!("{message} (at {address})")),
@@ -172,10 +233,18 @@ impl Connection {
             Code::OutOfRange if status.source().is_none() => {
                 Error::Unavailable(format!("{address} refuses: {message}"))
             }
-            Code::Unimplemented => Error::Unavailable(format!("{address} is no shardfeed server")),
+            Code::Unimplemented if !has_answered => {
+                Error::Unavailable(format!("{address} is no shardfeed server"))
+            }
             // A status with a source was made on this side, from a broken connection.
             _ if status.source().is_none() => return Failed::ForNow(message.to_owned()),
             _ if self.tls.is_none() && self.speaks_tls(address, target).await => {
+                if has_answered {
+                    return Failed::ForNow(format!(
+                        "{} (if it now needs TLS, pass tls_ca)",
+                        root_cause(&status)
+                    ));
+                }
                 Error::Unavailable(format!(
                     "{address} speaks TLS, and this client does not; pass tls_ca or set SHARDFEED_TLS_CA"
                 ))
@@ -186,7 +255,7 @@ impl Connection {
 
     async fn speaks_tls(&self, address: &str, target: &str) -> bool {
         let probe = async {
-            let name = server_name(&uri(address).ok()?).ok()?;
+            let name = server_name(host(&uri(address).ok()?)).ok()?;
             let error = tls::probe().connect(name, open(target).await.ok()?).await.err()?;
             tls::cause(&error).map(|cause| !tls::is_plaintext_answer(cause))
         };
@@ -205,9 +274,13 @@ fn uri(address: &str) -> Result<Uri, Error> {
         })
 }
 
-fn server_name(uri: &Uri) -> Result<ServerName<'static>, Error> {
-    let host = uri.host().unwrap_or_default().trim_matches(['[', ']']).to_owned();
-    host.try_into().map_err(|error| Error::Invalid(format!("cannot use TLS with {uri}: {error}")))
+fn host(uri: &Uri) -> &str {
+    uri.host().unwrap_or_default().trim_matches(['[', ']'])
+}
+
+fn server_name(name: &str) -> Result<ServerName<'static>, Error> {
+    let invalid = |error| Error::Invalid(format!("cannot use TLS with the name {name:?}: {error}"));
+    name.to_owned().try_into().map_err(invalid)
 }
 
 async fn open(address: &str) -> io::Result<Box<dyn Duplex>> {

@@ -10,7 +10,7 @@ use crate::{
     memory::{Lent, Recycler},
     missing::Missing,
     read_kind::ReadKind,
-    remote::room::Reservation,
+    remote::{Claim, room::Reservation},
 };
 
 /// The part of a pass that has not come yet.
@@ -20,6 +20,8 @@ pub struct Wanted {
     pub request: ReadRequest,
     pub kind: ReadKind,
     pub missing: Missing,
+    /// Of a queue: the earlier batches that are to be confirmed.
+    pub finished: Vec<Arc<Claim>>,
 }
 
 pub struct Arrival {
@@ -30,6 +32,8 @@ pub struct Arrival {
     /// Its room among the batches that are fetched ahead.
     #[allow(dead_code, reason = "it is only held")]
     pub reservation: Option<Reservation>,
+    /// For a queue's batch.
+    pub claim: Option<Arc<Claim>>,
 }
 
 pub enum Response {
@@ -74,7 +78,12 @@ impl Intake {
             Response::Message(Kind::End(end)) => {
                 wanted.missing = Missing::all(0);
                 let bookmark = wanted.note_lanes(end.bookmark);
-                return Ok(Received::Arrival(Arrival { step: None, bookmark, reservation: None }));
+                return Ok(Received::Arrival(Arrival {
+                    step: None,
+                    bookmark,
+                    reservation: None,
+                    claim: None,
+                }));
             }
             Response::Message(Kind::Failure(failure)) => return Err((*failure).into()),
             Response::Message(Kind::Skipped(skipped)) => {
@@ -101,7 +110,12 @@ impl Intake {
             wanted.missing = Missing::all(0);
         }
         let bookmark = wanted.note_lanes(delivery.moved.take().map(|moved| *moved));
-        Ok(Received::Arrival(Arrival { step: Some((step, delivery)), bookmark, reservation: None }))
+        Ok(Received::Arrival(Arrival {
+            step: Some((step, delivery)),
+            bookmark,
+            reservation: None,
+            claim: None,
+        }))
     }
 }
 
@@ -113,6 +127,8 @@ impl Wanted {
                 .then_some((v1::Feature::Indices, "RemoteDataset")),
             self.request.mix.as_ref().map(|_| (v1::Feature::Mix, "weights and epoch_size")),
             self.request.locate.then_some((v1::Feature::Locate, "locate")),
+            matches!(&self.kind, ReadKind::Queue(queue, _) if queue.ack)
+                .then_some((v1::Feature::Claims, "ack")),
         ];
         all.into_iter().flatten()
     }

@@ -47,7 +47,7 @@ pub use memory::Payload;
 pub use mix::{Mix, Mixing, Weights};
 pub use pass::{Offer, Pass, Receipt};
 pub use ranks::{Ranks, Tail};
-pub use remote::Remote;
+pub use remote::{ClientOptions, Remote, ReplicaStatus};
 pub use state::{Batching, State};
 pub use tls::Tls;
 pub use token::Token;

@@ -3,6 +3,7 @@
 use std::{
     collections::BTreeMap,
     sync::{Arc, Mutex, MutexGuard},
+    time::Duration,
 };
 
 use prost::Message;
@@ -16,8 +17,8 @@ use shardfeed_proto::{
 };
 
 use crate::{
-    Batch, Batching, Connection, Error, Mix, Mixing, Pass, Ranks, Remote, State, Tail, Warning,
-    Watch,
+    Batch, Batching, ClientOptions, Connection, Error, Mix, Mixing, Pass, Ranks, Remote, State,
+    Tail, Warning, Watch,
     cursor::{Cursor, EpochPosition, Point, Tracker},
     endpoint::Endpoint,
     journal::Journal,
@@ -96,7 +97,7 @@ struct Facts {
 /// All that it takes to have the same loader in another process. It is no stored format.
 #[derive(Serialize, Deserialize)]
 struct Portable {
-    connection: Option<Connection>,
+    connection: Option<(Connection, ClientOptions)>,
     facts: Facts,
     cursor: Cursor,
 }
@@ -139,12 +140,18 @@ impl Loader {
         options: Options,
         watch: Watch<'_>,
     ) -> Result<Self, Error> {
-        Self::connect_mixing(connection, dataset, (options, Mixing::default()), watch)
+        Self::connect_with(
+            (connection, ClientOptions::default()),
+            dataset,
+            (options, Mixing::default()),
+            watch,
+        )
     }
 
-    /// As [`connect`](Self::connect), with weights for the dataset's parts or a size for its epochs.
-    pub fn connect_mixing(
-        connection: Connection,
+    /// As [`connect`](Self::connect), with further options, and with weights for the dataset's parts or
+    /// a size for its epochs.
+    pub fn connect_with(
+        (connection, client): (Connection, ClientOptions),
         dataset: &str,
         (options, mixing): (Options, Mixing),
         watch: Watch<'_>,
@@ -152,8 +159,11 @@ impl Loader {
         if options.queue.is_some() && connection.addresses.len() > 1 {
             return Err(Error::Invalid("a queue lives in one server, so give one address".into()));
         }
+        if client.ack && options.queue.is_none() {
+            return Err(Error::Invalid("ack=True is for a queue, so give queue a name".into()));
+        }
         Self::open(
-            Transport::Remote(Box::new(Remote::new(connection)?)),
+            Transport::Remote(Box::new(Remote::with_options(connection, client)?)),
             dataset,
             (options, mixing),
             watch,
@@ -248,10 +258,8 @@ impl Loader {
     /// A text from which [`unpack`](Self::unpack), of the same version, makes an independent copy.
     #[doc(hidden)]
     pub fn pack(&self) -> Result<String, Error> {
-        let connection = match self.transport() {
-            Transport::Remote(remote) => Some(remote.connection().clone()),
-            Transport::Local(_) => None,
-        };
+        let connection =
+            self.transport().remote().map(|it| (it.connection().clone(), it.options().clone()));
         let portable =
             Portable { connection, facts: self.0.facts.clone(), cursor: self.cursor().clone() };
         serde_json::to_string(&portable).map_err(|error| Error::Other(error.to_string()))
@@ -264,7 +272,9 @@ impl Loader {
         let Portable { connection, facts, cursor } =
             serde_json::from_str(text).map_err(|e| unusable(e.to_string()))?;
         let transport = match connection {
-            Some(connection) => Transport::Remote(Box::new(Remote::new(connection)?)),
+            Some((connection, client)) => {
+                Transport::Remote(Box::new(Remote::with_options(connection, client)?))
+            }
             None => Transport::Local(service.ok_or_else(|| unusable("it has no service".into()))?),
         };
         Ok(Self::new(transport, facts, cursor))
@@ -272,6 +282,19 @@ impl Loader {
 
     pub fn dataset(&self) -> &str {
         &self.0.facts.dataset
+    }
+
+    #[doc(hidden)]
+    pub fn fingerprint(&self) -> &str {
+        &self.0.facts.origin.fingerprint
+    }
+
+    /// The trainer has waited for a thread that was looking ahead.
+    #[doc(hidden)]
+    pub fn note_wait(&self, time: Duration) {
+        if let Some(remote) = self.transport().remote() {
+            remote.note_wait(time);
+        }
     }
 
     #[doc(hidden)]
@@ -480,8 +503,17 @@ impl Loader {
         self.journal().skipped()
     }
 
-    /// Ends its thread and connections. Its state can still be saved.
+    /// Ends its thread and connections. Its state can still be saved. A queue's last batch counts as
+    /// finished.
     pub fn close(&self) {
+        if let Some(remote) = self.transport().remote().filter(|_| self.options().queue.is_some()) {
+            remote.confirm_all(self.dataset());
+        }
+        self.abandon();
+    }
+
+    /// As [`close`](Self::close), but a queue's last batch does not count as finished.
+    pub fn abandon(&self) {
         self.transport().close();
     }
 
@@ -508,7 +540,11 @@ impl Loader {
             }
             Some(name) => match of(position, Ranks::ALONE)? {
                 whole if whole.steps() == Some(0) => Ok(whole),
-                whole => Ok(ReadKind::Queue(Queue { name, instance: *instance }, Box::new(whole))),
+                whole => {
+                    let ack = self.transport().remote().is_some_and(|remote| remote.options().ack);
+                    let queue = Queue { name, instance: *instance, ack, ..Queue::default() };
+                    Ok(ReadKind::Queue(queue, Box::new(whole)))
+                }
             },
         }
     }

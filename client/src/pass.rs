@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use shardfeed_proto::{
     Pacing,
     channel::Keys,
-    v1::{Bookmark, ReadRequest},
+    v1::{Bookmark, PassSettings, ReadRequest, read_request::Order},
 };
 
 use crate::{
@@ -17,6 +17,7 @@ use crate::{
     missing::Missing,
     quiet,
     read_kind::ReadKind,
+    remote::{Claim, Holder, OpenPass},
     transport::{Fetch, Transport},
     watch::{SLICE, tell},
 };
@@ -39,6 +40,9 @@ pub struct Pass {
     fetching: Option<ProcessLocal<Fetch>>,
     /// What has come and is not handed over yet.
     arrived: Option<Arrival>,
+    /// What servers are told of it.
+    reported: Option<ProcessLocal<OpenPass>>,
+    holder: Holder,
 }
 
 enum Owner {
@@ -58,8 +62,10 @@ pub struct Offer {
 
 pub struct Receipt {
     step: u64,
+    samples: u64,
     skipped: u64,
     bookmark: Option<Arc<Bookmark>>,
+    claim: Option<Arc<Claim>>,
 }
 
 pub enum Polled {
@@ -75,6 +81,13 @@ pub enum Upcoming {
     End,
     /// Only a poll can tell.
     Other,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Caller {
+    /// It is the trainer, and has nothing to do meanwhile.
+    Waits,
+    LooksAhead,
 }
 
 impl Pass {
@@ -114,6 +127,8 @@ impl Pass {
             skipped: 0,
             fetching: None,
             arrived: None,
+            reported: None,
+            holder: Holder::default(),
         }
     }
 
@@ -162,13 +177,33 @@ impl Pass {
         if self.kind.is_queue() {
             return Ok(Upcoming::Other);
         }
-        self.attempt(|pass| pass.fetch(timeout, watch))?;
+        self.attempt(|pass| pass.fetch(timeout, Caller::LooksAhead, watch))?;
         Ok(match self.arrived.as_ref().map(|arrival| &arrival.step) {
             None => Upcoming::Unknown,
             Some(None) => Upcoming::End,
             Some(Some((_, delivery))) if delivery.batch.is_some() => Upcoming::Batch,
             Some(Some(_)) => Upcoming::Other,
         })
+    }
+
+    /// What the ranks must agree on. Servers are told, and compare it with the other ranks' passes of
+    /// that `number`. `None` if ranks have no part in it.
+    #[doc(hidden)]
+    pub fn announce(&self, number: u64) -> Option<PassSettings> {
+        let ((rank, world_size), start) = match &self.kind {
+            ReadKind::Positions(schedule) => (schedule.ranks.get(), schedule.start()),
+            ReadKind::Turns(deal) => ((deal.rank, deal.world_size), deal.first),
+            ReadKind::Queue(..) | ReadKind::Supplied | ReadKind::Indices(..) => return None,
+        };
+        let ReadRequest { batch_size, seed, epoch, order, .. } = self.request;
+        // An iterable dataset may shuffle by its epoch and seed.
+        let shuffle = matches!(order, Some(Order::Shuffled(_))) || self.steps().is_none();
+        let settings =
+            PassSettings { number, rank, world_size, batch_size, shuffle, seed, epoch, start };
+        if let Some(reported) = self.reported.as_ref().and_then(ProcessLocal::get) {
+            reported.compare(settings);
+        }
+        Some(settings)
     }
 
     /// Warns, unless the loader has given this warning before.
@@ -196,7 +231,13 @@ impl Pass {
         Err(error)
     }
 
-    pub fn accept(&mut self, Receipt { step, skipped, bookmark }: Receipt) {
+    pub fn accept(&mut self, Receipt { step, samples, skipped, bookmark, claim }: Receipt) {
+        if let Some(reported) = self.reported.as_ref().and_then(ProcessLocal::get) {
+            reported.note_batch(samples);
+        }
+        if let (Some(claim), Some(remote)) = (claim, self.endpoint.transport.remote()) {
+            remote.hold(&self.holder, claim);
+        }
         self.missing.remove(step);
         self.taken += 1;
         self.skipped += skipped;
@@ -219,18 +260,21 @@ impl Pass {
 
     fn advance(&mut self, timeout: Duration, watch: Watch<'_>) -> Result<Polled, Error> {
         while !self.missing.is_empty() {
-            if !self.fetch(timeout, watch)? {
+            if !self.fetch(timeout, Caller::Waits, watch)? {
                 return Ok(Polled::Pending);
             }
             self.judge_skipped(watch)?;
-            let Arrival { step, bookmark, .. } = self.arrived.take().expect("it has been fetched");
+            let Arrival { step, bookmark, claim, .. } =
+                self.arrived.take().expect("it has been fetched");
             let Some((step, mut delivery)) = step else {
                 self.missing = Missing::all(0);
                 self.bookmark = bookmark.or(self.bookmark.take());
                 self.reach(EpochPosition::End);
                 break;
             };
-            let receipt = Receipt { step, skipped: delivery.skipped.len() as u64, bookmark };
+            let samples = delivery.batch.as_ref().map_or(0, Batch::samples);
+            let receipt =
+                Receipt { step, samples, skipped: delivery.skipped.len() as u64, bookmark, claim };
             match (delivery.batch, delivery.skipped.pop()) {
                 (Some(batch), _) => return Ok(Polled::Offer(Offer { batch, receipt })),
                 (None, Some(failure)) if self.kind.is_lockstep() => {
@@ -243,6 +287,7 @@ impl Pass {
         }
         if let Owner::Loader(tracker) = &mut self.owner {
             tracker.end();
+            self.reported = None;
         }
         Ok(Polled::End)
     }
@@ -266,7 +311,12 @@ impl Pass {
     }
 
     /// Returns whether something has arrived.
-    fn fetch(&mut self, timeout: Duration, watch: Watch<'_>) -> Result<bool, Error> {
+    fn fetch(
+        &mut self,
+        timeout: Duration,
+        caller: Caller,
+        watch: Watch<'_>,
+    ) -> Result<bool, Error> {
         if self.fetching.as_ref().and_then(ProcessLocal::get).is_none() {
             // What arrived before a fork is the parent's, and is not to be dropped here.
             std::mem::forget(self.arrived.take());
@@ -278,8 +328,16 @@ impl Pass {
         }
         let fetch =
             self.fetching.as_mut().and_then(ProcessLocal::get_mut).expect("it was made here");
+        let reported = self.reported.as_ref().and_then(ProcessLocal::get);
+        if let Some(text) = reported.and_then(OpenPass::take_warning) {
+            self.endpoint.journal.report(&Warning::Dataset(text), watch)?;
+        }
         while self.arrived.is_none() {
-            match fetch.next(timeout)? {
+            let event = match reported.filter(|_| caller == Caller::Waits) {
+                Some(reported) => reported.blocked(|| fetch.next(timeout)),
+                None => fetch.next(timeout),
+            };
+            match event? {
                 Some(Event::Item(arrival)) => self.arrived = Some(arrival),
                 Some(Event::Warning(warning)) => self.endpoint.journal.report(&warning, watch)?,
                 None => return Ok(false),
@@ -299,7 +357,15 @@ impl Pass {
             bookmark: self.bookmark.as_deref().cloned(),
             ..self.request.clone()
         };
-        let wanted = Wanted { request, kind: self.kind.clone(), missing };
+        let mut wanted = Wanted { request, kind: self.kind.clone(), missing, finished: Vec::new() };
+        if let Some(remote) = self.endpoint.transport.remote().filter(|_| !self.request.locate) {
+            if self.reported.as_ref().and_then(ProcessLocal::get).is_none() {
+                let reported =
+                    remote.open_pass(&self.request.dataset, self.epoch(), self.steps())?;
+                self.reported = Some(ProcessLocal::new(reported));
+            }
+            wanted.finished = remote.take_finished(&self.holder)?;
+        }
         self.fetching =
             Some(ProcessLocal::new(self.endpoint.transport.fetch(wanted, pacing, watch)?));
         Ok(())

@@ -139,6 +139,15 @@ impl Schedule {
         self.regular.count + self.last.len() as u64
     }
 
+    /// How many steps of this size the epoch has before the first.
+    pub fn steps_behind(&self) -> u64 {
+        self.start / self.regular.stride
+    }
+
+    pub fn start(&self) -> u64 {
+        self.start
+    }
+
     /// The position that all ranks together have reached after this many steps.
     pub fn position_after(&self, steps: u64) -> u64 {
         match steps.checked_sub(self.regular.count + 1) {

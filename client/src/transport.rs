@@ -28,6 +28,10 @@ pub(crate) enum Fetch {
 }
 
 impl Transport {
+    pub fn remote(&self) -> Option<&Remote> {
+        if let Self::Remote(remote) = self { Some(remote) } else { None }
+    }
+
     /// With the number of replicas.
     pub fn ready(
         &self,

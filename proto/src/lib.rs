@@ -1,6 +1,7 @@
 //! The contract between shardfeed's parts: the gRPC service, the channel to a pool's processes,
 //! the layout of a batch, and failures. The `.proto` files are the reference.
 
+mod agreement;
 pub mod copy;
 mod dtype;
 mod failure;
@@ -55,6 +56,14 @@ pub const MAX_BATCH_SIZE: u64 = 1 << 22;
 
 /// The most runs in one read.
 pub const MAX_RUNS: usize = 1 << 10;
+
+/// The upper bounds, in seconds, of the histogram of sample times.
+pub const SAMPLE_BUCKETS: [f64; 12] =
+    [1e-5, 1e-4, 3e-4, 1e-3, 3e-3, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0];
+
+/// A header of the response to each `Read`. Release 0.1 has none, which tells a client behind a proxy
+/// that the call has reached a server that ignores newer fields.
+pub const VERSION_HEADER: &str = "shardfeed-version";
 
 /// The byte with which protobuf starts the field `ReadResponse.chunk`. Both ends frame that message
 /// by hand, to spare a copy.

@@ -36,7 +36,8 @@ class LookAhead:
 
 
 class Pinner:
-    def __init__(self) -> None:
+    def __init__(self, note_wait: Callable[[float], None] | None = None) -> None:
+        self._note_wait = note_wait
         self._ahead: tuple[LookAhead, Future[list[Any]]] | None = None
         self._thread = ThreadPoolExecutor(1, "shardfeed-pin", _set_up, (_current_device(),))
 
@@ -57,7 +58,10 @@ class Pinner:
             return []
         work, future = self._ahead
         work.must_end = True
+        began = time.perf_counter()
         wait([future])
+        if self._note_wait is not None:
+            self._note_wait(time.perf_counter() - began)
         if future.exception() is not None:
             self._ahead = None
         return future.result()

@@ -28,20 +28,24 @@ class RemoteDataset:
         address: str | Sequence[str],
         dataset: str | None = None,
         *,
+        job: str | None = None,
         reconnect_timeout: float = 120,
         token: _Path | None = None,
         tls_ca: _Path | None = None,
         tls_cert: _Path | None = None,
         tls_key: _Path | None = None,
+        tls_server_name: str | None = None,
     ) -> None:
         self._loader = connect(
             address,
             dataset,
+            job=job,
             reconnect_timeout=reconnect_timeout,
             token=token,
             tls_ca=tls_ca,
             tls_cert=tls_cert,
             tls_key=tls_key,
+            tls_server_name=tls_server_name,
         )
         if self._loader._native.lanes() is not None:
             self._loader.close()

@@ -119,7 +119,6 @@ impl Embedded {
             dataset.template = Template::Fork(asking);
         }
         let config = Config {
-            datasets: vec![dataset],
             buffer: default_buffer().map_err(io::Error::other)? / ranks_here(),
             grace: DEFAULT_GRACE,
             keeper: self.keeper.clone(),
@@ -129,7 +128,7 @@ impl Embedded {
         let runtime = runtime::Builder::new_current_thread().enable_all().build()?;
         let coordinator = {
             let _entered = runtime.enter();
-            Coordinator::start(config)
+            Coordinator::start(config, vec![dataset])
         };
         let ((stop, stopped), own) = (oneshot::channel(), coordinator.clone());
         let thread = thread::Builder::new().name("shardfeed".into()).spawn(move || {

@@ -39,7 +39,7 @@ mod _native {
         dataloader::{Bookmark, DataLoaderPass, Journal, Readiness, are_indices},
         files::{FileIndex, FileReader},
         job::run,
-        loader::{Loader, Pass},
+        loader::{Loader, Pass, disagreement},
         service::Service,
     };
 

@@ -2,12 +2,14 @@
 
 use std::{collections::BTreeMap, path::PathBuf, time::Duration};
 
+use prost::Message;
 use pyo3::{exceptions::PyStopIteration, prelude::*};
 use shardfeed_client::{
-    self as client, Connection, Error, Mixing, Offer, Options, Ranks, Receipt, State, Tls, Token,
-    Weights,
+    self as client, ClientOptions, Connection, Error, Mixing, Offer, Options, Ranks, Receipt,
+    State, Tls, Token, Weights,
     local::{SLICE, Upcoming},
 };
+use shardfeed_proto::v1::PassSettings;
 
 use crate::{
     decode::{Decoder, Held, Measured},
@@ -28,6 +30,9 @@ struct ConnectionArguments {
     tls_ca: Option<PathBuf>,
     tls_cert: Option<PathBuf>,
     tls_key: Option<PathBuf>,
+    tls_server_name: Option<String>,
+    job: String,
+    ack: bool,
 }
 
 #[derive(FromPyObject)]
@@ -44,16 +49,20 @@ struct OptionArguments {
     epoch_size: Option<u64>,
 }
 
-impl From<ConnectionArguments> for Connection {
+impl From<ConnectionArguments> for (Connection, ClientOptions) {
     fn from(given: ConnectionArguments) -> Self {
         let identity = given.tls_cert.zip(given.tls_key);
-        Self {
+        let mut options = ClientOptions::default();
+        (options.job, options.ack) = (given.job, given.ack);
+        options.tls_server_name = given.tls_server_name;
+        let connection = Connection {
             addresses: given.addresses,
             reconnect_timeout: Duration::try_from_secs_f64(given.reconnect_timeout)
                 .unwrap_or(Duration::MAX),
             token: given.token.map(Token::text).or(given.token_file.map(Token::file)),
             tls: given.tls_ca.map(|ca| Tls { ca, identity }),
-        }
+        };
+        (connection, options)
     }
 }
 
@@ -78,7 +87,7 @@ impl Loader {
         options: OptionArguments,
     ) -> PyResult<Self> {
         blocking(py, |watch| {
-            client::Loader::connect_mixing(connection.into(), dataset, options.try_into()?, watch)
+            client::Loader::connect_with(connection.into(), dataset, options.try_into()?, watch)
         })
         .map(Self)
     }
@@ -101,6 +110,14 @@ impl Loader {
 
     fn dataset(&self) -> &str {
         self.0.dataset()
+    }
+
+    fn fingerprint(&self) -> &str {
+        self.0.fingerprint()
+    }
+
+    fn note_wait(&self, seconds: f64) {
+        self.0.note_wait(Duration::from_secs_f64(seconds));
     }
 
     fn lanes(&self) -> Option<u32> {
@@ -170,8 +187,8 @@ impl Loader {
         failures(py, self.0.skipped())
     }
 
-    fn close(&self, py: Python<'_>) {
-        py.detach(|| self.0.close());
+    fn close(&self, py: Python<'_>, is_clean: bool) {
+        py.detach(|| if is_clean { self.0.close() } else { self.0.abandon() });
     }
 }
 
@@ -200,6 +217,12 @@ impl Pass {
     }
 }
 
+/// A warning, if what two ranks have announced does not go together.
+#[pyfunction]
+pub fn disagreement(own: &[u8], other: &[u8]) -> Option<String> {
+    PassSettings::decode(own).ok()?.disagreement(&PassSettings::decode(other).ok()?)
+}
+
 /// A batch of this pass, with a warning for each field that has lost its type.
 pub fn decode<'py>(
     py: Python<'py>,
@@ -222,6 +245,11 @@ impl Pass {
 
     fn steps(&mut self) -> Option<u64> {
         self.pass().steps()
+    }
+
+    /// Has servers compare it with the other ranks' passes, and returns what to compare.
+    fn announce(&mut self, number: u64) -> Vec<u8> {
+        self.pass().announce(number).unwrap_or_default().encode_to_vec()
     }
 
     /// Whether a batch comes next. `None` if a short wait has not told.

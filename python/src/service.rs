@@ -58,6 +58,7 @@ impl Service {
             template: Template::Command(command),
             options,
             pinned,
+            required: false,
             last_batch_time,
         };
         let keeper = Host::of(relaunch).keeper();

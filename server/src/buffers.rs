@@ -21,7 +21,10 @@ use shardfeed_sys::{
     shared::SharedMemory,
 };
 
-use crate::{config::Config, ids::WorkerId, scheduler::Parcel};
+use crate::{
+    ids::{StreamId, WorkerId},
+    scheduler::Parcel,
+};
 
 /// Less than this is copied out, and its buffer reused at once.
 const COPY_BELOW: usize = 256 << 10;
@@ -80,7 +83,15 @@ pub struct Contents {
     /// Tells this from an earlier making of the same batches.
     pub serial: u64,
     pub index: Vec<Made>,
+    pub origin: Origin,
     storage: Storage,
+}
+
+/// The stream that a shard was for, and the warnings that it gave, for any other that shares it.
+#[derive(Clone, Debug)]
+pub struct Origin {
+    pub stream: StreamId,
+    pub warnings: Vec<String>,
 }
 
 #[derive(Debug)]
@@ -156,9 +167,9 @@ pub struct Buffers {
 }
 
 impl Buffers {
-    pub fn new(worker: WorkerId, spares: Arc<Spares>, config: &Config) -> Self {
-        let workers: usize = config.datasets.iter().map(|one| one.options.workers.get()).sum();
-        let most = (BUFFERS_IN_ALL / workers).max(BUFFERS_EACH);
+    /// The server has so many `workers` in all.
+    pub fn new(worker: WorkerId, spares: Arc<Spares>, workers: usize) -> Self {
+        let most = (BUFFERS_IN_ALL / workers.max(1)).max(BUFFERS_EACH);
         Self { worker, spares, known: HashMap::new(), offered: None, most }
     }
 
@@ -184,16 +195,23 @@ impl Buffers {
     pub fn collect(
         &mut self,
         filled: Vec<Filled>,
+        origin: &Origin,
         channel: &mut Channel,
     ) -> io::Result<Vec<Parcel<Contents>>> {
-        let parcels = filled.into_iter().map(|filled| self.parcel(filled, channel)).collect();
+        let parcels =
+            filled.into_iter().map(|filled| self.parcel(filled, origin.clone(), channel)).collect();
         if let Some(unused) = self.offered.take() {
             self.spares.put(unused);
         }
         parcels
     }
 
-    fn parcel(&mut self, filled: Filled, channel: &mut Channel) -> io::Result<Parcel<Contents>> {
+    fn parcel(
+        &mut self,
+        filled: Filled,
+        origin: Origin,
+        channel: &mut Channel,
+    ) -> io::Result<Parcel<Contents>> {
         static SERIALS: AtomicU64 = AtomicU64::new(0);
         let Filled { buffer: id, new, batches: index } = filled;
         let buffer = if new {
@@ -231,7 +249,7 @@ impl Buffers {
             batches: index.len() as u64,
             content: content + overhead,
             bytes: bytes + overhead,
-            payload: Contents { serial: SERIALS.fetch_add(1, Relaxed), index, storage },
+            payload: Contents { serial: SERIALS.fetch_add(1, Relaxed), index, origin, storage },
         })
     }
 }

@@ -3,11 +3,11 @@
 use std::{ffi::OsString, io, os::fd::OwnedFd, sync::mpsc, time::Duration};
 
 pub use shardfeed_options::{DatasetOptions, Start};
+use shardfeed_proto::v1::{DatasetError, Failure, failure};
 use shardfeed_sys::log::Log;
 use tokio::sync::oneshot;
 
 pub struct Config {
-    pub datasets: Vec<DatasetConfig>,
     /// The bytes of finished batches that may wait for their readers.
     pub buffer: u64,
     /// The time between SIGTERM and SIGKILL when a pool is ended.
@@ -20,7 +20,7 @@ pub struct Config {
     pub pickles: bool,
 }
 
-#[derive(Clone)]
+#[derive(Clone, Debug)]
 pub struct DatasetConfig {
     pub name: String,
     /// Only the template interprets it.
@@ -32,10 +32,31 @@ pub struct DatasetConfig {
     /// How long a worker may go on with its batch when it is no longer needed. Only one that gets
     /// to the end of it runs its exit steps.
     pub last_batch_time: Duration,
+    /// The server is not ready until this dataset has been.
+    pub required: bool,
+}
+
+impl DatasetConfig {
+    pub(crate) fn builds_the_same(&self, other: &Self) -> bool {
+        let (Template::Command(own), Template::Command(theirs)) = (&self.template, &other.template)
+        else {
+            return false;
+        };
+        (&self.name, &self.source, own, &self.options)
+            == (&other.name, &other.source, theirs, &other.options)
+    }
+
+    pub(crate) fn error(&self, message: &str) -> DatasetError {
+        DatasetError { dataset: self.name.clone(), message: message.into() }
+    }
+
+    pub(crate) fn failure(&self, message: &str) -> Failure {
+        failure::Kind::DatasetError(self.error(message)).into()
+    }
 }
 
 /// Where a pool's template comes from.
-#[derive(Clone)]
+#[derive(Clone, Debug)]
 pub enum Template {
     /// A command, which gets a descriptor's number as a further argument.
     Command(Vec<OsString>),

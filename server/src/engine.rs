@@ -3,22 +3,25 @@
 
 use std::{
     collections::{BTreeMap, VecDeque},
+    hash::{BuildHasher, RandomState},
     sync::{Arc, Mutex},
     task::Waker,
     time::{Duration, Instant},
 };
 
-use shardfeed_proto::v1::{DatasetError, DeathId, Failure, WorkerDied, failure, read_response};
+use shardfeed_proto::v1::{DeathId, WorkerDied, read_response};
 use tokio::sync::{mpsc, watch};
 
 use crate::{
     blocks::ReadPositions,
     buffers::{Contents, Spares},
-    config::Config,
-    dataset::{Condition, Dataset, Pools, Waiting},
+    client::Caller,
+    config::{Config, DatasetConfig},
+    dataset::{Condition, Dataset, Pools, Role, Waiting},
     ids::{DatasetId, PoolId, StreamId, WorkerId},
     meter::{Rate, Share},
     plan::Plan,
+    refusal::Refusal,
     scheduler::{Action, Scheduler, Shard},
 };
 
@@ -29,6 +32,8 @@ pub struct Engine {
     pub config: Config,
     pub host: String,
     pub started: Instant,
+    /// Tells this server from any other, and from itself after a restart.
+    pub instance: u64,
     pub spares: Arc<Spares>,
     /// Fires when a dataset's condition changes, and turns true when the coordinator stops.
     pub stopping: watch::Sender<bool>,
@@ -37,11 +42,12 @@ pub struct Engine {
 
 pub struct State {
     pub scheduler: Scheduler<Contents>,
-    /// By [`DatasetId`].
+    /// By [`DatasetId`], so those that are retired stay.
     pub datasets: Vec<Dataset>,
     pub readers: BTreeMap<StreamId, Reader>,
     /// Those that are ready for shards.
     pub workers: BTreeMap<WorkerId, Worker>,
+    pub failed_reloads: u64,
     ids: u64,
 }
 
@@ -51,6 +57,7 @@ pub struct Reader {
     pub plan: Arc<Plan>,
     /// What status reports call it.
     pub label: String,
+    pub caller: Caller,
     /// What it is to be sent before any further batch.
     pub notices: VecDeque<read_response::Kind>,
     /// The last warning that it was given.
@@ -59,7 +66,7 @@ pub struct Reader {
     pub sent: u64,
     pub samples: Rate,
     pub waiting: Share,
-    /// It is one of many that make up a pass, whose trainer says how long it waits.
+    /// It is one of many that make up a pass.
     pub is_part: bool,
 }
 
@@ -80,8 +87,9 @@ pub enum WorkerCommand {
 }
 
 impl Reader {
+    /// Nothing if its trainer says how long it waits.
     pub fn time(&self, now: Instant) -> Waiting {
-        match self.is_part {
+        match self.is_part || self.caller.reports() {
             true => Waiting::default(),
             false => Waiting { seconds: self.waiting.age(now), waited: self.waiting.total(now) },
         }
@@ -113,6 +121,63 @@ impl State {
     pub fn new_id(&mut self) -> u64 {
         self.ids += 1;
         self.ids
+    }
+
+    pub fn add_dataset(&mut self, config: DatasetConfig, role: Role, now: Instant) -> DatasetId {
+        let (workers, retries) = (config.options.workers.get(), config.options.retries);
+        let pools = match config.pinned {
+            true => {
+                Pools::Pinned((0..workers).map(|_| self.scheduler.add_pool(1, retries)).collect())
+            }
+            false => Pools::Shared(self.scheduler.add_pool(workers, retries)),
+        };
+        self.datasets.push(Dataset::new(config, role, pools, now));
+        DatasetId(self.datasets.len() - 1)
+    }
+
+    /// The datasets that have a pool.
+    pub fn live(&self) -> impl Iterator<Item = DatasetId> {
+        let ids = (0..self.datasets.len()).map(DatasetId);
+        ids.filter(|id| self.datasets[id.0].role != Role::Retired)
+    }
+
+    /// Those that can be asked for, by name.
+    pub fn served(&self) -> impl Iterator<Item = DatasetId> + use<> {
+        let mut ids: Vec<_> =
+            self.live().filter(|id| self.datasets[id.0].role == Role::Served).collect();
+        ids.sort_by_key(|id| &self.datasets[id.0].config.name);
+        ids.into_iter()
+    }
+
+    /// Whether the server as a whole is.
+    pub fn is_ready(&self) -> bool {
+        let served = || self.served().map(|id| &self.datasets[id.0]);
+        served().all(|it| !it.is_awaited) && served().any(|it| it.build().is_some())
+    }
+
+    /// Ends a dataset's pool and its reads.
+    pub fn retire(&mut self, id: DatasetId) {
+        let dataset = &mut self.datasets[id.0];
+        // That lets go of its build.
+        dataset.condition = Condition::Failed(Refusal::Retired.to_string());
+        dataset.role = Role::Retired;
+        dataset.stopping.send_replace(true);
+        self.readers_of(id).for_each(Reader::wake);
+    }
+
+    /// A successor has been tried.
+    fn settle_succession(&mut self, id: DatasetId) {
+        let name = self.datasets[id.0].config.name.clone();
+        if self.datasets[id.0].build().is_none() {
+            self.failed_reloads += 1;
+            return self.retire(id);
+        }
+        for old in self.served() {
+            if self.datasets[old.0].config.name == name {
+                self.retire(old);
+            }
+        }
+        self.datasets[id.0].role = Role::Served;
     }
 
     fn readers_of(&mut self, dataset: DatasetId) -> impl Iterator<Item = &mut Reader> {
@@ -158,32 +223,22 @@ impl State {
 
 impl Engine {
     pub fn new(config: Config) -> Self {
-        let started = Instant::now();
-        let mut scheduler = Scheduler::new(config.buffer);
-        let datasets = config.datasets.iter().map(|dataset| {
-            let (workers, retries) = (dataset.options.workers.get(), dataset.options.retries);
-            let pools = match dataset.pinned {
-                true => {
-                    Pools::Pinned((0..workers).map(|_| scheduler.add_pool(1, retries)).collect())
-                }
-                false => Pools::Shared(scheduler.add_pool(workers, retries)),
-            };
-            Dataset::new(pools, started)
-        });
-        let datasets = datasets.collect();
+        let state = State {
+            scheduler: Scheduler::new(config.buffer),
+            datasets: Vec::new(),
+            readers: BTreeMap::new(),
+            workers: BTreeMap::new(),
+            failed_reloads: 0,
+            ids: 0,
+        };
         Self {
             config,
             host: nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned(),
-            started,
+            started: Instant::now(),
+            instance: RandomState::new().hash_one(0),
             spares: Arc::default(),
             stopping: watch::Sender::new(false),
-            state: Mutex::new(State {
-                scheduler,
-                datasets,
-                readers: BTreeMap::new(),
-                workers: BTreeMap::new(),
-                ids: 0,
-            }),
+            state: Mutex::new(state),
         }
     }
 
@@ -202,6 +257,19 @@ impl Engine {
 
     pub fn is_stopping(&self) -> bool {
         *self.stopping.borrow()
+    }
+
+    /// Whether the reads of a dataset may go on.
+    pub fn check_dataset(&self, dataset: &Dataset) -> Result<(), Refusal> {
+        match dataset.role {
+            _ if self.is_stopping() => Err(Refusal::Stopping),
+            Role::Retired => Err(Refusal::Retired),
+            Role::Served | Role::Successor => Ok(()),
+        }
+    }
+
+    pub fn check_served(&self, id: DatasetId) -> Result<(), Refusal> {
+        self.with(|state, _| self.check_dataset(&state.datasets[id.0]))
     }
 
     /// Ends when the coordinator starts to stop.
@@ -230,7 +298,7 @@ impl Engine {
     }
 
     pub fn expire_blocks(&self) {
-        for id in (0..self.config.datasets.len()).map(DatasetId) {
+        for id in self.with(|state, _| state.served()) {
             let Some(build) = self.with(|state, _| state.datasets[id.0].build().cloned()) else {
                 continue;
             };
@@ -243,21 +311,17 @@ impl Engine {
         }
     }
 
-    pub fn dataset_error(&self, id: DatasetId, message: &str) -> DatasetError {
-        DatasetError { dataset: self.config.datasets[id.0].name.clone(), message: message.into() }
-    }
-
-    pub fn dataset_failure(&self, id: DatasetId, message: &str) -> Failure {
-        failure::Kind::DatasetError(self.dataset_error(id, message)).into()
-    }
-
     /// Ends the dataset's reads if it has failed or become another. Returns whether it is news.
     pub fn set_condition(&self, id: DatasetId, new: Condition) -> bool {
         use read_response::Kind::{Failure, Warning};
         let (changed, warning) = self.with(|state, _| {
             let dataset = &mut state.datasets[id.0];
+            if dataset.role == Role::Retired {
+                return (false, None);
+            }
             let old = std::mem::replace(&mut dataset.condition, new.clone());
             dataset.rebuilding = false;
+            dataset.set_required(dataset.required);
             if let Condition::Ready(build) = &new {
                 dataset
                     .first_build
@@ -268,7 +332,7 @@ impl Engine {
                     return (false, None);
                 }
                 (_, Condition::Failed(reason)) => {
-                    (None, Some(self.dataset_failure(id, reason).into()))
+                    (None, Some(dataset.config.failure(reason).into()))
                 }
                 (Condition::Ready(was), Condition::Ready(build)) => match build.continues(was) {
                     Ok(()) if !build.may_differ_from(&was.details) => return (false, None),
@@ -278,6 +342,10 @@ impl Engine {
                 },
                 _ => (None, None),
             };
+            dataset.generation += 1;
+            if dataset.role == Role::Successor {
+                state.settle_succession(id);
+            }
             let notices = warning.clone().map(Warning).into_iter().chain(failure.map(Failure));
             for notice in notices {
                 state.readers_of(id).for_each(|reader| reader.notify(notice.clone()));

@@ -4,6 +4,7 @@
 pub mod admin;
 mod blocks;
 mod buffers;
+mod client;
 mod config;
 mod coordinator;
 mod dataset;
@@ -16,8 +17,9 @@ mod plan;
 mod pool;
 mod read;
 mod refusal;
+mod reload;
 pub mod scheduler;
-mod status;
+pub mod status;
 
 pub use buffers::Data;
 pub use config::{

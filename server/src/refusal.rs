@@ -12,7 +12,7 @@ pub enum Refusal {
     Failed(Box<Failure>),
     #[error("the queue lives in another server, or lived in this one before it was restarted")]
     QueueGone,
-    #[error("this server has as many unfinished queues as it allows")]
+    #[error("this client has as many unfinished queues as the server allows")]
     TooManyQueues,
     #[error(
         "other reads of this iterable dataset are using all of its {0} lane workers; wait for one \
@@ -22,6 +22,8 @@ pub enum Refusal {
     /// Another server, or this one's successor, can serve the rest.
     #[error("the server is shutting down")]
     Stopping,
+    #[error("the server has reloaded or removed the dataset")]
+    Retired,
 }
 
 impl Refusal {

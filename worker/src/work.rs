@@ -138,11 +138,13 @@ impl Worker<'_> {
             }
         };
 
-        let deadline = Instant::now() + Duration::from_micros(shard.time_limit_us);
+        let mut now = Instant::now();
+        let deadline = now + Duration::from_micros(shard.time_limit_us);
         for task in tasks {
             let loaded = self.load(&task, collate, progress, output)?;
+            let began = std::mem::replace(&mut now, Instant::now());
             if let Some((made, _)) = output.latest().filter(|_| loaded != Loaded::Nothing) {
-                made.slowest = times.take(&task.samples);
+                made.slowest = times.take(&task.samples, made.samples, now - began);
             }
             if let Some(cursor) = cursor.as_mut().filter(|_| loaded != Loaded::Nothing) {
                 cursor.note_batch(&mut *self.source, output)?;
@@ -151,12 +153,13 @@ impl Worker<'_> {
                 done.last = self.source.leave_lane()?.map(|state| cursor.checkpoint(state));
                 done.ended = true;
             }
-            if done.ended || output.is_full() || Instant::now() >= deadline {
+            if done.ended || output.is_full() || now >= deadline {
                 break;
             }
             progress.task += 1;
         }
         self.lane = cursor;
+        done.sample_times = Some(times.histogram());
         Ok(())
     }
 

@@ -3,7 +3,7 @@
 use std::{ffi::OsStr, fmt, num::NonZero, path::Path};
 
 use anyhow::{Context, bail, ensure};
-use clap::Args;
+use clap::{Args, builder::BoolishValueParser};
 use serde::{
     Deserialize, Deserializer,
     de::{self, MapAccess, Visitor},
@@ -33,6 +33,10 @@ pub struct DatasetSettings {
     pub(super) parts: Option<parts::Written>,
     #[command(flatten)]
     pub(super) general: GeneralSettings,
+    /// The server is not ready until this dataset is. A dataset's own key wins over this flag
+    #[arg(long, env = "SHARDFEED_REQUIRED", value_name = "BOOL", value_parser = BoolishValueParser::new())]
+    #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true", hide_possible_values = true)]
+    pub(super) required: Option<bool>,
     #[command(flatten)]
     pub selection: SelectionSettings,
     #[command(flatten)]
@@ -60,6 +64,8 @@ impl<'de> Visitor<'de> for DatasetSettings {
         while let Some(key) = table.next_key::<String>()? {
             if key == "source" {
                 self.source = table.next_value()?;
+            } else if key == "required" {
+                self.required = table.next_value()?;
             } else if key == "parts" {
                 let written = table.next_value()?;
                 parts::check(&written).map_err(|error| de::Error::custom(format!("{error:#}")))?;
@@ -118,6 +124,8 @@ impl DatasetSettings {
             },
             source: self.source.or(other.source),
             parts: self.parts.or(other.parts),
+            // The flag is a default for all datasets, from which some may be excepted.
+            required: other.required.or(self.required),
             general: self.general.or(other.general),
             selection: self.selection.or(other.selection),
             files: self.files.or(other.files),
@@ -181,6 +189,7 @@ impl DatasetSettings {
             name,
             source,
             template,
+            required: self.required.unwrap_or(false),
             options: self.into_options()?,
             pinned: false,
             last_batch_time: Default::default(),

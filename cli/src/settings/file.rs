@@ -7,7 +7,10 @@ use clap::{Args, Command};
 use serde::Deserialize;
 use toml::{Table, Value};
 
-use super::{CacheSettings, DatasetSettings, ServerSettings};
+use super::{
+    CacheSettings, DatasetSettings, ServerSettings,
+    clients::{self, ClientSettings},
+};
 
 const CONFIG_VERSION: i64 = 1;
 const MAX_BYTES: u64 = 1 << 20;
@@ -17,11 +20,14 @@ pub struct ConfigFile {
     pub server: ServerSettings,
     pub cache: CacheSettings,
     pub datasets: BTreeMap<String, DatasetSettings>,
+    pub clients: BTreeMap<String, ClientSettings>,
 }
 
 /// Read apart from the server's keys, since serde's `flatten` would lose the line of an error.
 #[derive(Deserialize)]
-struct Datasets {
+struct Tables {
+    #[serde(default)]
+    clients: BTreeMap<String, ClientSettings>,
     #[serde(default)]
     datasets: BTreeMap<String, DatasetSettings>,
 }
@@ -35,7 +41,7 @@ impl ConfigFile {
         check_keys(&text.parse()?)?;
 
         let mut server: ServerSettings = toml::from_str(&text)?;
-        let Datasets { mut datasets } = toml::from_str(&text)?;
+        let Tables { mut datasets, mut clients } = toml::from_str(&text)?;
         let folder = path.parent().unwrap_or(Path::new("."));
         server.anchor(folder);
         let mut cache: CacheSettings = toml::from_str(&text)?;
@@ -43,7 +49,10 @@ impl ConfigFile {
         for (name, dataset) in &mut datasets {
             dataset.anchor(folder).with_context(|| format!("dataset {name:?}"))?;
         }
-        Ok(Self { server, cache, datasets })
+        for file in clients.values_mut().filter_map(|client| client.token_file.as_mut()) {
+            *file = folder.join(&file);
+        }
+        Ok(Self { server, cache, datasets, clients })
     }
 }
 
@@ -63,9 +72,11 @@ fn check_keys(table: &Table) -> anyhow::Result<()> {
             bail!("config_version is {other}, and this shardfeed reads {CONFIG_VERSION}")
         }
     }
-    let server =
-        [keys::<ServerSettings>(&["config_version", "datasets"]), keys::<CacheSettings>(&[])]
-            .concat();
+    let server = [
+        keys::<ServerSettings>(&["config_version", "datasets", "clients"]),
+        keys::<CacheSettings>(&[]),
+    ]
+    .concat();
     let dataset = keys::<DatasetSettings>(&["source", "parts"]);
     check_table(table, &server, (&dataset, "under [datasets.NAME]"))?;
     for (name, options) in table.get("datasets").and_then(Value::as_table).into_iter().flatten() {
@@ -74,6 +85,17 @@ fn check_keys(table: &Table) -> anyhow::Result<()> {
         })?;
         check_table(options, &dataset, (&server, "at the top, before any table"))
             .with_context(|| format!("dataset {name:?}"))?;
+    }
+    for (name, keys) in table.get("clients").and_then(Value::as_table).into_iter().flatten() {
+        let keys = keys.as_table().with_context(|| {
+            format!("clients.{name} is not a table; each client has its own [clients.NAME]")
+        })?;
+        check_table(
+            keys,
+            &clients::KEYS.map(String::from),
+            (&server, "at the top, before any table"),
+        )
+        .with_context(|| format!("client {name:?}"))?;
     }
     Ok(())
 }

@@ -1,6 +1,7 @@
 //! The settings of `shardfeed serve`. Flags beat `SHARDFEED_*` variables, which beat the file.
 
 mod cache;
+mod clients;
 mod dataset;
 mod file;
 pub mod parts;
@@ -24,17 +25,17 @@ use shardfeed_server::{
 use shardfeed_sys::cgroup::memory_allowed;
 
 pub(crate) use self::file::ConfigFile;
-use self::server::ServerSettings;
 pub use self::{
     cache::CacheSettings,
     dataset::DatasetSettings,
     source::{Source, anchor_tokenizer},
 };
+use self::{clients::ClientSettings, server::ServerSettings};
 use crate::{Host, log::LogFormat};
 
 pub const DEFAULT_GRACE: Duration = Duration::from_secs(5);
 
-#[derive(Args, Debug)]
+#[derive(Args, Clone, Debug)]
 pub(crate) struct Flags {
     /// A file, folder, glob, brace range or URL. Or python:path/to/file.py:name or
     /// python:package.module:name: a dataset, or a callable that returns one. It is served under the
@@ -45,6 +46,10 @@ pub(crate) struct Flags {
     /// A TOML file with these options as keys, and a [datasets.NAME] table for each dataset
     #[arg(long, env = "SHARDFEED_CONFIG", value_name = "FILE")]
     config: Option<PathBuf>,
+
+    /// Build every dataset, load a batch of each, and exit with 0 if all of that works
+    #[arg(long)]
+    pub check: bool,
 
     #[command(flatten)]
     server: ServerSettings,
@@ -58,6 +63,8 @@ pub(crate) struct Flags {
     /// Those of the config file.
     #[arg(skip)]
     datasets: BTreeMap<String, DatasetSettings>,
+    #[arg(skip)]
+    clients: BTreeMap<String, ClientSettings>,
 }
 
 /// The settings with every default filled in.
@@ -69,6 +76,21 @@ pub(crate) struct Settings {
     pub buffer: u64,
     pub grace: Duration,
     pub datasets: Vec<DatasetConfig>,
+}
+
+impl Settings {
+    /// What a reload cannot change, each with the name of its option.
+    pub fn fixed(&self) -> [(&'static str, String); 7] {
+        [
+            ("listen", format!("{:?}", self.listen)),
+            ("admin", format!("{:?}", self.admin)),
+            ("the paths for TLS", format!("{:?}", self.policy.tls)),
+            ("max_batch_size", self.policy.max_batch_size.to_string()),
+            ("log_format", format!("{:?}", self.log_format)),
+            ("buffer", self.buffer.to_string()),
+            ("grace", format!("{:?}", self.grace)),
+        ]
+    }
 }
 
 pub fn default_buffer() -> anyhow::Result<u64> {
@@ -108,7 +130,7 @@ impl Flags {
         let Some(path) = &self.config else { return Ok(self) };
         let file = ConfigFile::read(path).with_context(|| path.display().to_string())?;
         let (server, cache) = (self.server.or(file.server), self.cache.or(file.cache));
-        Ok(Self { server, cache, datasets: file.datasets, ..self })
+        Ok(Self { server, cache, datasets: file.datasets, clients: file.clients, ..self })
     }
 
     pub fn resolve(self, host: &Host) -> anyhow::Result<Settings> {
@@ -133,9 +155,9 @@ impl Flags {
 
         Ok(Settings {
             datasets: datasets.collect::<Result<_, _>>()?,
-            listen: server.listen()?,
+            listen: server.listen(!self.clients.is_empty())?,
             admin: server.admin()?,
-            policy: server.policy()?,
+            policy: server.policy(clients::resolve(self.clients)?)?,
             buffer: server.buffer.map_or_else(default_buffer, |size| Ok(size.0))?,
             grace: server.grace.map_or(DEFAULT_GRACE, |time| time.0),
             log_format,

@@ -1,6 +1,7 @@
 //! The options of the server as a whole.
 
 use std::{
+    env,
     net::{SocketAddr, ToSocketAddrs},
     num::NonZero,
     path::{self, Path, PathBuf},
@@ -10,12 +11,12 @@ use anyhow::{Context, bail, ensure};
 use clap::{Args, builder::BoolishValueParser};
 use serde::Deserialize;
 use shardfeed_proto::{DEFAULT_ADDRESS, MAX_BATCH_SIZE};
-use shardfeed_server::grpc::{Address, Policy, TlsFiles};
+use shardfeed_server::grpc::{Address, ClientConfig, Clients, Policy, TlsFiles};
 
 use super::units::{Size, Time, count, parsed, positive, strings};
 use crate::log::LogFormat;
 
-#[derive(Args, Debug, Default, Deserialize)]
+#[derive(Args, Clone, Debug, Default, Deserialize)]
 #[serde(default)]
 pub struct ServerSettings {
     /// HOST:PORT or unix:PATH; may be repeated; port 0 picks one [default: 127.0.0.1:7461]
@@ -23,7 +24,7 @@ pub struct ServerSettings {
     #[serde(deserialize_with = "strings")]
     listen: Vec<String>,
 
-    /// Answer /healthz, /readyz and /metrics here, over plain HTTP
+    /// Answer /healthz, /readyz and /metrics here, over plain HTTP, and show a live page
     #[arg(long, env = "SHARDFEED_ADMIN", value_name = "HOST:PORT")]
     admin: Option<String>,
 
@@ -113,7 +114,7 @@ impl ServerSettings {
         }
     }
 
-    pub fn policy(&self) -> anyhow::Result<Policy> {
+    pub fn policy(&self, named: Vec<ClientConfig>) -> anyhow::Result<Policy> {
         let tls = match (self.tls_cert.clone(), self.tls_key.clone(), self.tls_client_ca.clone()) {
             (Some(certificate), Some(key), client_ca) => {
                 Some(TlsFiles { certificate, key, client_ca })
@@ -127,12 +128,13 @@ impl ServerSettings {
             max_batch_size <= MAX_BATCH_SIZE,
             "max_batch_size is above the limit of {MAX_BATCH_SIZE}"
         );
-        let max_calls = self.max_calls.map_or(defaults.max_calls, NonZero::get);
-        Ok(Policy { token_file: self.token_file.clone(), tls, max_calls, max_batch_size })
+        let max_calls = self.max_calls.map_or(defaults.clients.max_calls, NonZero::get);
+        let clients = Clients { token_file: self.token_file.clone(), named, max_calls };
+        Ok(Policy { clients, tls, max_batch_size })
     }
 
-    pub fn listen(&self) -> anyhow::Result<Vec<Address>> {
-        let guarded = self.token_file.is_some() || self.tls_client_ca.is_some();
+    pub fn listen(&self, has_clients: bool) -> anyhow::Result<Vec<Address>> {
+        let guarded = has_clients || self.token_file.is_some() || self.tls_client_ca.is_some();
         let one = |text: &str| {
             if let Some(path) = text.strip_prefix("unix:") {
                 return Ok(Address::Unix(path::absolute(path)?));
@@ -145,8 +147,10 @@ impl ServerSettings {
             );
             Ok(Address::Tcp(address))
         };
+        // An image sets this, where SHARDFEED_LISTEN would beat the config file.
+        let default = env::var("SHARDFEED_DEFAULT_LISTEN").unwrap_or(DEFAULT_ADDRESS.into());
         let given = self.listen.iter().map(String::as_str);
-        let all = given.chain(self.listen.is_empty().then_some(DEFAULT_ADDRESS));
+        let all = given.chain(self.listen.is_empty().then_some(&default[..]));
         all.map(|text| one(text).with_context(|| format!("cannot listen on {text}"))).collect()
     }
 

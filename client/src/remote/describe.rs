@@ -76,7 +76,7 @@ pub async fn gather<T>(
             let serving = answered.iter().filter(|member| {
                 !matches!(member.health, Health::Refusing(Error::StateMismatch(_)))
             });
-            let mut answers: Vec<_> = serving.filter_map(|member| member.answer.clone()).collect();
+            let mut answers: Vec<_> = serving.flat_map(|member| member.backends.clone()).collect();
             answers.sort_by_key(|answer| answer.last_death.map(|id| id.instance));
             answers.dedup_by_key(|answer| answer.last_death.map(|id| id.instance));
             if let Some(first) = answers.first() {

@@ -4,8 +4,8 @@
 //! that are due.
 
 use std::{
+    hash::{BuildHasher, RandomState},
     mem::Discriminant,
-    net::SocketAddr,
     sync::{Arc, Mutex, MutexGuard},
     time::{Duration, Instant},
 };
@@ -15,10 +15,20 @@ use shardfeed_proto::v1::{
     feed_service_client::FeedServiceClient,
 };
 use tokio::sync::Notify;
-use tonic::{Response, Status, transport::Channel};
+use tonic::{Response, Status};
 
-use super::spread::{Paces, ReplicaId};
-use crate::{Connection, Error, Warning, dial::Failed, memory::Recycler};
+use super::{
+    ClientOptions,
+    activity::Activity,
+    claims::Claims,
+    proxy,
+    spread::{Paces, ReplicaId},
+};
+use crate::{
+    Connection, Error, Warning,
+    dial::{Channel, Failed},
+    memory::Recycler,
+};
 
 pub const LOOKUP_INTERVAL: Duration = Duration::from_secs(5);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
@@ -26,6 +36,10 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 #[derive(Debug)]
 pub struct Fleet {
     pub connection: Connection,
+    pub options: ClientOptions,
+    /// Another in each process.
+    pub trainer_id: u64,
+    pub activity: Arc<Activity>,
     pub recycler: Arc<Recycler>,
     /// Fires when a lookup or a probe has ended.
     pub changed: Notify,
@@ -40,6 +54,9 @@ pub struct State {
     /// Those that probes have heard of, and nobody has been told of yet.
     pub deaths: Vec<WorkerDied>,
     pub paces: Paces,
+    pub claims: Claims,
+    /// When a replica has last said that another job reads the same batches.
+    pub shared: Option<Instant>,
     joined: u64,
 }
 
@@ -64,7 +81,9 @@ pub struct Member {
     pub channel: Option<Channel>,
     /// Its latest, if it has ever answered.
     pub answer: Option<Arc<DescribeResponse>>,
-    pub last_death: Option<DeathId>,
+    /// With that, the answers of any other servers behind it.
+    pub backends: Vec<Arc<DescribeResponse>>,
+    last_death: Option<DeathId>,
     /// Since when it has served nothing, and which kind of trouble was last warned of.
     pub trouble: Option<(Instant, Option<Discriminant<Health>>)>,
     pub warned_of_revision: bool,
@@ -83,7 +102,56 @@ pub enum Health {
     Refusing(Error),
 }
 
+/// Never 0.
+pub fn random() -> u64 {
+    // A forked child has its parent's keys.
+    RandomState::new().hash_one((std::process::id(), Instant::now())).max(1)
+}
+
+fn instance(answer: &DescribeResponse) -> u64 {
+    answer.last_death.unwrap_or_default().instance
+}
+
 impl Member {
+    /// Behind a proxy there is no telling which server's list of deaths a call will meet.
+    pub fn deaths_after(&self) -> Option<DeathId> {
+        self.last_death.filter(|_| self.backends.len() <= 1)
+    }
+
+    /// A call to it was answered by this server.
+    pub fn note_instance(&mut self, answering: u64) {
+        if self.backends.iter().all(|known| instance(known) != answering) {
+            self.due.get_or_insert_with(Instant::now);
+        }
+    }
+
+    /// Takes in what a probe has found. Returns the deaths that are news.
+    fn learn(&mut self, channel: Channel, mut answers: Vec<DescribeResponse>) -> Vec<WorkerDied> {
+        let deaths = std::mem::take(&mut answers[0].deaths);
+        let known =
+            self.answer.iter().flat_map(|it| &it.dataset).map(|it| it.fingerprint.clone()).next();
+        answers.sort_by_key(|answer| {
+            let dataset = answer.dataset.as_ref().filter(|it| it.state() == DatasetState::Ready);
+            (
+                dataset.is_none(),
+                dataset.map(|it| &it.fingerprint) != known.as_ref(),
+                instance(answer),
+            )
+        });
+        let dataset = answers[0].dataset.get_or_insert_default();
+        self.set(match dataset.state() {
+            DatasetState::Ready => Health::Up,
+            DatasetState::Failed => {
+                Health::Refusing(dataset.error.take().unwrap_or_default().into())
+            }
+            DatasetState::Starting | DatasetState::Unspecified => Health::Starting,
+        });
+        self.last_death = answers[0].last_death;
+        self.backends = answers.into_iter().map(Arc::new).collect();
+        (self.channel, self.answer) = (Some(channel), Some(self.backends[0].clone()));
+        deaths
+    }
+
     pub fn is_ipv6(&self) -> bool {
         self.target.starts_with('[')
     }
@@ -120,10 +188,18 @@ impl Member {
 }
 
 impl Fleet {
-    pub fn new(connection: Connection) -> Self {
+    pub fn new(connection: Connection, options: ClientOptions) -> Self {
         let names = connection.addresses.iter().map(|_| Name::default()).collect();
         let state = Mutex::new(State { names, ..State::default() });
-        Self { connection, recycler: Arc::default(), changed: Notify::new(), state }
+        Self {
+            connection,
+            options,
+            trainer_id: random(),
+            activity: Activity::new().into(),
+            recycler: Arc::default(),
+            changed: Notify::new(),
+            state,
+        }
     }
 
     pub fn state(&self) -> MutexGuard<'_, State> {
@@ -132,7 +208,7 @@ impl Fleet {
 
     /// Does nothing if the replica has left the list.
     pub fn with(&self, id: ReplicaId, change: impl FnOnce(&mut Member)) {
-        if let Some(member) = self.state().members.iter_mut().find(|member| member.id == id) {
+        if let Some(member) = self.state().members.iter_mut().find(|it| it.id == id.with_slot(0)) {
             change(member);
         }
     }
@@ -153,7 +229,7 @@ impl Fleet {
             member.busy = true;
             let request = DescribeRequest {
                 dataset: dataset.into(),
-                deaths_after: member.last_death,
+                deaths_after: member.deaths_after(),
                 windows_of: None,
             };
             let (place, channel) = ((member.name, member.target.clone()), member.channel.clone());
@@ -163,17 +239,7 @@ impl Fleet {
 
     async fn look_up(self: Arc<Self>, name: usize) {
         let address = &self.connection.addresses[name];
-        let find = async {
-            if address.starts_with("unix:") || address.parse::<SocketAddr>().is_ok() {
-                return Ok(vec![address.clone()]);
-            }
-            let found = tokio::net::lookup_host(address).await;
-            let mut found: Vec<_> =
-                found.map_err(|error| Failed::ForNow(error.to_string()))?.collect();
-            found.sort_unstable();
-            Ok(found.iter().map(SocketAddr::to_string).collect())
-        };
-        let found = self.connection.in_time(find).await;
+        let found = self.connection.resolve(address).await;
 
         let (mut state, now) = (self.state(), Instant::now());
         let mut error = None;
@@ -189,7 +255,7 @@ impl Fleet {
                 }
                 state.members.sort_by_key(|member| member.name);
                 let State { paces, members, .. } = &mut *state;
-                paces.retain(|&id, _| members.iter().any(|member| member.id == id));
+                paces.retain(|&id, _| members.iter().any(|member| member.id == id.with_slot(0)));
             }
         }
         state.names[name] = Name { checked: Some(now), error, busy: false };
@@ -210,12 +276,20 @@ impl Fleet {
             let attempt = async {
                 let channel = match kept.take() {
                     Some(channel) => channel,
-                    None => connection.dial(address, &target).await?,
+                    None => self.dial(address, &target).await?,
                 };
-                let (mut client, request) =
-                    (FeedServiceClient::new(channel.clone()), connection.request(request.clone())?);
-                let answer = self.answer(address, &target, client.describe(request)).await;
-                answer.map(|answer| (channel, answer))
+                let describe = |request: &DescribeRequest| {
+                    let (mut client, request) =
+                        (FeedServiceClient::new(channel.clone()), connection.call(request.clone()));
+                    async move { client.describe(request?).await }
+                };
+                let first =
+                    self.answer(address, &target, proxy::persist(|| describe(&request))).await?;
+                let (plain, mut known) =
+                    (DescribeRequest { deaths_after: None, ..request.clone() }, 0);
+                self.with(id, |member| known = member.backends.len());
+                let answers = proxy::sample(first, known, instance, || describe(&plain)).await;
+                Ok::<_, Failed>((channel, answers))
             };
             match attempt.await {
                 Err(_) if reused => {}
@@ -226,24 +300,17 @@ impl Fleet {
         let mut deaths = Vec::new();
         self.with(id, |member| {
             (member.busy, member.checked, member.channel) = (false, Some(began), None);
-            let health = result.map_or_else(Health::from, |(channel, mut answer)| {
-                (deaths, member.last_death) =
-                    (std::mem::take(&mut answer.deaths), answer.last_death);
-                let dataset = answer.dataset.get_or_insert_default();
-                let health = match dataset.state() {
-                    DatasetState::Ready => Health::Up,
-                    DatasetState::Failed => {
-                        Health::Refusing(dataset.error.take().unwrap_or_default().into())
-                    }
-                    DatasetState::Starting | DatasetState::Unspecified => Health::Starting,
-                };
-                (member.channel, member.answer) = (Some(channel), Some(answer.into()));
-                health
-            });
-            member.set(health);
+            match result {
+                Ok((channel, answers)) => deaths = member.learn(channel, answers),
+                Err(failed) => member.set(failed.into()),
+            }
         });
         self.state().deaths.append(&mut deaths);
         self.changed.notify_waiters();
+    }
+
+    pub async fn dial(&self, address: &str, target: &str) -> Result<Channel, Failed> {
+        self.connection.dial(address, target, self.options.tls_server_name.as_deref()).await
     }
 
     /// Waits for the answer to a call, for as long as is reasonable.
@@ -255,14 +322,21 @@ impl Fleet {
     ) -> Result<T, Failed> {
         match self.connection.in_time(async { Ok(call.await) }).await? {
             Ok(response) => Ok(response.into_inner()),
-            Err(status) => Err(self.connection.judge(address, target, status).await),
+            Err(status) => {
+                let has_answered = self
+                    .state()
+                    .members
+                    .iter()
+                    .any(|it| it.target == target && it.answer.is_some());
+                Err(self.connection.judge(address, target, has_answered, status).await)
+            }
         }
     }
 
     /// Where to reach a replica: its address as given, and what that was found to be.
     pub fn route(&self, id: ReplicaId) -> Option<(String, String)> {
         let state = self.state();
-        let member = state.members.iter().find(|member| member.id == id)?;
+        let member = state.members.iter().find(|member| member.id == id.with_slot(0))?;
         Some((self.connection.addresses[member.name].clone(), member.target.clone()))
     }
 }
@@ -291,6 +365,7 @@ impl State {
             checked: None,
             channel: None,
             answer: None,
+            backends: Vec::new(),
             last_death: None,
             trouble: None,
             warned_of_revision: false,

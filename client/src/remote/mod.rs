@@ -1,30 +1,42 @@
 //! Calls to servers, made on the background thread and tried again while they are away.
 
+mod activity;
+mod claims;
 mod describe;
 mod fleet;
 mod preference;
+pub(crate) mod proxy;
 mod read;
 mod reorder;
+mod report;
 mod responses;
 pub(crate) mod room;
 mod span;
 mod spread;
+mod status;
 mod supplied;
 mod view;
 mod windows;
 
 use std::{
-    sync::{Arc, Mutex},
+    sync::{Arc, Mutex, Once},
     time::Duration,
 };
 
+use serde::{Deserialize, Serialize};
 use shardfeed_proto::v1::{
-    DescribeResponse, StatusRequest, StatusResponse, feed_service_client::FeedServiceClient,
+    DescribeResponse, ReportRequest, StatusRequest, StatusResponse,
+    feed_service_client::FeedServiceClient,
 };
-use tonic::{Response, Status, transport::Channel};
+use tonic::{Response, Status};
 use tonic_health::pb::{HealthCheckRequest, health_check_response, health_client::HealthClient};
 
-pub(crate) use self::supplied::Supplied;
+pub use self::status::ReplicaStatus;
+pub(crate) use self::{
+    activity::OpenPass,
+    claims::{Claim, Holder},
+    supplied::Supplied,
+};
 use self::{
     describe::{gather, vote},
     fleet::Fleet,
@@ -33,25 +45,101 @@ use self::{
 use crate::{
     Connection, Error, Watch,
     background::{Background, ProcessLocal, Reporter, Task, closed},
-    dial::Failed,
+    dial::Channel,
     intake::{Arrival, Wanted},
+    quiet,
 };
+
+/// Further options of a connection.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct ClientOptions {
+    /// The name under which servers group this trainer with others. Empty, it is a job of its own.
+    pub job: String,
+    /// The name to expect in servers' certificates, if not that of the address.
+    pub tls_server_name: Option<String>,
+    /// For a queue: a batch goes to another consumer unless this one asks for the next, or is closed.
+    pub ack: bool,
+}
 
 /// A server, or several replicas.
 #[derive(Debug)]
 pub struct Remote {
     connection: Connection,
+    options: ClientOptions,
     /// `None` once closed.
     live: Mutex<Option<Live>>,
 }
 
-type Live = ProcessLocal<(Background, Arc<Fleet>)>;
+type Live = ProcessLocal<Running>;
+
+#[derive(Debug)]
+struct Running {
+    background: Background,
+    fleet: Arc<Fleet>,
+    reporting: Once,
+}
 
 impl Remote {
     /// Nothing is connected until the first call.
     pub fn new(connection: Connection) -> Result<Self, Error> {
+        Self::with_options(connection, ClientOptions::default())
+    }
+
+    pub fn with_options(connection: Connection, options: ClientOptions) -> Result<Self, Error> {
         connection.check()?;
-        Ok(Self { live: Mutex::new(Some(start(&connection)?)), connection })
+        Ok(Self { live: Mutex::new(Some(start(&connection, &options)?)), connection, options })
+    }
+
+    pub(crate) fn options(&self) -> &ClientOptions {
+        &self.options
+    }
+
+    /// From now on, and while the result lives, the servers hear how the trainer is doing.
+    pub(crate) fn open_pass(
+        &self,
+        dataset: &str,
+        epoch: u64,
+        steps: Option<u64>,
+    ) -> Result<OpenPass, Error> {
+        self.running(|Running { background, fleet, reporting }| {
+            reporting.call_once(|| {
+                background.detach(report::keep_reporting(fleet.clone(), dataset.into()))
+            });
+            OpenPass::new(fleet.activity.clone(), epoch, steps)
+        })
+    }
+
+    pub(crate) fn note_wait(&self, time: Duration) {
+        let _ = self.running(|running| running.fleet.activity.note_wait(time));
+    }
+
+    /// A queue's batch has been handed over.
+    pub(crate) fn hold(&self, holder: &Holder, claim: Arc<Claim>) {
+        let _ = self.running(|running| running.fleet.state().claims.hold(holder, claim));
+    }
+
+    pub(crate) fn take_finished(&self, holder: &Holder) -> Result<Vec<Arc<Claim>>, Error> {
+        self.running(|running| running.fleet.state().claims.take_finished(holder))
+    }
+
+    /// Confirms every batch that has been handed over. If that fails, they count as not finished.
+    pub(crate) fn confirm_all(&self, dataset: &str) {
+        let claims =
+            self.running(|running| running.fleet.state().claims.take_all()).unwrap_or_default();
+        if claims.is_empty() {
+            return;
+        }
+        let confirmed = claims.iter().map(|claim| claim.number).collect();
+        let last = ReportRequest { dataset: dataset.into(), confirmed, ..ReportRequest::default() };
+        let task = self.spawn(|fleet, reporter| async move {
+            if let Some(replica) = report::listening(&fleet).pop() {
+                report::send(fleet, replica, last).await;
+            }
+            reporter.send(());
+            Ok(())
+        });
+        let _ = task.and_then(|task| task.next(&mut quiet));
     }
 
     pub(crate) fn connection(&self) -> &Connection {
@@ -67,6 +155,15 @@ impl Remote {
     pub fn status(&self, watch: Watch<'_>) -> Result<StatusResponse, Error> {
         let request = self.connection.request(StatusRequest {})?;
         self.once(|channel| async { FeedServiceClient::new(channel).status(request).await }, watch)
+    }
+
+    /// Of every replica that the addresses stand for, each tried once. There is at least one entry.
+    pub fn statuses(&self, watch: Watch<'_>) -> Result<Vec<ReplicaStatus>, Error> {
+        let task = self.spawn(|fleet, reporter| async move {
+            reporter.send(status::of_all(fleet).await);
+            Ok(())
+        });
+        task?.next(watch)
     }
 
     /// Asks `grpc.health.v1` about a dataset or, with an empty name, about the server.
@@ -122,15 +219,10 @@ impl Remote {
         let task = self.spawn(|fleet, reporter| async move {
             let address = &fleet.connection.addresses[0];
             let attempt = async {
-                let channel = fleet.connection.dial(address, address).await?;
+                let channel = fleet.dial(address, address).await?;
                 fleet.answer(address, address, call(channel)).await
             };
-            attempt.await.map(|answer| reporter.send(answer)).map_err(|failed| match failed {
-                Failed::ForNow(cause) => {
-                    view::unavailable(&format!("cannot reach {address}: {cause}"), Duration::ZERO)
-                }
-                Failed::ForGood(error) => error,
-            })
+            attempt.await.map(|answer| reporter.send(answer)).map_err(|failed| failed.at(address))
         });
         task?.next(watch)
     }
@@ -142,18 +234,23 @@ impl Remote {
     where
         F: Future<Output = Result<(), Error>> + Send + 'static,
     {
+        self.running(|it| it.background.spawn(|reporter| work(it.fleet.clone(), reporter)))
+    }
+
+    /// After a fork, it starts anew.
+    fn running<T>(&self, with: impl FnOnce(&Running) -> T) -> Result<T, Error> {
         let mut live = self.live.lock().unwrap();
         let live = live.as_mut().ok_or_else(closed)?;
         if live.get().is_none() {
-            *live = start(&self.connection)?;
+            *live = start(&self.connection, &self.options)?;
         }
-        let (background, fleet) = live.get().expect("it was started in this process");
-        Ok(background.spawn(|reporter| work(fleet.clone(), reporter)))
+        Ok(with(live.get().expect("it was started in this process")))
     }
 }
 
-fn start(connection: &Connection) -> Result<Live, Error> {
+fn start(connection: &Connection, options: &ClientOptions) -> Result<Live, Error> {
     let background = Background::start()
         .map_err(|error| Error::Other(format!("cannot start a thread for the network: {error}")))?;
-    Ok(ProcessLocal::new((background, Arc::new(Fleet::new(connection.clone())))))
+    let fleet = Arc::new(Fleet::new(connection.clone(), options.clone()));
+    Ok(ProcessLocal::new(Running { background, fleet, reporting: Once::new() }))
 }

@@ -7,7 +7,7 @@ use std::{
 };
 
 use prost::Message;
-use shardfeed_proto::v1::{Bookmark, ReadRequest};
+use shardfeed_proto::v1::{Bookmark, Feature, ReadRequest, TrainerTime};
 use tokio::task::{AbortHandle, JoinSet};
 
 use super::{
@@ -24,6 +24,7 @@ use crate::{
     background::Reporter,
     dial::Failed,
     intake::{Arrival, Wanted},
+    read_kind::ReadKind,
 };
 
 /// How often overdue steps are looked for, and how often a lone replica's name.
@@ -32,6 +33,9 @@ const LONE_TICK: Duration = Duration::from_millis(500);
 
 /// Servers that come back in time would otherwise be asked for ever for a batch that ends them.
 const MAX_BREAKS: u32 = 12;
+
+/// How long after a replica has said so other jobs are taken to read the same batches.
+const SHARED_FOR: Duration = Duration::from_secs(60);
 
 /// A request may have 64 KiB. Without its bookmark, the server makes the earlier batches again.
 const MAX_BOOKMARK: usize = 62 << 10;
@@ -92,7 +96,7 @@ impl Fetcher {
         loop {
             let mut usable = self.view.usable(&buffer.reporter);
             for (feature, name) in self.wanted.features() {
-                let is_able = |one: &Replica| one.dataset().features().any(|it| it == feature);
+                let is_able = |one: &Replica| one.has(feature);
                 if !usable.is_empty() && !usable.iter().any(is_able) {
                     return Err(Error::Other(format!(
                         "the server is too old for {name}; upgrade it"
@@ -159,7 +163,10 @@ impl Fetcher {
         let candidate =
             |one: &Replica| Candidate { id: one.id, workers: one.dataset().workers.len() as u64 };
         let candidates: Vec<_> = replicas.iter().map(candidate).collect();
+        let shared =
+            self.buffer.fleet.state().shared.is_some_and(|seen| seen.elapsed() < SHARED_FOR);
         let mut state = self.buffer.state();
+        state.spread.shared = shared && matches!(self.wanted.kind, ReadKind::Positions(_));
         state.spread.starving = self.buffer.room.is_empty();
         for action in state.spread.plan(&candidates, Instant::now()) {
             match action {
@@ -171,9 +178,12 @@ impl Fetcher {
                         let fits = latest.encoded_len() <= MAX_BOOKMARK;
                         *asked = if fits { latest.clone() } else { Bookmark::default() };
                     }
-                    wanted.request.trainer = Some(self.buffer.room.trainer_time()).filter(|_| part);
                     let asked =
                         replicas.iter().find(|one| one.id == replica).expect("it was a candidate");
+                    wanted.request.trainer = part.then(|| match asked.has(Feature::Report) {
+                        true => TrainerTime::default(),
+                        false => self.buffer.fleet.activity.take_time(),
+                    });
                     let span =
                         Span { id, replica: asked.clone(), wanted, buffer: self.buffer.clone() };
                     self.handles.insert(id, self.calls.spawn(span.run()));

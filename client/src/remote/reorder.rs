@@ -44,7 +44,7 @@ impl ReorderBuffer {
         let (divisible, paces) = (wanted.kind.steps().is_some(), fleet.state().paces.clone());
         let mut spread = Spread::new(wanted.missing.clone(), divisible, paces, Instant::now());
         if let ReadKind::Positions(schedule) = &wanted.kind {
-            spread.ranks = schedule.ranks;
+            (spread.ranks, spread.steps_behind) = (schedule.ranks, schedule.steps_behind());
         }
         let state = Mutex::new(State {
             spread,

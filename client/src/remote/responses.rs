@@ -14,17 +14,21 @@ use std::{
 use bytes::{Buf, Bytes};
 use hyper::body::{Body, Frame};
 use shardfeed_proto::{
-    CHUNK_KEY,
+    CHUNK_KEY, VERSION_HEADER,
     v1::{ReadRequest, ReadResponse, feed_service_client::FeedServiceClient, read_response::Kind},
 };
-use tonic::{Request, Status, Streaming, transport::Channel};
+use tonic::{Request, Status, Streaming};
 use tower::ServiceExt;
+
+use crate::dial::Channel;
 
 /// Before each message, gRPC has a flag for compression and the length.
 const PREFIX: usize = 5;
 const EMPTY_CHUNK: &[u8] = &[0, 0, 0, 0, 2, CHUNK_KEY, 0];
 
 pub struct Responses {
+    /// Its server is of release 0.1.
+    pub is_old: bool,
     messages: Streaming<ReadResponse>,
     /// One for each empty chunk that tonic has been given, however far it reads ahead.
     taken_out: Arc<Mutex<VecDeque<Bytes>>>,
@@ -37,8 +41,9 @@ impl Responses {
         let channel = channel.map_response(move |response| {
             response.map(|body| Sifted { body, sieve: Sieve::default(), taken_out: shared })
         });
-        let messages = FeedServiceClient::new(channel).read(request).await?.into_inner();
-        Ok(Self { messages, taken_out })
+        let response = FeedServiceClient::new(channel).read(request).await?;
+        let is_old = !response.metadata().contains_key(VERSION_HEADER);
+        Ok(Self { is_old, messages: response.into_inner(), taken_out })
     }
 
     pub async fn next(&mut self) -> Result<Option<ReadResponse>, Status> {

@@ -1,11 +1,7 @@
 //! Bounds the bytes of the batches that have come and are not taken yet.
 
-use std::{
-    sync::{Arc, Mutex},
-    time::{Duration, Instant},
-};
+use std::sync::{Arc, Mutex};
 
-use shardfeed_proto::v1::TrainerTime;
 use tokio::sync::Notify;
 
 /// The bytes of batches that wait for the trainer. Two may wait whatever their size.
@@ -24,20 +20,6 @@ pub struct Room {
 struct State {
     early: u64,
     ready: u64,
-    /// Since `reported`: how long no batch was ready, up to `counted`.
-    waited: Duration,
-    reported: Instant,
-    counted: Instant,
-}
-
-impl State {
-    fn count_wait(&mut self) {
-        let now = Instant::now();
-        if self.ready == 0 {
-            self.waited += now - self.counted;
-        }
-        self.counted = now;
-    }
 }
 
 /// One batch's part of the room. It is free again when this is dropped.
@@ -49,9 +31,7 @@ pub struct Reservation {
 
 impl Room {
     pub fn new() -> Arc<Self> {
-        let now = Instant::now();
-        let state =
-            State { early: 0, ready: 0, waited: Duration::ZERO, reported: now, counted: now };
+        let state = State { early: 0, ready: 0 };
         Arc::new(Self { state: state.into(), changed: Notify::new() })
     }
 
@@ -71,22 +51,12 @@ impl Room {
     pub fn is_empty(&self) -> bool {
         self.state.lock().unwrap().ready == 0
     }
-
-    /// The time since the last call.
-    pub fn trainer_time(&self) -> TrainerTime {
-        let mut state = self.state.lock().unwrap();
-        state.count_wait();
-        let seconds = (state.counted - state.reported).as_secs_f64();
-        state.reported = state.counted;
-        TrainerTime { seconds, waited_seconds: std::mem::take(&mut state.waited).as_secs_f64() }
-    }
 }
 
 impl Reservation {
     /// Its batch goes to the trainer now.
     pub fn ready(mut self) -> Self {
         let mut state = self.room.state.lock().unwrap();
-        state.count_wait();
         state.early -= self.bytes;
         (self.bytes, self.ready) = (self.bytes.min(PREFETCH / 2), true);
         state.ready += self.bytes;
@@ -98,7 +68,6 @@ impl Reservation {
 impl Drop for Reservation {
     fn drop(&mut self) {
         let mut state = self.room.state.lock().unwrap();
-        state.count_wait();
         *if self.ready { &mut state.ready } else { &mut state.early } -= self.bytes;
         drop(state);
         self.room.changed.notify_waiters();

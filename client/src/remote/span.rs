@@ -2,10 +2,13 @@
 
 use std::{sync::Arc, time::Instant};
 
-use shardfeed_proto::v1::read_response::Kind;
+use shardfeed_proto::v1::{Feature, ReadRequest, read_response::Kind};
 use tonic::Status;
 
 use super::{
+    claims::Claim,
+    fleet::random,
+    proxy,
     reorder::ReorderBuffer,
     responses::Responses,
     room::Reservation,
@@ -14,7 +17,7 @@ use super::{
 };
 use crate::{
     dial::Failed,
-    intake::{Intake, Received, Response, Wanted},
+    intake::{Arrival, Intake, Received, Response, Wanted},
     read_kind::ReadKind,
 };
 
@@ -42,13 +45,10 @@ impl Span {
     async fn read(&mut self) -> Result<(), Failed> {
         let (buffer, replica) = (self.buffer.clone(), self.replica.id);
         let fleet = &buffer.fleet;
-        fleet.with(replica, |member| self.wanted.request.deaths_after = member.last_death);
         let (mut intake, request) = Intake::start(&self.wanted, fleet.recycler.clone());
-        let request = fleet.connection.request(request)?;
-        let mut responses = match Responses::call(self.replica.channel.clone(), request).await {
-            Ok(responses) => responses,
-            Err(status) => return Err(self.judge(status).await),
-        };
+        let request = self.sign(request);
+        let claim = request.queue.as_ref().map_or(0, |queue| queue.claim);
+        let mut responses = self.call(&request).await?;
         buffer.state().spread.accepted(self.id);
 
         let is_short =
@@ -65,6 +65,9 @@ impl Span {
             if let Kind::Batch(header) = &response {
                 if !std::mem::replace(&mut heard, true) {
                     fleet.with(replica, |member| member.trouble = None);
+                    if header.shared {
+                        fleet.state().shared = Some(Instant::now());
+                    }
                 }
                 drop(reservation.take());
                 reservation = Some(self.wait_for_room(header.size).await);
@@ -74,6 +77,10 @@ impl Span {
                 Received::Warning(warning) => {
                     fleet.with(replica, |member| member.hear(&warning));
                     buffer.reporter.warn(warning);
+                }
+                Received::Arrival(arrival) if claim != 0 && arrival.step.is_some() => {
+                    buffer.finish(Arrival { claim: Some(Claim::new(claim, responses)), ..arrival });
+                    return Ok(());
                 }
                 // Whoever gets it drops this task. If that reset each of many short calls, the server
                 // would take it for an attack.
@@ -94,6 +101,32 @@ impl Span {
             None => {}
         }
         Ok(())
+    }
+
+    /// Adds who asks, and what it has heard and finished.
+    fn sign(&self, mut request: ReadRequest) -> ReadRequest {
+        let fleet = &self.buffer.fleet;
+        fleet.with(self.replica.id, |member| request.deaths_after = member.deaths_after());
+        if let Some(queue) = request.queue.as_mut().filter(|_| self.replica.has(Feature::Claims)) {
+            queue.claim = random();
+            queue.confirmed = self.wanted.finished.iter().map(|claim| claim.number).collect();
+        }
+        ReadRequest { job: fleet.options.job.clone(), trainer_id: fleet.trainer_id, ..request }
+    }
+
+    async fn call(&self, request: &ReadRequest) -> Result<Responses, Failed> {
+        let call = || async {
+            let request = self.buffer.fleet.connection.call(request.clone())?;
+            Responses::call(self.replica.channel.clone(), request).await
+        };
+        match (proxy::persist(call).await, self.wanted.features().next()) {
+            // Behind a proxy, it need not be the server that was asked for its features.
+            (Ok(responses), Some((_, name))) if responses.is_old => {
+                Err(Failed::ForNow(format!("a replica is too old for {name}; upgrade it")))
+            }
+            (Ok(responses), _) => Ok(responses),
+            (Err(status), _) => Err(self.judge(status).await),
+        }
     }
 
     async fn wait_for_room(&self, size: u64) -> Reservation {
@@ -123,6 +156,6 @@ impl Span {
         let Some((address, target)) = fleet.route(self.replica.id) else {
             return Failed::ForNow(status.message().into());
         };
-        fleet.connection.judge(&address, &target, status).await
+        fleet.connection.judge(&address, &target, true, status).await
     }
 }

@@ -69,6 +69,7 @@ impl Supplied {
             request: self.request.clone(),
             kind: ReadKind::Indices(first, batches.into()),
             missing: std::iter::once(first..self.steps).collect(),
+            finished: Vec::new(),
         };
         self.stretches.push_back(match bytes > MOST_BYTES {
             true => Err(Error::Invalid(format!(

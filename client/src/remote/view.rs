@@ -5,14 +5,19 @@ use std::{
     time::{Duration, Instant},
 };
 
-use shardfeed_proto::v1::{Dataset, DescribeResponse, Failure, FingerprintMismatch, failure};
-use tonic::transport::Channel;
+use shardfeed_proto::v1::{
+    Dataset, DescribeResponse, Failure, Feature, FingerprintMismatch, failure,
+};
 
 use super::{
     fleet::{Fleet, Health, Member, State},
     spread::ReplicaId,
 };
-use crate::{Error, Warning, background::Reporter};
+use crate::{
+    Error, Warning,
+    background::Reporter,
+    dial::{Channel, unavailable},
+};
 
 /// A restart that is over sooner is not worth a warning.
 const WARN_AFTER: Duration = Duration::from_secs(1);
@@ -28,13 +33,26 @@ pub struct Replica {
 }
 
 impl Replica {
+    /// One for each server behind the member, if it has answered. Which of them a call reaches is up to
+    /// its proxy.
+    pub fn all_of(member: &Member) -> impl Iterator<Item = Self> {
+        (0..member.backends.len() as u64).filter_map(|slot| {
+            let (channel, answer) = (member.channel.clone()?, member.answer.clone()?);
+            Some(Self { id: member.id.with_slot(slot), channel, answer })
+        })
+    }
+
+    pub fn has(&self, feature: Feature) -> bool {
+        self.dataset().features().any(|own| own == feature)
+    }
+
     pub fn dataset(&self) -> &Dataset {
         self.answer.dataset.as_ref().expect("a probe fills it in")
     }
 
     /// Tells servers apart, under whichever addresses they are reached.
     pub fn instance(&self) -> u64 {
-        self.answer.last_death.unwrap_or_default().instance
+        self.answer.last_death.unwrap_or_default().instance ^ self.id.slot()
     }
 }
 
@@ -65,13 +83,10 @@ impl ReplicaView {
         self.fleet.tend(&self.dataset);
         let (mut state, mut usable) = (self.fleet.state(), Vec::<Replica>::new());
         for member in &mut state.members {
-            let (Health::Up, Some(channel), Some(answer)) =
-                (&member.health, &member.channel, &member.answer)
+            let (Health::Up, Some(replica)) = (&member.health, Replica::all_of(member).next())
             else {
                 continue;
             };
-            let replica =
-                Replica { id: member.id, channel: channel.clone(), answer: answer.clone() };
             let Dataset { name, fingerprint, .. } = replica.dataset();
             if !self.fingerprint.is_empty() && *fingerprint != self.fingerprint {
                 let (dataset, expected, actual) =
@@ -83,7 +98,7 @@ impl ReplicaView {
                 });
                 member.set(Health::Refusing(Failure::from(mismatch).into()));
             } else if usable.iter().all(|known| known.instance() != replica.instance()) {
-                usable.push(replica);
+                usable.extend(Replica::all_of(member));
             }
         }
         if !usable.is_empty() {
@@ -166,16 +181,6 @@ impl ReplicaView {
         self.fleet.tend(&self.dataset);
         let _ = tokio::time::timeout_at(until.into(), changed).await;
     }
-}
-
-pub fn unavailable(causes: &str, timeout: Duration) -> Error {
-    let tried = match timeout {
-        Duration::ZERO => String::new(),
-        time => format!(" (tried for {time:?}, the reconnect_timeout)"),
-    };
-    Error::Unavailable(format!(
-        "{causes}{tried}; check the address, and that `shardfeed serve` is running there"
-    ))
 }
 
 /// A name such as `localhost` has an address of each family, and a server may listen on only one.

@@ -45,6 +45,10 @@ class OnServers(WithWorkers):
         self._indices = _Indices(len(dataset), mix(int(self._base_seed), self._epoch))
         return self._indices
 
+    def _new_pinner(self) -> Pinner:
+        dataset: Any = self._dataset
+        return Pinner(dataset._loader._native.note_wait)
+
     def _start_pass(self, loader: Any, arguments: dict[str, Any]) -> DataLoaderPass:
         self._collates_here = not self._auto_collation or self._collate_fn is not default_collate
         return self._connect(self._allowance)

@@ -195,9 +195,12 @@ class WithWorkers(Base):
         self._depth = getattr(loader, "_ahead", (factor or _DEPTH) * self._num_workers)
         is_fixed = factor is not None or hasattr(loader, "_ahead") or self._iterable
         self._free = 0 if is_fixed else self._free_batches()
-        self._pinner = Pinner() if self._pin_memory else None
+        self._pinner = self._new_pinner() if self._pin_memory else None
         if self._drawing:
             self._draw(self._pass, self._depth)
+
+    def _new_pinner(self) -> Pinner:
+        return Pinner()
 
     def _free_batches(self) -> int:
         return samplers.free_batches(self._index_sampler)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, Literal, NoReturn
 
 from shardfeed import _native
+from shardfeed._loader.job import name as job_name
 from shardfeed._loader.keywords import hiding_misplaced, refuse_keywords
 from shardfeed._loader.loader import Loader
 from shardfeed._loader.reading import Reading
@@ -29,6 +30,8 @@ def connect(
     drop_last: bool = False,
     in_order: bool = True,
     queue: str | None = None,
+    ack: bool = False,
+    job: str | None = None,
     on_error: Literal["raise", "skip"] = "raise",
     max_skipped: int = 100,
     output: Literal["torch", "numpy"] | None = None,
@@ -39,6 +42,7 @@ def connect(
     tls_ca: _Path | None = None,
     tls_cert: _Path | None = None,
     tls_key: _Path | None = None,
+    tls_server_name: str | None = None,
     **misplaced: NoReturn,
 ) -> Loader:
     """Returns a loader for a dataset of `shardfeed serve`, once the dataset is ready.
@@ -61,6 +65,10 @@ def connect(
         drop_last: The same as `tail="drop"`.
         in_order: If False, batches come as they finish.
         queue: Loaders that give the same name share one stream, first come first served.
+        ack: For a queue. A batch goes to another consumer unless this one goes on to ask for the
+            next, or is closed with no exception under way.
+        job: The name under which the server groups ranks, in its status and for fair shares. By
+            default from torchrun's or Slurm's variables, else this process's own.
         on_error: "skip" leaves out a sample that raises or keeps killing workers.
         max_skipped: How many samples one pass may leave out.
         output: The type of all arrays. By default "torch" if that is installed, else "numpy".
@@ -72,6 +80,8 @@ def connect(
         tls_ca: Use TLS, trusting the authorities in this PEM file. By default `SHARDFEED_TLS_CA`.
         tls_cert: This client's certificate. By default `SHARDFEED_TLS_CERT`.
         tls_key: The key of that certificate. By default `SHARDFEED_TLS_KEY`.
+        tls_server_name: The name to expect in the server's certificate, if not the address's. By
+            default `SHARDFEED_TLS_SERVER_NAME`.
     """
     refuse_keywords("connect", misplaced)
     reading = Reading(
@@ -93,6 +103,10 @@ def connect(
         progress=progress,
     )
     connection = _connection(address, reconnect_timeout, tls_ca, tls_cert, tls_key) | _token(token)
+    server_name = tls_server_name or os.getenv("SHARDFEED_TLS_SERVER_NAME") or None
+    if tls_server_name and not connection["tls_ca"]:
+        raise ValueError("tls_server_name needs tls_ca")
+    connection |= {"tls_server_name": server_name, "job": job_name(job), "ack": bool(ack)}
     return Loader(_native.Loader.connect(connection, dataset or "", reading.options), reading, None)
 
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from shardfeed import _native
 from shardfeed._errors import Error
 from shardfeed._frameworks import accelerate, lightning
+from shardfeed._loader import job
 from shardfeed._meter import Meter
 
 if TYPE_CHECKING:
@@ -28,6 +29,7 @@ class Pass:
         self._is_read_ahead = False
         self._bar: Any = None
         self._taken = 0
+        self._is_to_compare = False
 
     def __iter__(self) -> "Pass":
         return self
@@ -45,6 +47,9 @@ class Pass:
             self._begin(native)
         if self._is_read_ahead:
             self._keep_state()
+        # Not before the second batch, since one rank alone may look at the first.
+        if self._is_to_compare and self._taken:
+            self._compare(native)
         try:
             batch = native.offer() if self._pinner is None else self._pinned(native, self._pinner)
         except StopIteration:
@@ -73,6 +78,8 @@ class Pass:
         if self._is_read_ahead and (resuming := lightning.resuming()):
             loader.set_epoch(resuming.epoch)
         rank, ranks = reading.ranks.resolve()
+        reading.ranks.warn_of_slurm()
+        self._is_to_compare = ranks > 1
         if self._tells_accelerate and not loader._has_started:
             loader._has_started = True
             accelerate.warn_of_scheduler(ranks)
@@ -84,12 +91,18 @@ class Pass:
         if reading.pins:
             from shardfeed._pinning import Pinner
 
-            self._pinner = Pinner()
+            self._pinner = Pinner(loader._native.note_wait)
         if self._tells_accelerate and (epoch := accelerate.begin_epoch(self._is_over)):
             self._accumulation = epoch
             weakref.finalize(self, epoch.end).atexit = False
         if reading.progress:
             self._show_progress(native)
+
+    def _compare(self, native: _native.Pass) -> None:
+        self._is_to_compare = False
+        if self._pinner is not None:
+            self._pinner.settle()
+        job.compare(self._loader._native, native, self._loader._service is None)
 
     def _keep_state(self) -> None:
         """The caller trains on the last batch only now, so a checkpoint lies before the next."""

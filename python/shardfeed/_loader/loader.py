@@ -2,6 +2,7 @@
 
 import copy
 import json
+import sys
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -134,14 +135,17 @@ class Loader:
         return self._meter.stats() | ({"passes": passes} if passes else {})
 
     def close(self) -> None:
-        """Lets go of the server, or ends its own workers. Batches stay valid."""
-        self._native.close()
+        """Lets go of the server, or ends its own workers. Batches stay valid.
+
+        The last batch of a queue counts as finished, unless an exception is under way.
+        """
+        self._native.close(sys.exc_info()[0] is None)
 
     def __enter__(self) -> "Loader":
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self.close()
+        self._native.close(not any(exception))
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_native": self._native.pack()}

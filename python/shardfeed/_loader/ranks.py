@@ -2,6 +2,7 @@
 
 import os
 import sys
+import warnings
 
 from shardfeed._arguments import integer
 
@@ -16,6 +17,7 @@ class Ranks:
         self._size = (
             None if world_size is None else integer("world_size", world_size, 1, _MAX_WORLD)
         )
+        self._has_warned = False
         if self._rank is not None and self._size is not None:
             self.resolve()
 
@@ -35,6 +37,21 @@ class Ranks:
         if (rank or 0) >= size:
             raise ValueError(f"there is no rank {rank} in a world of {size}; check world_size")
         return rank or 0, size
+
+    def warn_of_slurm(self) -> None:
+        """Slurm numbers its tasks, but they may as well be separate runs, so that is not used."""
+        tasks = os.environ.get("SLURM_STEP_NUM_TASKS", "1")
+        if tasks == "1" or self._size is not None or self._has_warned:
+            return
+        if _surroundings() == (None, 1):
+            self._has_warned = True
+            warnings.warn(
+                f"srun has started {tasks} tasks, but nothing gives this one a rank, so each reads "
+                "all the data; set RANK=$SLURM_PROCID and WORLD_SIZE=$SLURM_NTASKS in each task, "
+                "or pass world_size=1 if that is meant",
+                RuntimeWarning,
+                stacklevel=4,
+            )
 
 
 def _surroundings() -> tuple[int | None, int]:

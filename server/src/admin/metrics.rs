@@ -2,7 +2,7 @@
 
 use std::{fmt::Write, time::Instant};
 
-use shardfeed_proto::VERSION;
+use shardfeed_proto::{SAMPLE_BUCKETS, VERSION};
 
 use crate::{
     dataset::Condition,
@@ -17,12 +17,19 @@ struct Page(String);
 impl Page {
     /// Each sample is its labels and its value. Names of datasets have nothing that needs escaping.
     fn metric(&mut self, name: &str, help: &str, samples: impl IntoIterator<Item = (String, f64)>) {
-        let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
-        let _ = write!(self.0, "# HELP shardfeed_{name} {help}\n# TYPE shardfeed_{name} {kind}\n");
+        self.head(name, if name.ends_with("_total") { "counter" } else { "gauge" }, help);
         for (labels, value) in samples {
-            let labels = if labels.is_empty() { labels } else { format!("{{{labels}}}") };
-            let _ = writeln!(self.0, "shardfeed_{name}{labels} {value}");
+            self.sample(name, &labels, value);
         }
+    }
+
+    fn head(&mut self, name: &str, kind: &str, help: &str) {
+        let _ = write!(self.0, "# HELP shardfeed_{name} {help}\n# TYPE shardfeed_{name} {kind}\n");
+    }
+
+    fn sample(&mut self, name: &str, labels: &str, value: f64) {
+        let labels = if labels.is_empty() { String::new() } else { format!("{{{labels}}}") };
+        let _ = writeln!(self.0, "shardfeed_{name}{labels} {value}");
     }
 
     fn one(&mut self, name: &str, help: &str, value: f64) {
@@ -41,25 +48,30 @@ pub fn render(engine: &Engine, connections: &Connections) -> String {
     page.one("buffer_limit_bytes", "The limit on finished batches.", engine.config.buffer as f64);
     let dropped = engine.config.output.dropped() as f64;
     page.one("log_dropped_lines_total", "Lines that the log had no room for.", dropped);
-    engine.with(|state, now| datasets(&mut page, engine, state, now));
+    engine.with(|state, now| datasets(&mut page, state, now));
     page.0
 }
 
-fn datasets(page: &mut Page, engine: &Engine, state: &State, now: Instant) {
+fn datasets(page: &mut Page, state: &State, now: Instant) {
     page.one(
         "buffer_bytes",
         "Finished batches that wait for trainers.",
         state.scheduler.stored() as f64,
     );
-    let label = |id: DatasetId| format!("dataset=\"{}\"", engine.config.datasets[id.0].name);
-    let ids = || (0..state.datasets.len()).map(DatasetId);
+    page.one(
+        "reload_failures_total",
+        "Reloads that kept the old config or dataset.",
+        state.failed_reloads as f64,
+    );
+    let label = |id: DatasetId| format!("dataset=\"{}\"", state.datasets[id.0].config.name);
+    let ids = || state.served();
     let mut each = |name, help, value: &dyn Fn(DatasetId) -> Option<f64>| {
         page.metric(name, help, ids().filter_map(|id| Some((label(id), value(id)?))));
     };
     let of = |id: DatasetId| &state.datasets[id.0];
     let readers = |id| state.readers.values().filter(move |reader| reader.dataset == id);
     let workers = |id| state.workers.values().filter(move |worker| worker.dataset == id);
-    let time = |id| readers(id).fold(of(id).trainers, |sum, reader| sum + reader.time(now));
+    let time = |id| readers(id).fold(of(id).trainers.time, |sum, reader| sum + reader.time(now));
 
     each("dataset_ready", "Whether it can be read.", &|id| {
         Some(matches!(of(id).condition, Condition::Ready(_)).into())
@@ -67,14 +79,23 @@ fn datasets(page: &mut Page, engine: &Engine, state: &State, now: Instant) {
     each("workers", "Workers that are alive and ready.", &|id| Some(workers(id).count() as f64));
     each("reads", "Open reads.", &|id| Some(readers(id).count() as f64));
     each("sent_samples_total", "Samples sent.", &|id| Some(of(id).samples.total()));
-    each("sent_batches_total", "Batches sent.", &|id| Some(of(id).batches as f64));
+    each("sent_batches_total", "Batches sent.", &|id| Some(of(id).counts.sent as f64));
+    each("shared_batches_total", "Batches sent that were made for another read.", &|id| {
+        Some(of(id).counts.shared as f64)
+    });
+    each("queue_redelivered_batches_total", "Batches that went to another consumer.", &|id| {
+        Some(of(id).counts.redelivered as f64)
+    });
+    each("queue_lost_batches_total", "Batches that no consumer has finished.", &|id| {
+        Some(of(id).counts.lost as f64)
+    });
     each("sent_bytes_total", "Bytes of batches sent.", &|id| Some(of(id).bytes.total()));
     each("trainer_seconds_total", "Time that trainers spent in a pass.", &|id| {
         Some(time(id).seconds)
     });
     each(
         "trainer_wait_seconds_total",
-        "Time that trainers could take a batch and none was ready.",
+        "Time that trainers were blocked, waiting for a batch.",
         &|id| Some(time(id).waited),
     );
     each("worker_busy_seconds_total", "Time that workers spent on shards.", &|id| {
@@ -93,4 +114,20 @@ fn datasets(page: &mut Page, engine: &Engine, state: &State, now: Instant) {
         })
     });
     page.metric("deaths_total", "Deaths of workers, templates and keepers.", deaths);
+
+    page.head("sample_seconds", "histogram", "The time that a sample takes to load.");
+    for id in ids() {
+        let (times, mut count) = (&of(id).times, 0);
+        let bounds = SAMPLE_BUCKETS.iter().map(f64::to_string).chain(["+Inf".into()]);
+        for (bound, own) in bounds.zip(times.counts) {
+            count += own;
+            page.sample(
+                "sample_seconds_bucket",
+                &format!("{},le=\"{bound}\"", label(id)),
+                count as f64,
+            );
+        }
+        page.sample("sample_seconds_sum", &label(id), times.seconds);
+        page.sample("sample_seconds_count", &label(id), count as f64);
+    }
 }

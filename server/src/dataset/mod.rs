@@ -4,24 +4,46 @@ mod build;
 mod deaths;
 mod files;
 mod parts;
+mod times;
+mod trainers;
 
-use std::{sync::Arc, time::Instant};
+use std::{collections::BTreeMap, sync::Arc, time::Instant};
 
-use shardfeed_proto::{channel::Indexing, v1::TrainerTime};
+use shardfeed_proto::channel::Indexing;
 use tokio::sync::{mpsc::UnboundedSender, watch};
 
-use self::deaths::Deaths;
 pub use self::{
     build::{Build, Kind},
     files::Files,
     parts::Parts,
+    trainers::Waiting,
 };
+use self::{deaths::Deaths, times::SampleTimes, trainers::Trainers};
 use crate::{
+    config::DatasetConfig,
     ids::{PoolId, StreamId},
     meter::Rate,
 };
 
-const LONGEST_REPORT: f64 = 86_400.0;
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    Served,
+    /// It takes the place of the one with its name once it is ready.
+    Successor,
+    /// A reload has replaced or removed it.
+    Retired,
+}
+
+/// Of batches.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Counts {
+    pub sent: u64,
+    /// Sent, and made for another read.
+    pub shared: u64,
+    /// A queue's, whose consumers have died.
+    pub redelivered: u64,
+    pub lost: u64,
+}
 
 #[derive(Clone, Debug)]
 pub enum Condition {
@@ -52,6 +74,15 @@ pub struct LaneRequest {
 
 #[derive(Debug)]
 pub struct Dataset {
+    pub config: Arc<DatasetConfig>,
+    pub role: Role,
+    /// Turns true when its pool is to end.
+    pub stopping: watch::Sender<bool>,
+    pub required: bool,
+    /// The server is not ready because of it.
+    pub is_awaited: bool,
+    /// Counts the changes after which its batches may differ.
+    pub generation: u64,
     pub condition: Condition,
     /// It is ready, but its template has died and no worker has come since.
     pub rebuilding: bool,
@@ -62,23 +93,28 @@ pub struct Dataset {
     pub deaths: Deaths,
     pub samples: Rate,
     pub bytes: Rate,
-    pub batches: u64,
-    /// Of the reads that have closed or that report their own, and of the workers that are gone.
-    pub trainers: Waiting,
+    pub counts: Counts,
+    pub trainers: Trainers,
+    pub times: SampleTimes,
+    /// Of the workers that are gone.
     pub busy_seconds: f64,
-    /// The seconds that trainers have lately reported, and the part of them in which they waited.
-    pub reported: [Rate; 2],
     pub pools: Pools,
     pub lane_requests: Option<UnboundedSender<LaneRequest>>,
-    /// How many of those requests stand.
-    pub lane_workers: usize,
+    /// How many of those requests stand, for each client.
+    pub lane_workers: BTreeMap<u64, usize>,
     /// For a source made of files.
     pub indexing: Indexing,
 }
 
 impl Dataset {
-    pub fn new(pools: Pools, now: Instant) -> Self {
+    pub fn new(config: DatasetConfig, role: Role, pools: Pools, now: Instant) -> Self {
         Self {
+            required: config.required,
+            config: config.into(),
+            role,
+            stopping: watch::Sender::new(false),
+            is_awaited: role == Role::Served,
+            generation: 0,
             condition: Condition::Starting,
             rebuilding: false,
             spawns: false,
@@ -86,13 +122,13 @@ impl Dataset {
             deaths: Deaths::new(),
             samples: Rate::new(now),
             bytes: Rate::new(now),
-            batches: 0,
-            trainers: Waiting::default(),
+            counts: Counts::default(),
+            trainers: Trainers::new(now),
+            times: SampleTimes::default(),
             busy_seconds: 0.0,
-            reported: [Rate::new(now); 2],
             pools,
             lane_requests: None,
-            lane_workers: 0,
+            lane_workers: BTreeMap::new(),
             indexing: Indexing::default(),
         }
     }
@@ -105,29 +141,13 @@ impl Dataset {
         if let Kind::Files(files) = &self.build()?.kind { Some(files) } else { None }
     }
 
-    /// The numbers are a client's, and may be anything.
-    pub fn note_trainer(&mut self, time: TrainerTime, now: Instant) {
-        let TrainerTime { seconds, waited_seconds: waited } = time;
-        if (0.0..=LONGEST_REPORT).contains(&seconds) && waited >= 0.0 {
-            let waited = waited.min(seconds);
-            self.trainers = self.trainers + Waiting { seconds, waited };
-            self.reported[0].add(seconds, now);
-            self.reported[1].add(waited, now);
-        }
-    }
-}
-
-/// Trainers' time in a pass, and the part of it in which no batch was ready.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Waiting {
-    pub seconds: f64,
-    pub waited: f64,
-}
-
-impl std::ops::Add for Waiting {
-    type Output = Self;
-
-    fn add(self, other: Self) -> Self {
-        Self { seconds: self.seconds + other.seconds, waited: self.waited + other.waited }
+    /// A dataset that is not required holds the server back only until it has been tried.
+    pub fn set_required(&mut self, required: bool) {
+        self.required = required;
+        self.is_awaited &= match self.condition {
+            Condition::Starting => true,
+            Condition::Ready(_) => false,
+            Condition::Failed(_) => required,
+        };
     }
 }

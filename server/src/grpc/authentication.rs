@@ -2,52 +2,26 @@
 
 use std::{
     future::{Future, ready},
-    path::PathBuf,
     pin::Pin,
     sync::Arc,
     task::{Context, Poll},
 };
 
 use http::{Request, Response, header::AUTHORIZATION};
-use sha2::{Digest, Sha256};
-use subtle::{Choice, ConstantTimeEq};
 use tonic::{Status, body::Body};
 use tower::Service;
 
 use super::{
+    access::Access,
+    call_limit::STATUS,
     connections::{Peer, Refused},
     health,
-    rotating::Rotating,
 };
-
-/// The digests of the valid tokens. Comparing those takes the same time whatever the lengths.
-pub struct Tokens(Rotating<Vec<[u8; 32]>>);
-
-impl Tokens {
-    pub fn new(file: PathBuf) -> Result<Self, String> {
-        let parse = |files: &[Vec<u8>]| {
-            let tokens = shardfeed_proto::token::parse(&files[0])?;
-            Ok(tokens.iter().map(|token| Sha256::digest(token).into()).collect())
-        };
-        Rotating::new(vec![file], parse).map(Self)
-    }
-
-    fn check(&self, header: Option<&[u8]>) -> Result<(), &'static str> {
-        let parts = header.and_then(|header| header.split_at_checked("Bearer ".len()));
-        let (_, token) = parts
-            .filter(|(scheme, _)| scheme.eq_ignore_ascii_case(b"Bearer "))
-            .ok_or("it needs a token; pass token, or set SHARDFEED_TOKEN")?;
-        let given = Sha256::digest(token.trim_ascii());
-        let known =
-            self.0.get().iter().fold(Choice::from(0), |any, own| any | own.ct_eq(&given[..]));
-        if known.into() { Ok(()) } else { Err("the token is wrong, or no longer valid") }
-    }
-}
 
 #[derive(Clone)]
 pub struct Authentication<S> {
     pub inner: S,
-    pub tokens: Option<Arc<Tokens>>,
+    pub access: Arc<Access>,
     pub peer: Arc<Peer>,
 }
 
@@ -74,21 +48,25 @@ where
         self.peer.note_call();
         let header = request.headers_mut().remove(AUTHORIZATION);
         if !health::is_call(request.uri()) {
-            let verdict = match &self.tokens {
-                _ if self.peer.lacks_certificate() => {
-                    Err("it needs a client certificate; pass tls_cert and tls_key")
-                }
-                Some(tokens) => tokens.check(header.as_ref().map(|header| header.as_bytes())),
-                None => Ok(()),
+            let verdict = match self.peer.lacks_certificate() {
+                true => Err("it needs a client certificate; pass tls_cert and tls_key"),
+                false => self.access.admit(header.as_ref().map(|header| header.as_bytes())),
             };
-            if let Err(why) = verdict {
-                self.peer.refuse(Refused::Unauthenticated, why);
-                return Box::pin(ready(Ok(Status::unauthenticated(why).into_http())));
-            }
-            if let Err(why) = self.peer.trust() {
+            let admission = match verdict {
+                Ok(admission) => admission,
+                Err(why) => {
+                    self.peer.refuse(Refused::Unauthenticated, why);
+                    return Box::pin(ready(Ok(Status::unauthenticated(why).into_http())));
+                }
+            };
+            // `status` may use the places that are kept for probes.
+            if let Err(why) = self.peer.trust(admission.client.id(), admission.among)
+                && request.uri().path() != STATUS
+            {
                 self.peer.refuse(Refused::Connections, &why);
                 return Box::pin(ready(Ok(Status::resource_exhausted(why).into_http())));
             }
+            request.extensions_mut().insert(admission);
         }
         request.extensions_mut().insert(self.peer.clone());
         Box::pin(self.inner.call(request))

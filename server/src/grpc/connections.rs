@@ -3,7 +3,7 @@
 use std::{
     collections::BTreeMap,
     sync::{
-        Arc, Mutex,
+        Arc, Mutex, OnceLock,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
     time::{Duration, Instant},
@@ -25,11 +25,13 @@ pub enum Refused {
     Handshake,
     Calls,
     Connections,
+    /// The client has no dataset of that name.
+    Dataset,
 }
 
 impl Refused {
-    pub const ALL: [Self; 4] =
-        [Self::Unauthenticated, Self::Handshake, Self::Calls, Self::Connections];
+    pub const ALL: [Self; 5] =
+        [Self::Unauthenticated, Self::Handshake, Self::Calls, Self::Connections, Self::Dataset];
 }
 
 /// Those of all listeners.
@@ -41,7 +43,8 @@ pub struct Connections {
 #[derive(Default)]
 struct State {
     open: usize,
-    trusted: usize,
+    /// For each client.
+    trusted: BTreeMap<u64, usize>,
     admitted: u64,
     /// Those that have made no authorized call, oldest first.
     strangers: BTreeMap<u64, Arc<Notify>>,
@@ -57,7 +60,8 @@ pub struct Peer {
     id: u64,
     evicted: Arc<Notify>,
     called: AtomicBool,
-    trusted: AtomicBool,
+    /// The client that it counts for.
+    trusted: OnceLock<u64>,
     lacks_certificate: AtomicBool,
 }
 
@@ -81,7 +85,7 @@ impl Connections {
             id,
             evicted,
             called: false.into(),
-            trusted: false.into(),
+            trusted: OnceLock::new(),
             lacks_certificate: false.into(),
         })
     }
@@ -122,18 +126,21 @@ impl Peer {
         self.called.store(true, Relaxed);
     }
 
-    /// It has made an authorized call, so its connection stays, if there is room.
-    pub fn trust(&self) -> Result<(), String> {
+    /// It has made an authorized call, so its connection stays, if there is room. Each of the
+    /// `clients` has an equal part.
+    pub fn trust(&self, client: u64, clients: usize) -> Result<(), String> {
         let mut state = self.connections.state.lock().unwrap();
-        let limit = self.connections.limit.saturating_sub(FOR_PROBES);
-        if !self.trusted.load(Relaxed) {
-            if state.trusted >= limit {
+        let limit = self.connections.limit.saturating_sub(FOR_PROBES) / clients;
+        let limit = limit.max(1);
+        if self.trusted.get().is_none() {
+            let trusted = state.trusted.entry(client).or_default();
+            if *trusted >= limit {
                 return Err(format!(
                     "it is at its limit of {limit} connections; raise `ulimit -n`"
                 ));
             }
-            self.trusted.store(true, Relaxed);
-            state.trusted += 1;
+            self.trusted.get_or_init(|| client);
+            *trusted += 1;
             state.strangers.remove(&self.id);
         }
         Ok(())
@@ -172,6 +179,8 @@ impl Drop for Peer {
         let mut state = self.connections.state.lock().unwrap();
         state.strangers.remove(&self.id);
         state.open -= 1;
-        state.trusted -= usize::from(*self.trusted.get_mut());
+        if let Some(&client) = self.trusted.get() {
+            state.trusted.entry(client).and_modify(|trusted| *trusted -= 1);
+        }
     }
 }

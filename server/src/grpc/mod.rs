@@ -1,16 +1,17 @@
 //! The coordinator over gRPC: `shardfeed.v1`, health and reflection.
 
+mod access;
 mod authentication;
 mod call_limit;
 pub(crate) mod connections;
 mod feed;
-pub(crate) mod health;
+mod health;
 mod listener;
 mod responses;
 mod rotating;
 mod tls;
 
-use std::{path::PathBuf, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use hyper::server::conn::http2;
 use hyper_util::{
@@ -21,18 +22,20 @@ use shardfeed_proto::{MAX_BATCH_SIZE, v1::feed_service_server::FeedServiceServer
 use shardfeed_sys::cgroup::memory_allowed;
 use tokio::task::JoinSet;
 use tonic::service::Routes;
+use tonic_health::pb::health_server::HealthServer;
 use tower::ServiceBuilder;
 
-use self::{
-    authentication::{Authentication, Tokens},
-    call_limit::{CallLimit, Places},
-    connections::{Peer, Refused},
-    tls::Tls,
-};
 pub use self::{
+    access::{Access, ClientConfig, Clients},
     connections::Connections,
     listener::{Address, Listener, Stream},
     tls::TlsFiles,
+};
+use self::{
+    authentication::Authentication,
+    call_limit::CallLimit,
+    connections::{Peer, Refused},
+    tls::Tls,
 };
 use crate::Coordinator;
 
@@ -48,32 +51,30 @@ const SEND_BUFFER: usize = 16 << 10;
 /// Who may call, and for how much.
 #[derive(Clone, Debug)]
 pub struct Policy {
-    pub token_file: Option<PathBuf>,
+    pub clients: Clients,
     pub tls: Option<TlsFiles>,
-    pub max_calls: u32,
     pub max_batch_size: u64,
 }
 
 impl Default for Policy {
     fn default() -> Self {
-        Self { token_file: None, tls: None, max_calls: 8192, max_batch_size: MAX_BATCH_SIZE }
+        let clients = Clients { token_file: None, named: Vec::new(), max_calls: 8192 };
+        Self { clients, tls: None, max_batch_size: MAX_BATCH_SIZE }
     }
 }
 
 /// A policy whose files have been read.
 pub struct Guard {
-    tokens: Option<Arc<Tokens>>,
+    pub access: Arc<Access>,
     tls: Option<Tls>,
-    calls: Places,
     max_batch_size: u64,
 }
 
 impl Guard {
     pub fn new(policy: Policy) -> Result<Self, String> {
         Ok(Self {
-            tokens: policy.token_file.map(Tokens::new).transpose()?.map(Arc::new),
+            access: Access::new(policy.clients)?.into(),
             tls: policy.tls.map(Tls::new).transpose()?,
-            calls: Places::new(policy.max_calls as usize, "open calls (max_calls)"),
             max_batch_size: policy.max_batch_size,
         })
     }
@@ -93,9 +94,8 @@ pub async fn serve(
     guard: Guard,
     connections: Arc<Connections>,
 ) {
-    let (reporter, health) = tonic_health::server::health_reporter();
+    let health = HealthServer::new(health::Health(coordinator.clone()));
     assert!(!coordinator.engine().config.pickles, "pickles never cross gRPC");
-    health::publish(&coordinator, &reporter).await;
     let reflection = || {
         tonic_reflection::server::Builder::configure()
             .register_encoded_file_descriptor_set(shardfeed_proto::FILE_DESCRIPTOR_SET)
@@ -124,7 +124,6 @@ pub async fn serve(
         let each = move |stream, peer| server.clone().connection(stream, peer, is_tcp);
         serving.spawn(listener.serve(connections, stopping, each));
     }
-    health::follow(&server.coordinator, &reporter).await;
     serving.join_all().await;
 }
 
@@ -140,10 +139,10 @@ impl Server {
             }
             stream = Box::new(secured);
         }
-        let (tokens, calls) = (&self.guard.tokens, &self.guard.calls);
+        let access = &self.guard.access;
         let service = ServiceBuilder::new()
-            .layer_fn(|inner| Authentication { inner, tokens: tokens.clone(), peer: peer.clone() })
-            .layer_fn(|inner| CallLimit::new(inner, calls.clone(), peer.clone()))
+            .layer_fn(|inner| Authentication { inner, access: access.clone(), peer: peer.clone() })
+            .layer_fn(|inner| CallLimit::new(inner, peer.clone()))
             .map_response(responses::Carried::unload)
             .service(self.routes.clone());
         let connection = http2::Builder::new(TokioExecutor::new())

@@ -3,7 +3,8 @@
 use std::{
     pin::Pin,
     sync::{Arc, Mutex},
-    task::{Context, Poll},
+    task::{Context, Poll, ready},
+    time::Duration,
 };
 
 use bytes::{BufMut, Bytes};
@@ -14,6 +15,7 @@ use shardfeed_proto::{
     CHUNK_KEY,
     v1::{Failure, ReadResponse, read_response::Kind},
 };
+use tokio::time::{Instant, Sleep, sleep};
 use tonic::Status;
 
 use crate::{read::Read, refusal::Refusal};
@@ -26,6 +28,10 @@ const MOST_CHUNK: u64 = 512 << 10;
 
 /// Messages are joined in one frame up to this size, and a longer payload gets a frame of its own.
 const JOINED: usize = 32 << 10;
+
+/// A call that has been silent for this long gets an empty message, since proxies end idle ones.
+const HEARTBEAT: Duration = Duration::from_secs(5);
+const EMPTY_MESSAGE: &[u8] = &[0; 5];
 
 /// Its clones count the open calls.
 #[derive(Clone, Default)]
@@ -44,6 +50,8 @@ pub struct Responses {
     /// The content of the message that the last frame has begun.
     chunk: Option<Bytes>,
     calls: Calls,
+    last_sent: Instant,
+    heartbeat: Pin<Box<Sleep>>,
 }
 
 /// Takes [`Responses`] through tonic, as an extension of a response with no messages.
@@ -52,7 +60,8 @@ pub struct Carried(Arc<Mutex<Option<Responses>>>);
 
 impl Carried {
     pub fn new(stage: Stage, calls: Calls) -> Self {
-        Self(Arc::new(Some(Responses { stage, chunk: None, calls }).into()))
+        let (last_sent, heartbeat) = (Instant::now(), Box::pin(sleep(HEARTBEAT)));
+        Self(Arc::new(Some(Responses { stage, chunk: None, calls, last_sent, heartbeat }).into()))
     }
 
     pub fn unload(
@@ -67,6 +76,19 @@ impl Carried {
 }
 
 impl Responses {
+    /// Ready when a heartbeat is due. The timer is set again only when it fires, not for each frame.
+    fn poll_silence(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        loop {
+            ready!(self.heartbeat.as_mut().poll(cx));
+            let due = self.last_sent + HEARTBEAT;
+            if due <= Instant::now() {
+                self.last_sent = Instant::now();
+                return Poll::Ready(());
+            }
+            self.heartbeat.as_mut().reset(due);
+        }
+    }
+
     /// `None` if there is none for now, or none any more.
     fn message(&mut self, cx: &mut Context<'_>) -> Option<Kind> {
         let share = ALL_CHUNKS / Arc::strong_count(&self.calls.0) as u64;
@@ -134,11 +156,15 @@ impl Body for Responses {
             self.chunk = append(&mut frame, message);
         }
         if !frame.is_empty() {
+            self.last_sent = Instant::now();
             return Poll::Ready(Some(Ok(Frame::data(frame.into()))));
         }
         let mut trailers = HeaderMap::new();
         match &self.stage {
-            Stage::Open(_) | Stage::Report(_) => return Poll::Pending,
+            Stage::Open(_) | Stage::Report(_) => {
+                ready!(self.poll_silence(cx));
+                return Poll::Ready(Some(Ok(Frame::data(Bytes::from_static(EMPTY_MESSAGE)))));
+            }
             Stage::Status(status) => status.add_header(&mut trailers)?,
             Stage::Done => return Poll::Ready(None),
         }

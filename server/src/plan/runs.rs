@@ -46,6 +46,11 @@ impl Runs {
         Ok(())
     }
 
+    /// Each with the number of its first batch.
+    pub fn all(&self) -> &[(u64, Run)] {
+        &self.runs
+    }
+
     pub fn first(&self) -> Option<Run> {
         self.runs.first().map(|(_, run)| *run)
     }

@@ -15,7 +15,7 @@ pub(super) async fn fill_all(pool: Pool, mut wanted: mpsc::UnboundedReceiver<Lan
         tokio::select! {
             Some(lane) = wanted.recv() => drop(lanes.spawn(fill(pool.clone(), lane))),
             Some(_) = lanes.join_next() => {}
-            () = pool.engine.stopped() => break,
+            () = pool.stopped() => break,
         }
     }
     lanes.join_all().await;
@@ -28,21 +28,21 @@ async fn fill(pool: Pool, LaneRequest { stream, pool: joins, index, mut until }:
         let seating = tokio::select! {
             biased;
             _ = until.changed() => break,
-            () = pool.engine.stopped() => break,
+            () = pool.stopped() => break,
             tree = trees.wait_for(Option::is_some) => tree.ok().and_then(|tree| tree.clone()),
         };
         let Some(seating) = seating else { break };
         let seat =
             Seat { pool: pool.clone(), seating, index, joins, serves: Serves::Lane(until.clone()) };
         if let Some(reason) = seat.fill().await {
-            let failure = pool.engine.dataset_failure(pool.dataset, &reason);
+            let failure = pool.config().failure(&reason);
             let notice = read_response::Kind::Failure(Box::new(failure));
             pool.engine.with(|state, _| {
                 state.readers.get_mut(&stream).map(|reader| reader.notify(notice))
             });
             tokio::select! {
                 _ = until.changed() => {}
-                () = pool.engine.stopped() => {}
+                () = pool.stopped() => {}
             }
         }
     }

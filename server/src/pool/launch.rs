@@ -48,7 +48,7 @@ pub async fn keeper(
             let pid = tokio::select! {
                 biased;
                 pid = &mut forked => pid.map_err(io::Error::other)??,
-                () = pool.engine.stopped() => {
+                () = pool.stopped() => {
                     // From here on, the host sees that its answer is not wanted.
                     forked.close();
                     forked.try_recv().map_err(io::Error::other)??
@@ -74,7 +74,7 @@ pub async fn stop_forking_host(pool: &Pool) {
         answer = pickled => if let Ok(Some(pickled)) = answer {
             let _ = pool.pickled.set(pickled);
         },
-        () = pool.engine.stopped() => {}
+        () = pool.stopped() => {}
     }
 }
 

@@ -53,6 +53,9 @@ const KILLED_STARTS: u32 = 8;
 #[derive(Clone)]
 struct Pool {
     dataset: DatasetId,
+    config: Arc<DatasetConfig>,
+    /// Turns true when the dataset is retired.
+    retired: watch::Receiver<bool>,
     engine: Arc<Engine>,
     memory: Arc<Memory>,
     output: Forwarder,
@@ -62,31 +65,28 @@ struct Pool {
     pickled: Arc<OnceLock<Pickled>>,
 }
 
-pub fn start_all(engine: &Arc<Engine>, tasks: &mut JoinSet<()>) {
-    let memory = Arc::new(Memory::new());
+/// Runs the pool of each dataset that is sent to it, until the coordinator stops.
+pub fn start(engine: &Arc<Engine>, tasks: &mut JoinSet<()>) -> mpsc::UnboundedSender<DatasetId> {
+    let (memory, engine) = (Arc::new(Memory::new()), engine.clone());
     let (output, written) = Forwarder::start(engine.config.output.clone());
-    let mut pools = JoinSet::new();
-    for id in (0..engine.config.datasets.len()).map(DatasetId) {
-        let (engine, memory, output) = (engine.clone(), memory.clone(), output.clone());
-        let (lanes, wanted) = mpsc::unbounded_channel();
-        engine.with(|state, _| state.datasets[id.0].lane_requests = Some(lanes));
-        let pool = Pool {
-            dataset: id,
-            engine,
-            memory,
-            output,
-            seating: watch::Sender::new(None),
-            pickled: Arc::default(),
-        };
-        pools.spawn(lanes::fill_all(pool.clone(), wanted));
-        pools.spawn(pool.supervise());
-    }
-    tasks.spawn(memory.watch(engine.clone()));
-    tasks.spawn(async {
+    let (sender, mut datasets) = mpsc::unbounded_channel();
+    tasks.spawn(memory.clone().watch(engine.clone()));
+    tasks.spawn(async move {
+        let mut pools = JoinSet::new();
+        loop {
+            tokio::select! {
+                biased;
+                () = engine.stopped() => break,
+                Some(id) = datasets.recv() => Pool::start(id, &engine, (&memory, &output), &mut pools),
+                Some(_) = pools.join_next() => {}
+            }
+        }
+        drop(output);
         pools.join_all().await;
         // A process that could not be killed may keep its pipe open.
         let _ = tokio::time::timeout(Duration::from_millis(500), written).await;
     });
+    sender
 }
 
 /// The wait after this many failures in a row. The first costs nothing.
@@ -100,8 +100,47 @@ fn back_off(failures: u32) -> Duration {
 }
 
 impl Pool {
+    fn start(
+        id: DatasetId,
+        engine: &Arc<Engine>,
+        (memory, output): (&Arc<Memory>, &Forwarder),
+        tasks: &mut JoinSet<()>,
+    ) {
+        let (lanes, wanted) = mpsc::unbounded_channel();
+        let (config, retired) = engine.with(|state, _| {
+            let dataset = &mut state.datasets[id.0];
+            dataset.lane_requests = Some(lanes);
+            (dataset.config.clone(), dataset.stopping.subscribe())
+        });
+        let pool = Self {
+            dataset: id,
+            config,
+            retired,
+            engine: engine.clone(),
+            memory: memory.clone(),
+            output: output.clone(),
+            seating: watch::Sender::new(None),
+            pickled: Arc::default(),
+        };
+        tasks.spawn(lanes::fill_all(pool.clone(), wanted));
+        tasks.spawn(pool.supervise());
+    }
+
     fn config(&self) -> &DatasetConfig {
-        &self.engine.config.datasets[self.dataset.0]
+        &self.config
+    }
+
+    fn is_stopping(&self) -> bool {
+        self.engine.is_stopping() || *self.retired.borrow()
+    }
+
+    /// Ends when the coordinator starts to stop, or the dataset is retired.
+    async fn stopped(&self) {
+        let mut retired = self.retired.clone();
+        tokio::select! {
+            () = self.engine.stopped() => {}
+            _ = retired.wait_for(|&retired| retired) => {}
+        }
     }
 
     fn is_ready(&self) -> bool {
@@ -114,7 +153,7 @@ impl Pool {
 
     /// What stands in brackets before a process's lines. It names the dataset if there are several.
     fn label(&self, process: &str) -> String {
-        match self.engine.config.datasets.len() {
+        match self.engine.with(|state, _| state.served().count()) {
             1 => process.to_owned(),
             _ => format!("{}/{process}", self.config().name),
         }
@@ -153,15 +192,18 @@ impl Pool {
             let mut delay = back_off(failures);
             if let Some(reason) = verdict {
                 delay = back_off(failures + 4);
-                let error =
-                    printable(&self.engine.dataset_error(self.dataset, &reason).to_string());
+                let error = printable(&self.config.error(&reason).to_string());
                 if self.engine.set_condition(self.dataset, Condition::Failed(reason)) {
                     tracing::error!("{error}");
+                    if *self.retired.borrow() {
+                        tracing::error!("the reload of {name:?} has failed, so it stays as it was");
+                        break;
+                    }
                 }
                 tracing::info!("trying {name:?} again in {}", humantime::format_duration(delay));
             }
             while sweeps.try_join_next().is_some() {}
-            if !self.engine.pause(delay).await {
+            if tokio::time::timeout(delay, self.stopped()).await.is_ok() {
                 break;
             }
         }

@@ -55,7 +55,7 @@ const PROVEN: Duration = Duration::from_secs(10);
 const STOP_CHECK: Duration = Duration::from_secs(1);
 
 pub enum End {
-    /// The coordinator is stopping.
+    /// The coordinator is stopping, or the dataset is retired.
     Stopped,
     Unforkable(String),
     StuckAfterFork,
@@ -90,7 +90,7 @@ pub struct Child {
 pub async fn run(pool: &Pool, start: Start, sweeps: &mut JoinSet<()>) -> (End, bool) {
     let mut tree = match Tree::launch(pool, start).await {
         Ok(tree) => tree,
-        Err(_) if pool.engine.is_stopping() => return (End::Stopped, false),
+        Err(_) if pool.is_stopping() => return (End::Stopped, false),
         Err(error) => return (End::NotBuilt(format!("cannot start its keeper: {error}")), false),
     };
     let (requests, mut asked) = mpsc::unbounded_channel();
@@ -187,7 +187,7 @@ impl Tree {
             // In this order, so that a process's last message is read before its end is noticed.
             tokio::select! {
                 biased;
-                () = self.pool.engine.stopped() => return (End::Stopped, None),
+                () = self.pool.stopped() => return (End::Stopped, None),
                 Some(event) = async { Some(control?.receive::<TemplateEvent>().await) } => {
                     match event.map(|event| event.kind) {
                         Ok(Some(template_event::Kind::Ready(_))) => {

@@ -17,7 +17,7 @@ use super::{
 };
 use crate::{engine::Engine, plan::LanePosition, refusal::Refusal};
 
-/// A served dataset may have this many lane workers, or twice its lanes, or as many as its `workers`.
+/// Each client may have this many lane workers of a dataset, or twice its lanes, or its `workers`.
 const LANE_WORKERS: usize = 64;
 
 pub struct Interleave {
@@ -53,12 +53,13 @@ impl Interleave {
     /// All lanes get their workers, or none does.
     fn open(&mut self) -> Result<(), Refusal> {
         let Self { engine, spec, positions, .. } = self;
-        let workers = engine.config.datasets[spec.dataset.0].options.workers.get();
-        let most = LANE_WORKERS.max(2 * positions.lanes.len()).max(workers);
         let wanted = positions.lanes.iter().filter(|lane| !lane.ended).count();
         self.streams = engine.with(|state, now| {
             check_build(engine, state, spec)?;
-            let taken = state.datasets[spec.dataset.0].lane_workers;
+            let dataset = &state.datasets[spec.dataset.0];
+            let workers = dataset.config.options.workers.get();
+            let most = LANE_WORKERS.max(2 * positions.lanes.len()).max(workers);
+            let taken = dataset.lane_workers.get(&spec.caller.client.id()).copied().unwrap_or(0);
             if spec.origin == Origin::Remote && taken + wanted > most {
                 return Err(Refusal::TooManyLanes(most));
             }

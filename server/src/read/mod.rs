@@ -14,6 +14,7 @@ mod shared;
 mod source;
 mod spec;
 mod stream;
+mod tracks;
 
 use std::{
     collections::VecDeque,
@@ -29,10 +30,10 @@ use shardfeed_proto::{
 use self::{
     bookmark::Bookmarks,
     source::{Event, Source},
-    stream::{Label, Stream},
+    stream::Stream,
 };
 pub use self::{
-    shared::{Caller, Registry},
+    shared::Registry,
     spec::{Batches, Origin, ReadSpec},
 };
 use crate::{buffers::Data, engine::Engine, ids::DatasetId, refusal::Refusal};
@@ -88,21 +89,20 @@ impl Read {
         registry: &Arc<Registry>,
         spec: ReadSpec,
         request: &ReadRequest,
-        caller: Caller,
     ) -> Result<Self, Refusal> {
         let dataset = spec.dataset;
         let deaths_seen = request.deaths_after.unwrap_or_else(|| engine.last_death(dataset));
         let bookmarks = request.bookmark.as_ref().and(spec.start()).map(Bookmarks::new);
         let whole = |source, bookmarks| Body::Whole { source, bookmarks, sent: 0 };
         let body = match (&request.queue, &spec.batches) {
-            (Some(queue), _) => whole(Box::new(registry.claim(engine, spec, queue, caller)?), None),
+            (Some(queue), _) => whole(Box::new(registry.claim(engine, spec, queue)?), None),
             (None, Batches::Runs(_) | Batches::Indices(_) | Batches::Supplied(None)) => {
-                let label = Label { text: caller.label, trainer: request.trainer };
-                Body::Stream(Box::new(Stream::open(engine, &spec, label)?))
+                Body::Stream(Box::new(Stream::open(engine, &spec, spec.caller.peer.clone())?))
             }
             (None, _) => {
                 let sharing = (spec.origin == Origin::Remote).then_some(registry);
-                whole(shared::source(engine, sharing, spec, caller.label)?, bookmarks)
+                let label = spec.caller.peer.clone();
+                whole(shared::source(engine, sharing, spec, label)?, bookmarks)
             }
         };
         let mut read = Self {

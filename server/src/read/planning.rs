@@ -11,7 +11,7 @@ use crate::{
     engine::{Engine, State},
     plan::{Lane, LanePosition, Plan, Work},
     refusal::Refusal,
-    scheduler::{Cohort, Coupling, Extent, StreamSpec},
+    scheduler::{Account, Cohort, Coupling, Extent, StreamSpec},
 };
 
 /// More batches than any lane will ever have.
@@ -23,9 +23,11 @@ const COHORT_SLACK: u64 = 16 << 20;
 /// The dataset may have been built again since the request was checked. Once a stream is open, it is
 /// told of that.
 pub fn check_build(engine: &Engine, state: &State, spec: &ReadSpec) -> Result<(), Refusal> {
-    match &state.datasets[spec.dataset.0].condition {
+    let dataset = &state.datasets[spec.dataset.0];
+    engine.check_dataset(dataset)?;
+    match &dataset.condition {
         Condition::Ready(build) => build.continues(&spec.build).map_err(Refusal::Failed),
-        Condition::Failed(reason) => Err(engine.dataset_failure(spec.dataset, reason).into()),
+        Condition::Failed(reason) => Err(dataset.config.failure(reason).into()),
         Condition::Starting => unreachable!("it has been ready"),
     }
 }
@@ -78,8 +80,9 @@ pub fn stream_spec(spec: &ReadSpec, plan: &Plan) -> StreamSpec {
         None => cohort(spec).map_or(Coupling::Independent, Coupling::Cohort),
     };
     let in_order = spec.in_order || plan.lane().is_some();
-    let epoch = spec.epoch.set_epoch_seed();
-    StreamSpec { batches, batch_size, in_order, max_skipped, extent, coupling, epoch }
+    let (epoch, client) = (spec.epoch.set_epoch_seed(), &spec.caller.client);
+    let account = Account { client: client.id(), job: spec.caller.job_id(), weight: client.weight };
+    StreamSpec { batches, batch_size, in_order, max_skipped, extent, coupling, epoch, account }
 }
 
 /// For files whose workers share decoded blocks.

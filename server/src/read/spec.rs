@@ -11,6 +11,7 @@ use shardfeed_proto::{
 
 use super::bookmark::{Form, Positions};
 use crate::{
+    client::Caller,
     config::DatasetConfig,
     dataset::{Build, Kind},
     ids::DatasetId,
@@ -27,6 +28,10 @@ pub struct ReadSpec {
     /// The dataset as it was when the request was checked.
     pub build: Arc<Build>,
     pub origin: Origin,
+    /// For a shared read, the first.
+    pub caller: Caller,
+    /// It is one of many that make up a pass.
+    pub is_part: bool,
     pub epoch: Epoch,
     /// With its order, if the positions are those of a mix.
     pub mix: Option<(Mix, Arc<Mixed>)>,
@@ -74,7 +79,7 @@ impl Lanes {
 impl ReadSpec {
     pub fn new(
         request: &ReadRequest,
-        origin: Origin,
+        (origin, caller): (Origin, Caller),
         (dataset, config): (DatasetId, &DatasetConfig),
         build: Arc<Build>,
     ) -> Result<Self, Refusal> {
@@ -112,6 +117,8 @@ impl ReadSpec {
         Ok(Self {
             dataset,
             origin,
+            caller,
+            is_part: request.trainer.is_some(),
             epoch,
             mix,
             locate: request.locate,

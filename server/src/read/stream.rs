@@ -9,7 +9,7 @@ use std::{
 
 use shardfeed_proto::{
     channel::{Keys, Made},
-    v1::{Batch, End, Failure, TrainerTime, read_response::Kind},
+    v1::{Batch, End, Failure, read_response::Kind},
 };
 use tokio::sync::watch;
 
@@ -18,6 +18,7 @@ use super::{
     planning::{check_build, plan, stream_spec},
     source::{Event, Source, WholeBatch},
     spec::ReadSpec,
+    tracks::sharing,
 };
 use crate::{
     buffers::Data,
@@ -29,13 +30,6 @@ use crate::{
     refusal::Refusal,
     scheduler::Next,
 };
-
-/// How a stream appears in status reports.
-pub struct Label {
-    pub text: String,
-    /// Set if it is one of many that make up a pass.
-    pub trainer: Option<TrainerTime>,
-}
 
 /// Dropping it closes the stream, which takes the engine's lock.
 pub struct Stream {
@@ -49,6 +43,8 @@ pub struct Stream {
     ahead: u64,
     /// A lane's own worker stays for as long as this does.
     worker: Option<watch::Sender<()>>,
+    /// Those that have come with other streams' batches, and have been told.
+    borrowed_warnings: Vec<String>,
 }
 
 enum Piece {
@@ -63,7 +59,7 @@ enum Piece {
 
 impl Stream {
     /// The only stream of a read that has no lanes.
-    pub fn open(engine: &Arc<Engine>, spec: &ReadSpec, label: Label) -> Result<Self, Refusal> {
+    pub fn open(engine: &Arc<Engine>, spec: &ReadSpec, label: String) -> Result<Self, Refusal> {
         let plan = plan(spec, None);
         engine.with(|state, now| {
             check_build(engine, state, spec)?;
@@ -79,7 +75,7 @@ impl Stream {
         (index, start): (u32, &LanePosition),
         now: Instant,
     ) -> Self {
-        let label = Label { text: format!("lane {index}"), trainer: None };
+        let label = format!("lane {index}");
         Self::enter(engine, state, spec, plan(spec, Some((index, start))), label, now)
     }
 
@@ -88,48 +84,55 @@ impl Stream {
         state: &mut State,
         spec: &ReadSpec,
         plan: Plan,
-        label: Label,
+        label: String,
         now: Instant,
     ) -> Self {
         let id = StreamId(state.new_id());
         let dataset = &mut state.datasets[spec.dataset.0];
-        if let Some(time) = label.trainer {
-            dataset.note_trainer(time, now);
-        }
+        let sharing = sharing(spec, dataset.generation);
         let (pool, worker) = match (&dataset.pools, plan.lane().map(Lane::index)) {
             (Pools::Pinned(pools), index) => (pools[index.unwrap_or(0) as usize], None),
             (Pools::Shared(pool), None) => (*pool, None),
             (Pools::Shared(_), Some(index)) => {
-                let retries = engine.config.datasets[spec.dataset.0].options.retries;
+                let retries = dataset.config.options.retries;
                 let pool = state.scheduler.add_pool(1, retries);
                 let (wanted, until) = watch::channel(());
                 if let Some(requests) = &dataset.lane_requests {
                     // It fails only when the coordinator is stopping.
                     let _ = requests.send(LaneRequest { stream: id, pool, index, until });
                 }
-                dataset.lane_workers += 1;
+                *dataset.lane_workers.entry(spec.caller.client.id()).or_default() += 1;
                 (pool, Some(wanted))
             }
         };
         let position = plan.lane().map(Lane::position).unwrap_or_default();
         let stream_spec = stream_spec(spec, &plan);
         let ahead = stream_spec.batches;
-        state.scheduler.open(id, pool, stream_spec, now);
+        state.scheduler.open_shared(id, pool, (stream_spec, sharing), now);
         let reader = Reader {
             dataset: spec.dataset,
             pool,
             plan: Arc::new(plan),
-            label: label.text,
+            label,
+            caller: spec.caller.clone(),
             notices: VecDeque::new(),
             warned: String::new(),
             waker: None,
             sent: 0,
             samples: Rate::new(now),
             waiting: Share::new(now),
-            is_part: label.trainer.is_some(),
+            is_part: spec.is_part,
         };
         state.readers.insert(id, reader);
-        Self { engine: engine.clone(), id, partial: None, position, ahead, worker }
+        Self {
+            engine: engine.clone(),
+            id,
+            partial: None,
+            position,
+            ahead,
+            worker,
+            borrowed_warnings: Vec::new(),
+        }
     }
 
     /// Lets a lane with [`Pacing::Ahead`](shardfeed_proto::Pacing) that has just given a batch make so
@@ -170,9 +173,8 @@ impl Stream {
     fn next(&mut self, cx: &Context<'_>, chunk: u64) -> Result<Option<Piece>, Refusal> {
         let engine = self.engine.clone();
         engine.with(|state, now| {
-            if engine.is_stopping() {
-                return Err(Refusal::Stopping);
-            }
+            let dataset = self.reader(state).dataset;
+            engine.check_dataset(&state.datasets[dataset.0])?;
             let notice = self.reader(state).notices.pop_front().map(Piece::Notice);
             let piece = notice.or_else(|| self.data(state, chunk, now));
             let reader = self.reader(state);
@@ -207,6 +209,13 @@ impl Stream {
         let start = self.partial.filter(|(of, _)| *of == identity).map_or(0, |(_, sent)| sent);
         let end = made.size.min(start.saturating_add(chunk));
         let data = contents.data((made.offset + start) as usize..(made.offset + end) as usize);
+        let is_borrowed = contents.origin.stream != self.id;
+        let mut warnings = contents.origin.warnings.iter().filter(|_| is_borrowed);
+        if let Some(warning) = warnings.find(|warning| !self.borrowed_warnings.contains(warning)) {
+            self.borrowed_warnings.push(warning.clone());
+            return Some(Piece::Notice(Kind::Warning(warning.clone())));
+        }
+        let shared = start == 0 && reader.is_part && state.scheduler.has_company(self.id);
         let skipped = state.scheduler.take_skipped(self.id, index);
 
         self.partial = (end < made.size).then_some((identity, end));
@@ -214,7 +223,8 @@ impl Stream {
             state.scheduler.advance(self.id, now);
             let dataset = &mut state.datasets[reader.dataset.0];
             dataset.samples.add(made.samples as f64, now);
-            dataset.batches += 1;
+            dataset.counts.sent += 1;
+            dataset.counts.shared += u64::from(is_borrowed);
             dataset.bytes.add(made.size as f64, now);
             reader.samples.add(made.samples as f64, now);
             reader.sent += 1;
@@ -225,7 +235,8 @@ impl Stream {
             return Some(Piece::Later(data));
         }
         let Made { samples, size, layout_offset, slowest, .. } = made;
-        let header = Batch { index, samples, size, layout_offset, slowest, ..Batch::default() };
+        let header =
+            Batch { index, samples, size, layout_offset, slowest, shared, ..Batch::default() };
         Some(Piece::First(header, data, skipped))
     }
 }
@@ -266,8 +277,10 @@ impl Drop for Stream {
             state.scheduler.close(self.id, now);
             if let Some(reader) = state.readers.remove(&self.id) {
                 let dataset = &mut state.datasets[reader.dataset.0];
-                dataset.trainers = dataset.trainers + reader.time(now);
-                dataset.lane_workers -= usize::from(self.worker.is_some());
+                dataset.trainers.time = dataset.trainers.time + reader.time(now);
+                if self.worker.is_some() {
+                    dataset.lane_workers.entry(reader.caller.client.id()).and_modify(|it| *it -= 1);
+                }
             }
         });
     }

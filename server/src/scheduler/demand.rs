@@ -58,6 +58,7 @@ impl<P> Scheduler<P> {
             .min((todo.end - todo.start).div_ceil(workers))
             .min(self.share() / (2 * workers) / stream.pace.bytes(batch_size).max(1))
             .min(troubled - todo.start)
+            .min(self.unshared(stream, todo.start))
             .max(1);
         Some(todo.start..todo.start + count)
     }

@@ -1,20 +1,21 @@
 //! Gives idle workers their shards.
 //!
-//! The streams of a pool get equal worker time: the next shard goes to the one that has had least.
-//! A stream that was idle starts level with the pool's clock, so it cannot save up. Streams whose
-//! readers are kept waiting go before those that are only making batches ahead, or that
-//! lead their cohort.
+//! The [queue](super::queue) of a pool says whose turn it is. Streams whose readers are kept waiting
+//! go before those that are only making batches ahead, or that lead their cohort.
 
 use std::time::Instant;
 
-use super::{
-    Action, Running, SHARD_TIME, Scheduler, Shard, StreamId, WorkerId, memory::Claim, queue::Tier,
-};
+use super::{Action, Running, SHARD_TIME, Scheduler, Shard, StreamId, WorkerId, memory::Claim};
 
 impl<P> Scheduler<P> {
     pub(super) fn dispatch(&mut self, now: Instant) {
         self.recall_refused(now);
-        while let Some((worker, id)) = self.pick_starved().or_else(|| self.pick(now)) {
+        loop {
+            self.serve_borrowers(now);
+            let Some((worker, id)) = self.pick_starved().or_else(|| self.pick(now)) else { break };
+            if self.borrow(id, now) {
+                continue;
+            }
             let claim = if self.streams[&id].is_urgent() { Claim::Urgent } else { Claim::Ahead };
             let shard = self.next_shard(id);
             if self.make_room(shard.bytes, claim, now) {
@@ -23,12 +24,13 @@ impl<P> Scheduler<P> {
             } else if claim == Claim::Urgent {
                 // Nobody goes before it now, or small batches would keep a large one out for ever.
                 self.starved = Some(id);
-                return;
+                break;
             } else {
                 self.dequeue(id, now);
                 self.refused.insert(id);
             }
         }
+        self.serve_borrowers(now);
     }
 
     /// Refused streams try again one at a time: the next one when this has found room.
@@ -63,22 +65,26 @@ impl<P> Scheduler<P> {
     }
 
     fn start(&mut self, worker: WorkerId, shard: Shard, now: Instant) {
-        let id = shard.stream;
+        let (id, listed) = (shard.stream, self.list(&shard, worker));
         let stream = self.streams.get_mut(&id).expect("the stream was just picked");
         let samples = (shard.batches.end - shard.batches.start) * stream.spec.batch_size;
         let mut charged = stream.pace.time(samples).max(SHARD_TIME / 10);
         self.shards += 1;
         self.pools.change(stream.pool, |pool| {
             charged += pool.workers.occupy(worker, stream.spec.epoch, now);
-            // The clock waits for a stream that is passed over, which so keeps what it is owed.
-            let first = pool.queue.first().filter(|first| first.tier == Tier::Short);
-            pool.clock = pool.clock.max(first.map_or(stream.served, |first| first.served));
             pool.turn = self.shards;
-            stream.served = stream.served.max(pool.clock) + charged;
+            stream.served = pool.queue.charge(stream.spec.account, stream.served, charged);
         });
-        stream.start(&shard);
+        stream.start(&shard.batches, shard.bytes);
         self.ledger.reserve(&shard, now);
-        let running = Running { pool: stream.pool, shard: shard.clone(), since: now, charged };
+        let running = Running {
+            pool: stream.pool,
+            shard: shard.clone(),
+            since: now,
+            charged,
+            listed,
+            rides: Vec::new(),
+        };
         self.running.insert(worker, running);
         self.update(id, now);
 

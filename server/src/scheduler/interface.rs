@@ -1,10 +1,10 @@
 //! What the scheduler is told, and what it answers.
 
-use std::{ops::Range, time::Duration};
+use std::{num::NonZero, ops::Range, time::Duration};
 
 use shardfeed_proto::v1::Failure;
 
-use super::{Parcel, Retry, StreamId, WorkerId};
+use super::{Parcel, ReaderId, Retry, StreamId, TrackId, WorkerId};
 
 /// What a reader asks for.
 #[derive(Clone, Copy, Debug, Default)]
@@ -17,6 +17,46 @@ pub struct StreamSpec {
     pub coupling: Coupling,
     /// Stands for the seed and epoch. A worker whose last shard had another must first switch.
     pub epoch: u64,
+    pub account: Account,
+}
+
+/// Whose worker time a stream uses.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Account {
+    pub client: u64,
+    pub job: u64,
+    /// The client's.
+    pub weight: NonZero<u32>,
+}
+
+impl Default for Account {
+    fn default() -> Self {
+        Self { client: 0, job: 0, weight: NonZero::<u32>::MIN }
+    }
+}
+
+/// Which of a stream's batches other streams of its pool may ask for too. By default, none.
+#[derive(Clone, Debug, Default)]
+pub struct Sharing {
+    pub reader: ReaderId,
+    /// The reader will open further streams for later batches.
+    pub is_part: bool,
+    pub stretches: Vec<Stretch>,
+}
+
+/// Batches of a stream that follow each other on a track.
+#[derive(Clone, Debug)]
+pub struct Stretch {
+    pub batches: Range<u64>,
+    pub track: TrackId,
+    /// The number that the first of them has there.
+    pub first: u64,
+}
+
+impl Stretch {
+    pub(super) fn number(&self, batch: u64) -> u64 {
+        self.first + (batch - self.batches.start)
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

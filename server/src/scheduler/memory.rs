@@ -7,6 +7,8 @@
 //! larger than the whole budget, and those that turned out larger than expected. Each reader then
 //! holds one parcel at most. If it stalls it loses that too, unless no other reader holds any.
 //!
+//! Parcels that are [kept](super::tracks) for other readers have only the room that is left over.
+//!
 //! A sequential stream keeps to its share as well. But its batches cannot be dropped, so they are
 //! not counted against anyone else's claim, or it could hold up others by stalling.
 
@@ -24,9 +26,9 @@ pub(super) enum Claim {
 }
 
 impl<P> Scheduler<P> {
-    /// The bytes of finished batches.
+    /// The bytes of finished batches. One that is shared counts once for each that holds it.
     pub fn stored(&self) -> u64 {
-        self.ledger.total().stored
+        self.ledger.total().stored + self.tracks.bytes()
     }
 
     /// The bytes that running shards are expected to take.
@@ -49,7 +51,7 @@ impl<P> Scheduler<P> {
         };
         let (victims, enough) = self.victims(limit, floor, now);
         if enough {
-            self.evict(victims, now);
+            self.evict(victims, limit, now);
         }
         enough
     }
@@ -57,7 +59,7 @@ impl<P> Scheduler<P> {
     /// Drops what a shard that was larger than expected has put over the budget.
     pub(super) fn shed(&mut self, now: Instant) {
         let (victims, _) = self.victims(self.budget, 0, now);
-        self.evict(victims, now);
+        self.evict(victims, self.budget, now);
     }
 
     /// Drops what readers were taking beyond the budget when they stalled. A parcel that is alone
@@ -91,10 +93,11 @@ impl<P> Scheduler<P> {
         (victims, stored <= limit)
     }
 
-    fn evict(&mut self, victims: Vec<(StreamId, u64)>, now: Instant) {
+    fn evict(&mut self, victims: Vec<(StreamId, u64)>, limit: u64, now: Instant) {
         for (id, first) in victims {
             self.stream(id).evict(first);
             self.update(id, now);
         }
+        self.tracks.trim(limit.saturating_sub(self.ledger.total().contested));
     }
 }

@@ -22,12 +22,15 @@ mod pool;
 mod queue;
 mod ranges;
 mod ranking;
+mod sharing;
 mod stream;
 mod switching;
+mod tracks;
 mod trouble;
 
 use std::{
     collections::{BTreeMap, BTreeSet, VecDeque},
+    sync::Arc,
     time::{Duration, Instant},
 };
 
@@ -37,15 +40,19 @@ use self::{
     cohorts::Cohorts,
     ledger::{Holding, Ledger},
     pool::Pools,
-    stream::Stream,
+    sharing::Ride,
+    stream::{Slice, Stream},
+    tracks::Tracks,
 };
 pub use self::{
-    interface::{Action, Cohort, Coupling, Extent, Outcome, Shard, StreamSpec},
+    interface::{
+        Account, Action, Cohort, Coupling, Extent, Outcome, Shard, Sharing, StreamSpec, Stretch,
+    },
     pace::SHARD_TIME,
     stream::{Next, Parcel},
     trouble::{Attempt, Blame, Retry, Suspect},
 };
-pub use crate::ids::{PoolId, StreamId, WorkerId};
+pub use crate::ids::{PoolId, ReaderId, StreamId, TrackId, WorkerId};
 
 #[derive(Debug)]
 struct Running {
@@ -54,13 +61,17 @@ struct Running {
     since: Instant,
     /// The worker time that its stream has been charged in advance.
     charged: Duration,
+    /// Its track and its first batch there, if other streams may ride on it.
+    listed: Option<(tracks::Key, u64)>,
+    rides: Vec<Ride>,
 }
 
 impl Running {
     /// Charges its stream the time that it has really taken, and returns that.
-    fn bill<P>(&self, stream: &mut Stream<P>, now: Instant) -> Duration {
+    fn bill<P>(&self, stream: &mut Stream<P>, pools: &mut Pools, now: Instant) -> Duration {
         let took = now.saturating_duration_since(self.since);
         stream.served = (stream.served + took).saturating_sub(self.charged);
+        pools.change(self.pool, |pool| pool.queue.correct(stream.spec.account, self.charged, took));
         took
     }
 }
@@ -75,6 +86,9 @@ pub struct Scheduler<P> {
     running: BTreeMap<WorkerId, Running>,
     ledger: Ledger,
     cohorts: Cohorts,
+    tracks: Tracks<P>,
+    /// Streams that may be able to take their next batches from others.
+    borrowers: BTreeSet<StreamId>,
     /// A stream whose reader waits for a batch that there is no room for. It goes next.
     starved: Option<StreamId>,
     /// Streams that left their queues because there was no room to make batches ahead.
@@ -94,6 +108,8 @@ impl<P> Scheduler<P> {
             running: BTreeMap::new(),
             ledger: Ledger::default(),
             cohorts: Cohorts::default(),
+            tracks: Tracks::new(),
+            borrowers: BTreeSet::new(),
             starved: None,
             refused: BTreeSet::new(),
             shards: 0,
@@ -118,6 +134,8 @@ impl<P> Scheduler<P> {
     pub fn tick(&mut self, now: Instant) {
         self.shed_stalled(now);
         self.refused.clear();
+        self.tracks.expire(now);
+        self.pools.forget_ended_jobs();
         for id in self.streams.keys().copied().collect::<Vec<_>>() {
             self.update(id, now);
         }
@@ -125,7 +143,20 @@ impl<P> Scheduler<P> {
     }
 
     pub fn open(&mut self, id: StreamId, pool: PoolId, spec: StreamSpec, now: Instant) {
+        self.open_shared(id, pool, (spec, Sharing::default()), now);
+    }
+
+    /// The stream must be neither sequential nor open-ended, unless it shares nothing.
+    pub fn open_shared(
+        &mut self,
+        id: StreamId,
+        pool: PoolId,
+        (spec, sharing): (StreamSpec, Sharing),
+        now: Instant,
+    ) {
         self.streams.insert(id, Stream::new(pool, spec, self.pools[pool].pace, now));
+        self.pools.change(pool, |pool| pool.queue.open(spec.account));
+        self.join_tracks(id, sharing);
         self.join(id);
         self.update(id, now);
         self.dispatch(now);
@@ -134,7 +165,9 @@ impl<P> Scheduler<P> {
     pub fn close(&mut self, id: StreamId, now: Instant) {
         if self.streams.contains_key(&id) {
             self.leave(id, now);
-            self.streams.remove(&id);
+            let stream = self.streams.remove(&id).expect("it was just seen");
+            self.pools.change(stream.pool, |pool| pool.queue.close(stream.spec.account));
+            self.leave_tracks(id, stream, now);
             self.refused.remove(&id);
             self.ledger.record(id, Holding::default());
         }
@@ -214,18 +247,22 @@ impl<P> Scheduler<P> {
         if !outcome.switch.is_zero() {
             self.pools.change(running.pool, |pool| pool.workers.switch_time = outcome.switch);
         }
-        let id = running.shard.stream;
-        if let Some(stream) = self.streams.get_mut(&id) {
-            let took = running.bill(stream, now).saturating_sub(outcome.switch);
+        let (Shard { stream: id, batches, bytes, .. }, switch) = (&running.shard, outcome.switch);
+        if let Some(stream) = self.streams.get_mut(id) {
+            let took = running.bill(stream, &mut self.pools, now).saturating_sub(switch);
             stream.pace.observe(&outcome.parcels, stream.spec.batch_size, took);
             self.pools.change(running.pool, |pool| pool.pace = stream.pace);
-
-            let failed = stream.store(&running.shard, outcome.parcels);
+        }
+        let made: Vec<_> = outcome.parcels.into_iter().map(Arc::new).collect();
+        self.pass_on(&running, &made, now);
+        if let Some(stream) = self.streams.get_mut(id) {
+            let failed = stream.store(batches, *bytes, Slice::of(&made, 0..u64::MAX));
             if let Some((failure, sample)) = outcome.failure {
                 stream.give_up(failed, sample, failure);
             }
-            self.wake(id, now);
+            self.wake(*id, now);
         }
+        drop(made);
         self.shed(now);
         self.dispatch(now);
     }
@@ -240,11 +277,15 @@ impl<P> Scheduler<P> {
         now: Instant,
     ) {
         self.withdraw(worker);
-        if let Some(running) = self.end_shard(worker)
+        let running = self.end_shard(worker);
+        if let Some(running) = &running {
+            self.pass_on(running, &[], now);
+        }
+        if let Some(running) = running
             && let Some(stream) = self.streams.get_mut(&running.shard.stream)
         {
-            running.bill(stream, now);
-            stream.store(&running.shard, Vec::new());
+            running.bill(stream, &mut self.pools, now);
+            stream.store(&running.shard.batches, running.shard.bytes, []);
             let retries = self.pools[running.pool].retries;
             if let Some(blame) = blame
                 && let Some(attempt) = stream.troubles.charge(blame, retries)

@@ -6,7 +6,7 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     ops::Index,
-    time::{Duration, Instant},
+    time::Instant,
 };
 
 use super::{
@@ -22,8 +22,6 @@ pub struct Pool {
     pub retries: u32,
     pub workers: Workers,
     pub queue: Queue,
-    /// The worker time of the stream whose turn it was last. See [`super::dispatch`].
-    pub clock: Duration,
     /// The count of all shards when it last started one.
     pub turn: u64,
     /// From earlier streams, for a new one to start with.
@@ -72,6 +70,10 @@ impl Pools {
         }
         change(pool);
         self.ready.extend(pool.place(id));
+    }
+
+    pub fn forget_ended_jobs(&mut self) {
+        self.all.values_mut().for_each(|pool| pool.queue.forget_ended_jobs());
     }
 
     pub fn next_in_turn(&self) -> Option<PoolId> {

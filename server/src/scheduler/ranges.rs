@@ -10,6 +10,14 @@ impl Ranges {
         self.0.first_key_value().map(|(&start, &end)| start..end)
     }
 
+    /// The lowest number within these bounds.
+    pub fn first_within(&self, bounds: &Range<u64>) -> Option<u64> {
+        let before =
+            self.0.range(..=bounds.start).next_back().filter(|(_, end)| **end > bounds.start);
+        let (&start, _) = before.or_else(|| self.0.range(bounds.clone()).next())?;
+        Some(start.max(bounds.start))
+    }
+
     /// Adds numbers, none of which may be in the set.
     pub fn insert(&mut self, Range { mut start, mut end }: Range<u64>) {
         if start == end {

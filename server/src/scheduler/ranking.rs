@@ -23,6 +23,7 @@ impl<P> Scheduler<P> {
         self.ledger.record(id, Holding { stored: stream.stored, contested: stream.contested() });
         let vacated = self.enqueue(id, self.tier(stream, now));
         self.release_leader(vacated, now);
+        self.update_needs(id, now);
         self.streams[&id].rank != old
     }
 
@@ -64,8 +65,8 @@ impl<P> Scheduler<P> {
                 tier = Some(Tier::Ahead);
             }
         }
-        let (served, epoch) = (stream.served, stream.spec.epoch);
-        let rank = tier.map(|tier| Rank { tier, served, stream: id, epoch });
+        let (served, epoch, account) = (stream.served, stream.spec.epoch, stream.spec.account);
+        let rank = tier.map(|tier| Rank { tier, served, stream: id, epoch, account });
         let old_rank = std::mem::replace(&mut stream.rank, rank);
         if old_rank.is_some() || rank.is_some() {
             self.pools.change(stream.pool, |pool| pool.queue.replace(old_rank, rank));

@@ -4,13 +4,14 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     ops::Range,
+    sync::Arc,
     time::{Duration, Instant},
 };
 
 use shardfeed_proto::v1::Failure;
 
 use super::{
-    Cohort, Coupling, Extent, PoolId, Shard, StreamSpec,
+    Cohort, Coupling, Extent, PoolId, ReaderId, StreamSpec, Stretch,
     cohorts::Member,
     cursor::{PATIENCE, ParcelCursor},
     pace::Pace,
@@ -31,6 +32,34 @@ pub struct Parcel<P> {
     pub content: u64,
     pub bytes: u64,
     pub payload: P,
+}
+
+/// Some batches of a parcel, which other streams may hold too. Each of them counts all its bytes.
+#[derive(Debug)]
+pub struct Slice<P> {
+    parcel: Arc<Parcel<P>>,
+    /// How many of the parcel's batches come before them.
+    skip: u64,
+    batches: u64,
+    pub bytes: u64,
+}
+
+impl<P> Slice<P> {
+    /// As many of these batches as consecutive parcels have.
+    pub fn of(parcels: &[Arc<Parcel<P>>], batches: Range<u64>) -> impl Iterator<Item = Self> {
+        let mut end = 0;
+        parcels.iter().filter_map(move |parcel| {
+            let first = end;
+            end += parcel.batches;
+            let own = batches.start.max(first)..batches.end.min(end);
+            (!own.is_empty()).then(|| Self {
+                parcel: parcel.clone(),
+                skip: own.start - first,
+                batches: own.end - own.start,
+                bytes: parcel.bytes,
+            })
+        })
+    }
 }
 
 #[derive(Debug)]
@@ -68,17 +97,22 @@ pub(super) struct Stream<P> {
     /// It has lost a parcel or been suspended, and not been read since, so making more ahead would
     /// be in vain.
     pub dormant: bool,
+    /// As in its [`Sharing`](super::Sharing). Each stretch has the number that it needs next.
+    pub reader: ReaderId,
+    pub is_part: bool,
+    pub stretches: Vec<(Stretch, Option<u64>)>,
     todo: Ranges,
     /// The first batch of each running shard.
     running: BTreeSet<u64>,
     /// By their first batch.
-    made: BTreeMap<u64, Parcel<P>>,
+    made: BTreeMap<u64, Slice<P>>,
     /// In the parcel that the reader is taking.
     place: Option<ParcelCursor>,
     /// The lowest batch that cannot be made.
     failure: Option<(u64, Failure)>,
     waiting: bool,
     last_woken: Instant,
+    last_asked: Instant,
     patience: Duration,
 }
 
@@ -98,6 +132,9 @@ impl<P> Stream<P> {
             member: None,
             suspended: false,
             dormant: false,
+            reader: ReaderId::default(),
+            is_part: false,
+            stretches: Vec::new(),
             todo,
             running: BTreeSet::new(),
             made: BTreeMap::new(),
@@ -105,6 +142,7 @@ impl<P> Stream<P> {
             failure: None,
             waiting: false,
             last_woken: now,
+            last_asked: now,
             patience: PATIENCE,
         }
     }
@@ -118,6 +156,14 @@ impl<P> Stream<P> {
     pub fn todo(&self) -> Option<Range<u64>> {
         let first = self.todo.first()?;
         Some(first.start..first.end.min(self.end())).filter(|range| !range.is_empty())
+    }
+
+    pub fn first_to_do(&self, within: &Range<u64>) -> Option<u64> {
+        self.todo.first_within(within).filter(|&batch| batch < self.end())
+    }
+
+    pub fn is_unread_for(&self, time: Duration, now: Instant) -> bool {
+        !self.waiting && now.saturating_duration_since(self.last_asked) >= time
     }
 
     /// With the position of its next shard.
@@ -134,7 +180,7 @@ impl<P> Stream<P> {
     }
 
     /// The parcels that the reader could take now without waiting.
-    pub fn ready(&self) -> impl Iterator<Item = (&u64, &Parcel<P>)> {
+    pub fn ready(&self) -> impl Iterator<Item = (&u64, &Slice<P>)> {
         self.made.range(..if self.spec.in_order { self.gap() } else { self.end() })
     }
 
@@ -199,24 +245,30 @@ impl<P> Stream<P> {
         }
     }
 
-    pub fn start(&mut self, shard: &Shard) {
-        self.todo.remove_first(shard.batches.end - shard.batches.start);
-        self.running.insert(shard.batches.start);
-        self.reserved += shard.bytes;
+    /// A shard, its own or another's, is to make the first batches that are to do.
+    pub fn start(&mut self, batches: &Range<u64>, expected_bytes: u64) {
+        self.todo.remove_first(batches.end - batches.start);
+        self.running.insert(batches.start);
+        self.reserved += expected_bytes;
     }
 
-    /// Ends a running shard. Returns the first of its batches that was not made.
-    pub fn store(&mut self, shard: &Shard, parcels: Vec<Parcel<P>>) -> u64 {
-        self.running.remove(&shard.batches.start);
-        self.reserved -= shard.bytes;
-        let mut next = shard.batches.start;
-        for parcel in parcels {
+    /// Ends what `start` has begun. Returns the first of the batches that was not made.
+    pub fn store(
+        &mut self,
+        batches: &Range<u64>,
+        expected_bytes: u64,
+        made: impl IntoIterator<Item = Slice<P>>,
+    ) -> u64 {
+        self.running.remove(&batches.start);
+        self.reserved -= expected_bytes;
+        let mut next = batches.start;
+        for slice in made {
             let first = next;
-            next += parcel.batches;
-            self.stored += parcel.bytes;
-            self.made.insert(first, parcel);
+            next += slice.batches;
+            self.stored += slice.bytes;
+            self.made.insert(first, slice);
         }
-        self.todo.insert(next..shard.batches.end);
+        self.todo.insert(next..batches.end);
         if self.suspended {
             self.drop_all();
         }
@@ -245,6 +297,7 @@ impl<P> Stream<P> {
 
     /// The reader is asking. Returns whether that is news for the dispatcher.
     pub fn ask(&mut self, now: Instant) -> bool {
+        self.last_asked = now;
         let was_dormant = std::mem::take(&mut self.dormant);
         let before = (self.waiting, self.stored);
         self.waiting = !self.settle(now);
@@ -284,8 +337,8 @@ impl<P> Stream<P> {
         match (self.place, &self.failure) {
             (Some(place), _) => Next::Batch {
                 number: place.batch(),
-                offset: place.delivered,
-                payload: &self.made[&place.first].payload,
+                offset: self.made[&place.first].skip + place.delivered,
+                payload: &self.made[&place.first].parcel.payload,
             },
             (None, _) if self.waiting => Next::Wait,
             // Skips delivered since it failed may have made an earlier sample the one too many.

@@ -160,7 +160,7 @@ impl Pool {
         let tenure = self.workers.tenure();
         let has = self.workers.epochs.get(&first.epoch).map_or(0, |epoch| epoch.workers);
         let is_needed = first.tier == Tier::Short && has == 0;
-        let most_served = first.served.max(self.clock).saturating_add(tenure.saturating_mul(has));
+        let has_had_more = |own| self.queue.lead(own, first) > tenure.saturating_mul(has);
         let mut staying = None;
         let mut leaving = None;
         for &(worker, idle_since) in &self.workers.idle {
@@ -168,7 +168,7 @@ impl Pool {
             let may_leave =
                 first.tier != Tier::Stocked && now.saturating_duration_since(since) >= tenure;
             match self.queue.first_in(epoch) {
-                Some(own) if may_leave && own.served > most_served => leaving = Some(worker),
+                Some(own) if may_leave && has_had_more(own) => leaving = Some(worker),
                 Some(own) => staying = Some((worker, own)),
                 None if is_needed
                     || (may_leave && self.workers.is_spare(epoch, idle_since, now)) =>

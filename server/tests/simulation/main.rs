@@ -9,11 +9,13 @@ mod lanes;
 mod memory;
 mod random;
 mod scenario;
+mod sharing;
 mod supply;
 mod suspension;
 mod switches;
 mod timing;
 mod trainers;
+mod weights;
 mod workers;
 mod world;
 

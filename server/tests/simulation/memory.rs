@@ -12,6 +12,9 @@
 //! 5. A shard starts only within its stream's share, unless its trainer is waiting.
 //! 6. A sequential stream loses no parcel. Its bytes do not count in rules 1 to 4.
 //!
+//! Where batches are shared, a parcel has no one trainer. The scheduler may then count more bytes than
+//! are alive, and only rules 2 and 4 and the number of parcels in rule 1 are checked.
+//!
 //! A trainer is attentive for a second after it asks or is woken. That time doubles whenever it
 //! loses parcels by staying away, until it next completes a batch.
 
@@ -122,11 +125,18 @@ impl Memory {
 
 impl World {
     pub fn audit(&mut self, call: Call, started: bool) {
-        assert_eq!(self.scheduler.stored(), self.memory.live(), "the scheduler miscounts");
         let (live, budget) = (self.contested_bytes(), self.scenario.budget);
-        self.audit_losses();
-        if live > budget && call != Call::Other {
-            self.audit_excess(call);
+        if self.shares() {
+            assert!(self.scheduler.stored() >= self.memory.live(), "the scheduler miscounts");
+            let readers = self.trainers.iter().filter(|trainer| trainer.has_a_share()).count();
+            let is_over = live > budget && self.contested().len() > readers;
+            assert!(!is_over, "the buffer is over its budget: {:?}", self.contested());
+        } else {
+            assert_eq!(self.scheduler.stored(), self.memory.live(), "the scheduler miscounts");
+            self.audit_losses();
+            if live > budget && call != Call::Other {
+                self.audit_excess(call);
+            }
         }
         if started {
             let young = self.expected(SECOND);
@@ -146,7 +156,8 @@ impl World {
         let own = running.filter(|work| work.shard.stream == shard.stream);
         let held = self.memory.held_by(job) + own.map(|work| work.shard.bytes).sum::<u64>();
         let fits = held + shard.bytes <= share;
-        assert!(fits || self.trainers[job].was_told_to_wait, "{shard:?} is beyond its share");
+        let may_exceed = self.trainers[job].was_told_to_wait || self.shares();
+        assert!(fits || may_exceed, "{shard:?} is beyond its share");
     }
 
     /// The live parcels that could be dropped.
@@ -206,8 +217,11 @@ impl World {
         let idle = |pool| self.workers.values().any(|w| w.pool == pool && self.is_free(w));
         for job in 0..self.trainers.len() {
             if self.waits_for_a_worker(job) && idle(self.scenario.jobs[job].pool) {
-                let taking =
-                    self.contested().iter().any(|a| self.memory.is_attentive(a.job, self.time));
+                let mut holders =
+                    self.contested().into_iter().flat_map(|a| self.on_track_of(a.job));
+                // The patience of a shared parcel's holder is not followed.
+                let taking = holders
+                    .any(|it| self.memory.is_attentive(it, self.time) || self.has_slow_link(it));
                 assert!(taking || !self.expected(SECOND).is_empty(), "trainer {job} waits in vain");
             }
         }

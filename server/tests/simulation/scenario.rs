@@ -1,8 +1,8 @@
 //! What a seed decides before the run starts.
 
-use std::{collections::BTreeMap, ops::Range, time::Duration};
+use std::{collections::BTreeMap, num::NonZero, ops::Range, time::Duration};
 
-use shardfeed_server::scheduler::{Cohort, Coupling, Extent, StreamSpec};
+use shardfeed_server::scheduler::{Account, Cohort, Coupling, Extent, StreamSpec};
 
 use crate::random::Random;
 
@@ -38,6 +38,9 @@ pub struct Pool {
 pub struct Job {
     pub pool: usize,
     pub spec: StreamSpec,
+    /// Jobs with the same track read the same dataset in the same order, each from its `first` batch.
+    pub track: Option<u8>,
+    pub first: u64,
     /// The batches that the dataset has. A worker that looks for another reports the end.
     pub length: u64,
     /// The batches that its trainer will ask for, at the start or by extending its stream.
@@ -102,6 +105,14 @@ impl Scenario {
                 }
             }
         }
+        for job in &mut jobs {
+            let (client, job_id) = (random.below(3), random.below(2));
+            let weight = NonZero::new(client as u32 + 1).expect("not 0");
+            job.spec.account = Account { client, job: job_id, weight };
+        }
+        if random.percent(35) {
+            add_twins(random, &mut jobs);
+        }
         let batch = jobs[random.below(jobs.len() as u64) as usize].batch_bytes;
         let budget = (batch / 4 * random.scale(4096)).max(1);
         let budget = if random.percent(15) { BOUNDLESS } else { budget };
@@ -134,6 +145,8 @@ impl Job {
                 max_skipped: 0,
                 ..StreamSpec::default()
             },
+            track: None,
+            first: 0,
             length: batches,
             wanted: batches,
             batch_time,
@@ -174,6 +187,8 @@ impl Job {
         Self {
             pool: random.below(pools as u64) as usize,
             spec,
+            track: None,
+            first: 0,
             length,
             wanted,
             batch_time: random.time(Duration::from_secs(2)),
@@ -202,7 +217,39 @@ impl Job {
     }
 
     pub fn samples(&self, batch: u64) -> Range<u64> {
+        let batch = self.first + batch;
         batch * self.spec.batch_size..(batch + 1) * self.spec.batch_size
+    }
+}
+
+/// Gives some jobs others that read the same batches, with trainers and limits of their own.
+fn add_twins(random: &mut Random, jobs: &mut Vec<Job>) {
+    for index in 0..jobs.len() {
+        if jobs[index].is_sequential()
+            || jobs[index].is_open()
+            || jobs[index].wanted != jobs[index].length
+        {
+            continue;
+        }
+        jobs[index].track = Some(index as u8);
+        for _ in 0..random.below(4) {
+            let (own, any) = (jobs[index].clone(), Job::any(random, 1));
+            let anywhere = random.below(own.length + 1);
+            let first = random.pick(&[0, 0, anywhere]);
+            let length = own.length - first;
+            let StreamSpec { in_order, max_skipped, .. } = any.spec;
+            jobs.push(Job {
+                spec: StreamSpec { batches: length, in_order, max_skipped, ..own.spec },
+                first,
+                length,
+                wanted: length,
+                arrival: random.pick(&[own.arrival, own.arrival, any.arrival]),
+                step_time: random.pick(&[own.step_time, any.step_time]),
+                pauses: any.pauses,
+                fate: any.fate,
+                ..own
+            });
+        }
     }
 }
 

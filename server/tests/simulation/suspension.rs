@@ -37,6 +37,10 @@ impl World {
     }
 
     pub fn audit_suspended(&self) {
+        // What it has made may be another's too.
+        if self.shares() {
+            return;
+        }
         for (job, trainer) in self.trainers.iter().enumerate() {
             if trainer.is_suspended && !self.scenario.jobs[job].is_sequential() {
                 assert_eq!(self.memory.held_by(job), 0, "suspended trainer {job} holds batches");

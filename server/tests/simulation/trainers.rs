@@ -47,7 +47,8 @@ impl World {
             self.add_pool(pool);
         }
         self.trainers[job].state = State::Active;
-        self.scheduler.open(StreamId(job as u64), self.pools[&pool], spec, self.now());
+        let shared = (spec, self.sharing(job));
+        self.scheduler.open_shared(StreamId(job as u64), self.pools[&pool], shared, self.now());
         self.act(Call::Other);
         if self.scenario.jobs[job].partner.is_none_or(|partner| job < partner) {
             self.ask_after(job, Duration::ZERO);
@@ -56,7 +57,9 @@ impl World {
 
     pub fn wake(&mut self, job: usize) {
         let is_waiting = self.trainers[job].state == State::Waiting;
-        assert!(is_waiting || self.scenario.jobs[job].is_open(), "trainer {job} is woken");
+        // One that asks for a kept batch is woken by its own call.
+        let may_be_awake = self.scenario.jobs[job].is_open() || self.shares();
+        assert!(is_waiting || may_be_awake, "trainer {job} is woken");
         if self.trainers[job].was_told_to_wait {
             self.memory.attend(job, self.time);
         }
@@ -67,7 +70,8 @@ impl World {
     }
 
     pub fn waits_for_a_worker(&self, job: usize) -> bool {
-        self.trainers[job].state == State::Waiting && !self.deliveries[job].has_a_shard()
+        let has_a_shard = |other: usize| self.deliveries[other].has_a_shard();
+        self.trainers[job].state == State::Waiting && !self.on_track_of(job).any(has_a_shard)
     }
 
     fn ask_after(&mut self, job: usize, mut delay: Duration) {
@@ -96,7 +100,8 @@ impl World {
         match next {
             Next::Batch { number, offset, payload } => {
                 let (parcel, samples) = (payload.serial, payload.samples[offset as usize].clone());
-                assert_eq!(payload.job, job, "a batch of another stream");
+                let maker = payload.job;
+                assert!(self.on_track_of(job).any(|it| it == maker), "a batch of another dataset");
                 self.act(Call::Other);
                 self.take_chunk(job, parcel, number, &samples);
             }

@@ -49,7 +49,7 @@ fn first_flaw(job: &Job, shard: &Shard, batch: u64, samples: &[u64]) -> Option<(
         Flaw::Raises => Some((Suspect::Sample(sample), Flaw::Raises)),
         flaw => Some((suspect(job, shard, sample), flaw)),
     });
-    in_sample.or_else(|| Some((Suspect::Batch, *job.bad_batches.get(&batch)?)))
+    in_sample.or_else(|| Some((Suspect::Batch, *job.bad_batches.get(&(job.first + batch))?)))
 }
 
 impl World {
@@ -97,7 +97,7 @@ impl World {
                 break;
             }
             // A batch is the same each time that it is made.
-            let luck = |salt| mix(mix(self.scenario.seed, salt), batch);
+            let luck = |salt| mix(mix(self.scenario.seed, salt), job.first + batch);
             let factor = |luck: u64| if luck % 100 < job.outliers { 2 << (luck >> 62) } else { 1 };
             time += job.batch_time * factor(luck(0));
             let samples = samples(job, &work.shard, batch);

@@ -5,6 +5,7 @@
 //! has a few short ones and gets another when it finishes one, so it does as much as its pace allows.
 //! Any replica makes the same bytes, so a step that is overdue is simply asked of a second.
 
+mod homes;
 mod plan;
 
 use std::{
@@ -21,6 +22,17 @@ const REST: Range<Duration> = Duration::from_secs(1)..Duration::from_secs(30);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct ReplicaId(pub u64);
+
+/// The replicas behind one proxy differ only in their slot.
+impl ReplicaId {
+    pub fn slot(self) -> u64 {
+        self.0 >> 32
+    }
+
+    pub fn with_slot(self, slot: u64) -> Self {
+        Self(slot << 32 | self.0 & u64::from(u32::MAX))
+    }
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct SpanId(u64);
@@ -88,6 +100,10 @@ pub struct Spread {
     pub divisible: bool,
     /// Each of so many ranks needs only its share of the workers.
     pub ranks: Ranks,
+    /// Whether other jobs read the same batches.
+    pub shared: bool,
+    /// The steps of the epoch before the pass's first.
+    pub steps_behind: u64,
     /// Whether the trainer has no batch ready.
     pub starving: bool,
     /// Whether, at the last plan, the first missing step was waiting for the trainer to make room.
@@ -114,6 +130,8 @@ impl Spread {
             windows: Vec::new(),
             divisible,
             ranks: Ranks::ALONE,
+            shared: false,
+            steps_behind: 0,
             starving: true,
             held_up: false,
             todo: missing.clone(),

@@ -1,13 +1,10 @@
 //! Starts spans: each replica's share, and second calls for what is overdue.
 
-use std::{
-    ops::Range,
-    time::{Duration, Instant},
-};
+use std::time::{Duration, Instant};
 
 use shardfeed_proto::MAX_RUNS;
 
-use super::{Action, Candidate, Pace, ReplicaId, Span, SpanId, Spread};
+use super::{Action, Candidate, Pace, ReplicaId, Span, SpanId, Spread, homes::home};
 use crate::missing::Missing;
 
 /// With two, a replica's spans tend to end together, and its workers then wait for a round trip.
@@ -48,7 +45,7 @@ impl Spread {
         std::mem::take(&mut self.actions)
     }
 
-    fn share_of(&self, workers: u64) -> u64 {
+    pub(super) fn share_of(&self, workers: u64) -> u64 {
         workers.div_ceil(self.ranks.get().1.into())
     }
 
@@ -96,7 +93,7 @@ impl Spread {
         let Some(free) = self.open_to(head, to.id, awake, all) else { return false };
         // Those further ahead may be waiting for room, which only these steps can make.
         let before = |span: &&Span| {
-            span.replica == to.id && span.left.first().is_some_and(|s| s < free.start)
+            span.replica == to.id && span.left.first().is_some_and(|s| Some(s) < free.first())
         };
         let on_trial = !pace.rest.is_zero();
         if self.spans.values().filter(before).count() >= if on_trial { 1 } else { IN_FLIGHT } {
@@ -106,8 +103,12 @@ impl Spread {
         let even = self.todo.count().div_ceil(awake.len() as u64);
         let size = pace.steps.min(SPAN_BYTES / self.batch_bytes).min(even / IN_FLIGHT as u64);
         let size = size.max(self.share_of(to.workers).min(even)).max(1);
-        let steps = free.start..free.end.min(free.start.saturating_add(size));
-        self.start(to.id, std::iter::once(steps).collect(), true);
+        let end = free.nth(size).unwrap_or(u64::MAX);
+        self.start(
+            to.id,
+            free.ranges().map(|steps| steps.start..steps.end.min(end)).collect(),
+            true,
+        );
         true
     }
 
@@ -118,24 +119,30 @@ impl Spread {
         replica: ReplicaId,
         awake: &[Candidate],
         all: &[Candidate],
-    ) -> Option<Range<u64>> {
+    ) -> Option<Missing> {
+        let any =
+            |bounds| Some(self.todo.first_within(bounds)?).map(|it| [it].into_iter().collect());
+        let homed =
+            |bounds| Some(self.homed(replica, bounds, (awake, all))).filter(|it| !it.is_empty());
         if self.windows.is_empty() {
             let busy = IN_FLIGHT as u64 * self.share_of(all.iter().map(|one| one.workers).sum());
             let reach = head.saturating_add(busy.max(REACH_BYTES / self.batch_bytes));
-            return self.todo.first_within(0..u64::MAX).filter(|steps| steps.start <= reach);
+            return match self.shared {
+                true => homed(0..reach.saturating_add(busy)),
+                false => any(0..u64::MAX).filter(|steps: &Missing| steps.first() <= Some(reach)),
+            };
         }
-        let home = |window: usize| {
-            let in_turn = all.iter().cycle().skip(window % all.len());
-            in_turn.map(|one| one.id).find(|&id| awake.iter().any(|one| one.id == id))
-        };
         let current = self.window_of(head);
         let helps = self.waited.1 > self.pace(replica).decoding.max(LEAST_HELP_DELAY);
-        let near = current..self.windows.len().min(current + all.len() + 1);
-        near.filter(|&window| home(window) == Some(replica) || (helps && window == current))
-            .find_map(|window| {
-                let end = self.windows.get(window + 1).copied().unwrap_or(u64::MAX);
-                self.todo.first_within(self.windows[window]..end)
-            })
+        (current..self.windows.len().min(current + all.len() + 1)).find_map(|window| {
+            let steps =
+                self.windows[window]..self.windows.get(window + 1).copied().unwrap_or(u64::MAX);
+            match helps && window == current {
+                true if self.shared => homed(steps),
+                true => any(steps),
+                false => any(steps).filter(|_| home(window as u64, awake, all) == Some(replica)),
+            }
+        })
     }
 
     /// Asks the quickest other replica for the steps of an overdue span.

@@ -30,7 +30,7 @@ use super::{
 };
 use crate::{
     blocks::Lease,
-    buffers::Buffers,
+    buffers::{Buffers, Origin},
     engine::{self, WorkerCommand},
     ids::{StreamId, WorkerId},
     meter::Share,
@@ -110,7 +110,11 @@ impl<'a> Worker<'a> {
         let _ = seat.seating.template.send(Request::Fork { fork, descriptors, reply });
         let Ok(child) = from_template(seat, forked).await else { return Ok(None) };
 
-        let id = WorkerId(pool.engine.with(|state, _| state.new_id()));
+        let (id, workers) = pool.engine.with(|state, _| {
+            let workers =
+                state.live().map(|id| state.datasets[id.0].config.options.workers.get()).sum();
+            (WorkerId(state.new_id()), workers)
+        });
         Ok(Some(Self {
             seat,
             pool,
@@ -120,7 +124,7 @@ impl<'a> Worker<'a> {
             slot,
             stack,
             stderr: tail,
-            buffers: Buffers::new(id, pool.engine.spares.clone(), &pool.engine.config),
+            buffers: Buffers::new(id, pool.engine.spares.clone(), workers),
             watchdog: Watchdog::new(pool.config().options.sample_timeout),
             ready: false,
             assignment: None,
@@ -238,15 +242,18 @@ impl<'a> Worker<'a> {
     }
 
     fn finish(&mut self, mut done: Done) -> io::Result<()> {
-        let parcels =
-            self.buffers.collect(std::mem::take(&mut done.buffers), self.link.channel())?;
         let assignment =
             self.assignment.as_ref().ok_or_else(|| io::Error::other("no shard was given"))?;
         let (stream, ended) = (assignment.shard.stream, done.ended);
-        for warning in std::mem::take(&mut done.warnings) {
-            self.pass_on(stream, &warning);
-        }
         let (name, files) = (&self.pool.config().name, self.seat.indexed());
+        let warnings = done.warnings.iter().map(|text| format!("dataset {name:?}: {text}"));
+        let origin = Origin { stream, warnings: warnings.collect() };
+        let filled = std::mem::take(&mut done.buffers);
+        let parcels = self.buffers.collect(filled, &origin, self.link.channel())?;
+        for warning in &origin.warnings {
+            self.pass_on(stream, warning);
+        }
+        let sample_times = done.sample_times.take().unwrap_or_default();
         let (end, outcome) = assignment.outcome(parcels, done, name, files)?;
         self.assignment = None;
         self.end_lease(Doing::Nothing, true);
@@ -254,6 +261,12 @@ impl<'a> Worker<'a> {
         self.seat.note_work();
         self.pool.engine.with(|state, now| {
             state.workers.entry(self.id).and_modify(|worker| worker.busy.set(false, now));
+            let times = &mut state.datasets[self.pool.dataset.0].times;
+            times.add(&sample_times);
+            let made = outcome.parcels.iter().flat_map(|parcel| &parcel.payload.index);
+            for &time in made.flat_map(|made| &made.slowest) {
+                times.note(time, now);
+            }
             if ended {
                 state.scheduler.truncate(stream, end);
             }
@@ -264,13 +277,12 @@ impl<'a> Worker<'a> {
     }
 
     /// A worker's warning about the dataset.
-    fn pass_on(&self, stream: StreamId, warning: &str) {
-        let text = format!("dataset {:?}: {warning}", self.pool.config().name);
+    fn pass_on(&self, stream: StreamId, text: &str) {
         let is_new = self.pool.engine.with(|state, _| {
-            state.readers.get_mut(&stream).is_some_and(|reader| reader.warn(&text))
+            state.readers.get_mut(&stream).is_some_and(|reader| reader.warn(text))
         });
         if is_new {
-            tracing::warn!("{}", printable(&text));
+            tracing::warn!("{}", printable(text));
         }
     }
 

@@ -85,11 +85,12 @@ impl Worker<'_> {
         self.ask_for_stack().await;
         let stall = Stall { message, stack: self.stack.take() };
         tracing::warn!("{stall}");
-        let Some(assignment) = &self.assignment else { return };
         self.pool.engine.with(|state, _| {
-            let reader = state.readers.get_mut(&assignment.shard.stream);
-            if let Some(reader) = reader.filter(|reader| reader.notices.len() < UNREAD_WARNINGS) {
-                reader.notify(read_response::Kind::Stall(stall));
+            for stream in state.scheduler.waiting_for(self.id) {
+                let reader = state.readers.get_mut(&stream);
+                if let Some(reader) = reader.filter(|it| it.notices.len() < UNREAD_WARNINGS) {
+                    reader.notify(read_response::Kind::Stall(stall.clone()));
+                }
             }
         });
     }

@@ -17,13 +17,13 @@ use std::{
     time::Instant,
 };
 
-use self::{iteration::Dealt, usage::Usage, wakers::WakerSet, window::Window};
-pub use self::{registry::Registry, usage::Caller};
+pub use self::registry::Registry;
+use self::{iteration::Dealt, queue::Unsettled, usage::Usage, wakers::WakerSet, window::Window};
 use super::{
     interleave::Interleave,
     source::{Event, Source},
     spec::{Batches, ReadSpec},
-    stream::{Label, Stream},
+    stream::Stream,
 };
 use crate::{engine::Engine, refusal::Refusal};
 
@@ -36,7 +36,7 @@ pub(super) fn source(
 ) -> Result<Box<dyn Source>, Refusal> {
     Ok(match &spec.batches {
         Batches::Runs(_) | Batches::Indices(_) | Batches::Supplied(None) => {
-            Box::new(Stream::open(engine, &spec, Label { text: label, trainer: None })?)
+            Box::new(Stream::open(engine, &spec, label)?)
         }
         Batches::Supplied(Some(_)) => Box::new(Interleave::new(engine, spec)),
         Batches::Lanes(_) => Box::new(Dealt::new(engine, registry, spec)),
@@ -55,12 +55,15 @@ struct State {
     source: Result<Box<dyn Source>, Event>,
     /// A queue's stays empty.
     window: Window,
+    /// An iteration's stays empty.
+    unsettled: Unsettled,
     usage: Usage,
 }
 
 impl SharedRead {
     fn new(spec: ReadSpec, source: Box<dyn Source>, window: Window) -> Arc<Self> {
-        let state = State { source: Ok(source), window, usage: Usage::new(Instant::now()) };
+        let (unsettled, usage) = (Unsettled::default(), Usage::new(Instant::now()));
+        let state = State { source: Ok(source), window, unsettled, usage };
         Arc::new(Self { spec, wakers: Arc::default(), state: Mutex::new(state) })
     }
 

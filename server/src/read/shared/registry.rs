@@ -2,18 +2,27 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet, VecDeque},
+    fmt,
     sync::{Arc, Mutex},
     time::{Duration, Instant},
 };
 
 use shardfeed_proto::v1::Queue;
 
-use super::{Caller, SharedRead, queue::Claim, source, usage::LINGER, window::Window};
+use super::{
+    SharedRead,
+    queue::{Claim, Confirmation},
+    source,
+    usage::LINGER,
+    window::Window,
+};
 use crate::{
-    dataset::Kind, engine::Engine, ids::DatasetId, read::spec::ReadSpec, refusal::Refusal,
+    client::Caller, dataset::Kind, engine::Engine, ids::DatasetId, read::spec::ReadSpec,
+    refusal::Refusal,
 };
 
 const MAX_NAME: usize = 256;
+/// Of each client.
 const MAX_UNFINISHED: usize = 1024;
 
 /// How many finished queues are remembered, so that a late consumer does not start one over.
@@ -29,12 +38,22 @@ const PATIENCE_BEFORE_REPLAY: Duration = Duration::from_secs(600);
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Key {
     Queue {
+        client: u64,
         dataset: DatasetId,
         name: String,
         epoch: u64,
     },
     /// Several may be of the same batches, so they are numbered.
     Iteration(u64),
+}
+
+impl fmt::Display for Key {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Queue { name, .. } => write!(f, "the queue {name:?}"),
+            Self::Iteration(number) => write!(f, "iteration {number}"),
+        }
+    }
 }
 
 /// A shared read's lock may be taken under this one.
@@ -48,6 +67,8 @@ struct State {
     finished: BTreeSet<Key>,
     /// The same, oldest first.
     finished_in_turn: VecDeque<Key>,
+    /// The claims that hold a batch, by their client and number.
+    claims: BTreeMap<(u64, u64), Arc<Confirmation>>,
 }
 
 fn is_held(read: &Arc<SharedRead>) -> bool {
@@ -61,7 +82,6 @@ impl Registry {
         engine: &Arc<Engine>,
         spec: ReadSpec,
         queue: &Queue,
-        caller: Caller,
     ) -> Result<Claim, Refusal> {
         if queue.name.len() > MAX_NAME {
             return Err(Refusal::bad_request(format!(
@@ -71,8 +91,13 @@ impl Registry {
         if queue.instance != 0 && queue.instance != engine.last_death(spec.dataset).instance {
             return Err(Refusal::QueueGone);
         }
-        let spec = spec.without_bookmark();
+        if queue.ack && queue.claim == 0 {
+            return Err(Refusal::bad_request("ack needs a claim"));
+        }
+        let (spec, claim, ack) = (spec.without_bookmark(), queue.claim, queue.ack);
+        let client = spec.caller.client.id();
         let key = Key::Queue {
+            client,
             dataset: spec.dataset,
             name: queue.name.clone(),
             epoch: spec.epoch.number,
@@ -80,26 +105,47 @@ impl Registry {
 
         let mut state = self.0.lock().unwrap();
         if !state.reads.contains_key(&key) && !state.finished.contains(&key) {
-            if state.reads.range(..Key::Iteration(0)).count() >= MAX_UNFINISHED {
+            let is_own =
+                |key: &&Key| matches!(key, Key::Queue { client: own, .. } if *own == client);
+            if state.reads.keys().filter(is_own).count() >= MAX_UNFINISHED {
                 return Err(Refusal::TooManyQueues);
             }
             let source = source(engine, None, spec.clone(), format!("queue {:?}", queue.name))?;
-            state
-                .reads
-                .insert(key.clone(), SharedRead::new(spec.clone(), source, Window::default()));
+            let read = SharedRead::new(spec.clone(), source, Window::default());
+            read.state().unsettled.ack = ack;
+            state.reads.insert(key.clone(), read);
         }
         let queue = state.reads.get(&key).cloned();
         drop(state);
         if let Some(queue) = &queue {
             // If the dataset has changed, the queue has a failure to tell.
-            if !queue.spec.asks_the_same(&spec) && spec.build.continues(&queue.spec.build).is_ok() {
+            let is_same = queue.spec.asks_the_same(&spec) && queue.state().unsettled.ack == ack;
+            if !is_same && spec.build.continues(&queue.spec.build).is_ok() {
                 return Err(Refusal::bad_request(
-                    "this queue's other consumers have another batch_size, shuffle, seed, tail or on_error",
+                    "this queue's other consumers have another batch_size, shuffle, seed, tail, on_error or ack",
                 ));
             }
-            queue.state().usage.note_caller(caller);
+            if let Some(connection) = spec.caller.connection.clone() {
+                queue.state().usage.note_connection(connection);
+            }
         }
-        Ok(Claim { registry: self.clone(), key, queue })
+        Ok(Claim::new((engine, self), (key, queue), spec.caller, claim))
+    }
+
+    pub(super) fn await_claim(&self, caller: &Caller, number: u64) -> Arc<Confirmation> {
+        self.0.lock().unwrap().claims.entry((caller.client.id(), number)).or_default().clone()
+    }
+
+    pub(super) fn forget_claim(&self, caller: &Caller, number: u64) {
+        self.0.lock().unwrap().claims.remove(&(caller.client.id(), number));
+    }
+
+    /// A claim that is not known has broken off, or has been confirmed before.
+    pub(crate) fn confirm(&self, caller: &Caller, claims: &[u64]) {
+        let (state, client) = (self.0.lock().unwrap(), caller.client.id());
+        for confirmation in claims.iter().filter_map(|&claim| state.claims.get(&(client, claim))) {
+            confirmation.give();
+        }
     }
 
     pub(super) fn finish(&self, key: &Key) {
@@ -133,8 +179,9 @@ impl Registry {
     }
 
     /// Call a few times a second.
-    pub fn expire(&self, now: Instant) {
+    pub fn expire(&self, retired: &[DatasetId], now: Instant) {
         let mut state = self.0.lock().unwrap();
+        state.reads.retain(|_, read| !retired.contains(&read.spec.dataset));
         let mut lingering = Vec::new();
         for (key, read) in &state.reads {
             let usage = &mut read.state().usage;

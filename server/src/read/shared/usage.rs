@@ -13,14 +13,6 @@ pub const LINGER: Duration = Duration::from_secs(10);
 const LEAST_PATIENCE: Duration = Duration::from_secs(20);
 const MOST_PATIENCE: Duration = Duration::from_secs(1800);
 
-/// Who makes a call.
-pub struct Caller {
-    /// For status reports.
-    pub label: String,
-    /// It lives as long as the caller's connection.
-    pub connection: Option<Weak<dyn Any + Send + Sync>>,
-}
-
 pub struct Usage {
     pub suspended: bool,
     last_poll: Instant,
@@ -44,8 +36,7 @@ impl Usage {
         }
     }
 
-    pub fn note_caller(&mut self, caller: Caller) {
-        let Some(connection) = caller.connection else { return };
+    pub fn note_connection(&mut self, connection: Weak<dyn Any + Send + Sync>) {
         self.connections.retain(|known| known.strong_count() > 0 && !known.ptr_eq(&connection));
         self.connections.push(connection);
     }
@@ -111,7 +102,7 @@ mod tests {
         let (start, connection) = (Instant::now(), Arc::new(()));
         let mut usage = Usage::new(start);
         let weak: Weak<()> = Arc::downgrade(&connection);
-        usage.note_caller(Caller { label: String::new(), connection: Some(weak) });
+        usage.note_connection(weak);
         assert_eq!(usage.patience(), Some(LEAST_PATIENCE));
         usage.note_poll(false, start + Duration::from_secs(60));
         assert_eq!(usage.patience(), Some(Duration::from_secs(240)));

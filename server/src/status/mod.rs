@@ -1,6 +1,9 @@
 //! The coordinator's state as status messages.
 
-use std::time::Instant;
+mod jobs;
+pub mod json;
+
+use std::{collections::BTreeMap, time::Instant};
 
 use shardfeed_proto::{
     VERSION,
@@ -8,15 +11,19 @@ use shardfeed_proto::{
     v1::{Dataset, DatasetState, DatasetStatus, Feature, Files, StatusResponse, Trainer, Worker},
 };
 
+pub use self::jobs::{Job, is_held_up, jobs};
 use crate::{
+    client::Client,
     dataset::{Condition, Kind},
     engine::{Engine, State},
     ids::DatasetId,
 };
 
 const RECENT_DEATHS: usize = 5;
+const FEATURES: [Feature; 5] =
+    [Feature::Indices, Feature::Mix, Feature::Locate, Feature::Report, Feature::Claims];
 
-pub fn dataset(engine: &Engine, state: &State, id: DatasetId, now: Instant) -> Dataset {
+pub(crate) fn dataset(engine: &Engine, state: &State, id: DatasetId, now: Instant) -> Dataset {
     let workers =
         state.workers.values().filter(|worker| worker.dataset == id).map(|worker| Worker {
             index: worker.index,
@@ -25,16 +32,16 @@ pub fn dataset(engine: &Engine, state: &State, id: DatasetId, now: Instant) -> D
             busy: worker.busy.get(now),
         });
     let mut dataset = Dataset {
-        name: engine.config.datasets[id.0].name.clone(),
+        name: state.datasets[id.0].config.name.clone(),
         workers: workers.collect(),
-        features: [Feature::Indices, Feature::Mix, Feature::Locate].map(Into::into).into(),
+        features: FEATURES.map(Into::into).into(),
         ..Dataset::default()
     };
     dataset.workers.sort_by_key(|worker| worker.index);
     let known = &state.datasets[id.0];
     // A dataset of parts shows the part that it is at.
     let is_at_part = matches!(known.condition, Condition::Starting) && known.indexing.files > 0;
-    if engine.config.datasets[id.0].options.files.is_some() || is_at_part {
+    if known.config.options.files.is_some() || is_at_part {
         let none = Catalog::default();
         let catalog = known.files().map_or(&none, |files| &files.catalog);
         let Indexing { bytes_done, bytes, seconds, tokenizing, .. } = known.indexing;
@@ -73,33 +80,51 @@ pub fn dataset(engine: &Engine, state: &State, id: DatasetId, now: Instant) -> D
         }
         Condition::Failed(reason) => {
             dataset.set_state(DatasetState::Failed);
-            dataset.error = Some(engine.dataset_error(id, reason));
+            dataset.error = Some(known.config.error(reason));
         }
     }
     dataset
 }
 
-pub fn server(engine: &Engine, state: &State, now: Instant) -> StatusResponse {
-    let datasets = state.datasets.iter().enumerate().map(|(index, known)| {
-        let readers = state.readers.values().filter(|reader| reader.dataset == DatasetId(index));
-        let [seconds, waited] = known.reported.map(|rate| rate.get(now));
-        let trainers = readers.map(|reader| Trainer {
+/// Those that do not report, as far as their reads show them.
+fn silent_trainers(state: &State, id: DatasetId, now: Instant) -> impl Iterator<Item = Trainer> {
+    let mut trainers = BTreeMap::new();
+    let readers = state.readers.iter().filter(|(_, it)| it.dataset == id && !it.caller.reports());
+    for (stream, reader) in readers {
+        let key = if reader.is_part { (None, reader.caller.reader()) } else { (Some(stream), 0) };
+        let trainer = trainers.entry(key).or_insert_with(|| Trainer {
             peer: reader.label.clone(),
+            job: reader.caller.job.clone(),
+            client: reader.caller.client.name.clone(),
             epoch: reader.plan.epoch.number,
-            batches_sent: reader.sent,
-            batches: reader.plan.runs().map(|runs| runs.batches),
-            samples_per_second: reader.samples.get(now),
-            waiting_share: if reader.is_part {
-                waited / seconds.max(f64::MIN_POSITIVE)
-            } else {
-                reader.waiting.get(now)
+            batches: reader.plan.runs().filter(|_| !reader.is_part).map(|runs| runs.batches),
+            waiting_share: match reader.is_part {
+                true => state.datasets[id.0].trainers.waiting_share(now),
+                false => reader.waiting.get(now),
             },
+            ..Trainer::default()
         });
+        trainer.batches_sent += reader.sent;
+        trainer.samples_per_second += reader.samples.get(now);
+    }
+    trainers.into_values()
+}
+
+pub(crate) fn server(
+    engine: &Engine,
+    state: &State,
+    client: &Client,
+    now: Instant,
+) -> StatusResponse {
+    let own = state.served().filter(|id| client.may_read(&state.datasets[id.0].config.name));
+    let datasets = own.map(|id| {
+        let known = &state.datasets[id.0];
         DatasetStatus {
-            dataset: Some(dataset(engine, state, DatasetId(index), now)),
-            trainers: trainers.collect(),
+            dataset: Some(dataset(engine, state, id, now)),
+            trainers: known.trainers.list(now).chain(silent_trainers(state, id, now)).collect(),
             samples_per_second: known.samples.get(now),
             bytes_per_second: known.bytes.get(now),
+            slowest: known.times.slowest(),
             deaths: known.deaths.last().sequence,
             recent_deaths: known.deaths.latest(RECENT_DEATHS).cloned().collect(),
         }
@@ -112,5 +137,6 @@ pub fn server(engine: &Engine, state: &State, now: Instant) -> StatusResponse {
         buffer_bytes: state.scheduler.stored(),
         buffer_limit_bytes: engine.config.buffer,
         datasets: datasets.collect(),
+        instance: engine.instance,
     }
 }
