@@ -9,6 +9,8 @@
 x-container: &container
   image: ${IMAGE:-shardfeed-python}
   read_only: true
+  # Also HOME. Libraries such as torchvision write there, and some run what they have written.
+  tmpfs: ["/tmp:exec,size=256m"]
   cap_drop: [ALL]
   security_opt: ["no-new-privileges:true"]
   secrets: [token]

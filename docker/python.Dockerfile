@@ -32,6 +32,9 @@ COPY --from=build /out /
 # A new volume that is mounted here takes its owner.
 RUN install -d -o 65534 -g 65534 /var/cache/shardfeed
 ENV SHARDFEED_LISTEN=0.0.0.0:7461 SHARDFEED_ADMIN=0.0.0.0:7462
+# Libraries write their caches there. /tmp can be written by any user, and is a volume under a
+# read-only root.
+ENV HOME=/tmp
 EXPOSE 7461 7462
 # Debian's `nobody`, by number so that Kubernetes can tell that it is not root. Unlike a number of
 # our own it is in /etc/passwd, where `getpass.getuser` looks.

@@ -260,10 +260,10 @@ class Project:
         self._override.write_text(json.dumps(override))
         self._ours = ("--quiet", "--filter", f"label=com.docker.compose.project={self._name}")
 
-    def up(self):
+    def up(self, *services):
         files = ("-f", DOCKER / "compose.yaml", "-f", self._override)
         command = (*self._tool, "-p", self._name, *files, "up", "--detach", "--no-build")
-        output(*command, env=self._environment)
+        output(*command, *services, env=self._environment)
 
     def containers(self, service=None):
         only = ("--filter", f"label=com.docker.compose.service={service}") if service else ()
@@ -274,4 +274,8 @@ class Project:
         return docker("network", "ls", *self._ours).split()
 
     def close(self):
-        remove(self.containers(), self.networks())
+        try:
+            remove(self.containers(), self.networks())
+        finally:
+            if volumes := docker("volume", "ls", *self._ours).split():
+                docker("volume", "rm", *volumes)
