@@ -45,3 +45,19 @@ class SleepingPadded(Padded):
     def __getitem__(self, index: int) -> tuple[int, bytes]:
         time.sleep(self.seconds)
         return super().__getitem__(index)
+
+
+class Spinning:
+    """Each sample is its index, and takes this much CPU time."""
+
+    def __init__(self, length: int, seconds: float) -> None:
+        self.length, self.seconds = length, seconds
+
+    def __len__(self) -> int:
+        return self.length
+
+    def __getitem__(self, index: int) -> int:
+        end = time.thread_time() + self.seconds
+        while time.thread_time() < end:
+            pass
+        return index

@@ -19,8 +19,8 @@ from bench.result import Result, Series, no_growth
 from bench.server import Server, serving_source, source_of
 
 READ = "/shardfeed.v1.FeedService/Read"
-# `ReadRequest(batch_size=1)`, and how a `ReadResponse` that holds a batch starts.
-REQUEST, BATCH = b"\x38\x01", b"\x0a"
+# `ReadRequest(batch_size=1)` up to the value of its seed, and how a `ReadResponse` that holds a batch starts.
+REQUEST, BATCH = b"\x38\x01\x18", b"\x0a"
 # The server allows 256.
 READS_ON_A_CONNECTION = 128
 # Each channel has a direct connection of its own, and its windows do not grow.
@@ -74,10 +74,10 @@ class ManyReads:
                 batches += response.startswith(BATCH)
             raise RuntimeError("a read has ended")
 
-        async with _reads(server, stalled) as resting:
+        async with _reads(server, range(stalled)) as resting:
             await asyncio.gather(*(call.read() for call in resting))
             await self._until_idle(server)
-            async with _reads(server, busy) as calls:
+            async with _reads(server, range(stalled, stalled + busy)) as calls:
                 readers = [asyncio.create_task(drain(call)) for call in calls]
                 await asyncio.sleep(self.warm_seconds)
                 counted, before = batches, cpu_seconds([server.pid])
@@ -102,12 +102,15 @@ class ManyReads:
 
 
 @asynccontextmanager
-async def _reads(server: Server, count: int) -> AsyncIterator[list[Any]]:
+async def _reads(server: Server, seeds: range) -> AsyncIterator[list[Any]]:
+    """Each has a seed of its own, or they would share their batches."""
     async with AsyncExitStack() as channels:
         calls = []
-        for number in range(count):
+        for number, seed in enumerate(seeds):
             if number % READS_ON_A_CONNECTION == 0:
                 channel = grpc.aio.insecure_channel(server.address, CHANNEL)
                 await channels.enter_async_context(channel)
-            calls.append(channel.unary_stream(READ)(REQUEST))
+            calls.append(
+                channel.unary_stream(READ)(REQUEST + bytes([128 | seed % 128, seed // 128]))
+            )
         yield calls

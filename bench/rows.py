@@ -23,6 +23,7 @@ from bench.result import Result
 from bench.scaling import Scaling
 from bench.service import ManyTrainers, Replicas
 from bench.shards import Shards
+from bench.sweep import Sweep
 from bench.text import Prepare, Text
 from bench.tokens import Packed, Windows
 from bench.workloads import FASHION, JPEG, LARGE, STRAGGLER, TINY
@@ -77,6 +78,8 @@ CHECKS: dict[str, Check] = {
     "resume-mix": ResumedMix(parts=1000, power=12, at_most=1.5),
     "respawn": Respawn(at_most_ms=100),
     "replicas": Replicas(count=4, target=3.5),
+    "sweep": Sweep(jobs=4, replicas=1, target=3.3),
+    "sweep-replicas": Sweep(jobs=4, replicas=2, target=3.3),
     "trainers-reading": ManyTrainers(256, buffer_mib=8, at_most_mb=COORDINATOR_MB),
     # The trainers hold 8 GiB between them.
     "trainers-paused": ManyTrainers(

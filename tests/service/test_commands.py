@@ -63,7 +63,7 @@ def test_status_tells_who_is_waiting(serve, background, tmp_path):
     wait_until(lambda: dataset()["waiting"] == "trainers")
     text = cli("status", server.address, check=True).stdout
     assert "trainers are waiting for workers" in text
-    assert re.search(r"trainer 127.0.0.1:\d+: epoch 0, 0 of 1000 batches", text)
+    assert re.search(r'job ".+": 1 rank, epoch 0, 0 samples/s, \d+% waiting', text)
     assert f"(pid {killed} on" in text
     assert [w["pid"] for w in dataset()["workers"]] == [worker.pid for worker in loader.workers]
     assert [(f["pid"], f["sample"]) for f in dataset()["recent_deaths"]] == [(killed, 0)]

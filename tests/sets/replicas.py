@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 import time
+from pathlib import Path
 
 from faulty import Faulty
 from plain import Gated, Numbers
@@ -57,3 +58,32 @@ class Talking(Faulty):
 
 def broken():
     raise FileNotFoundError("the index is missing")
+
+
+class Logged(Numbers):
+    """Waits for `folder/open`, and appends each index that it loads to `folder/loaded`."""
+
+    def __init__(self, folder, bad=None, **options):
+        super().__init__(**options)
+        self.folder, self.bad = Path(folder), bad
+
+    def __getitem__(self, index):
+        while not (self.folder / "open").exists():
+            time.sleep(0.005)
+        if index == self.bad:
+            raise ValueError("a bad sample")
+        with open(self.folder / "loaded", "a") as log:
+            log.write(f"{index}\n")
+        return super().__getitem__(index)
+
+
+class Straggling(Numbers):
+    """Sample `at` takes `seconds`."""
+
+    def __init__(self, at, seconds, **options):
+        super().__init__(**options)
+        self.at, self.seconds = at, seconds
+
+    def __getitem__(self, index):
+        time.sleep(self.seconds if index == self.at else 0)
+        return super().__getitem__(index)

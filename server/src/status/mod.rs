@@ -86,6 +86,19 @@ pub(crate) fn dataset(engine: &Engine, state: &State, id: DatasetId, now: Instan
     dataset
 }
 
+/// A read of a whole pass knows how many batches were sent. Otherwise those that were taken stand in.
+fn reporting_trainers(state: &State, id: DatasetId, now: Instant) -> impl Iterator<Item = Trainer> {
+    let whole = state
+        .readers
+        .values()
+        .filter(|it| it.dataset == id && !it.is_part && it.label == it.caller.peer);
+    let sent: BTreeMap<_, _> = whole.map(|it| (it.caller.trainer_id, it.sent)).collect();
+    state.datasets[id.0].trainers.list(now).map(move |trainer| Trainer {
+        batches_sent: sent.get(&trainer.id).copied().unwrap_or(trainer.batches_sent),
+        ..trainer
+    })
+}
+
 /// Those that do not report, as far as their reads show them.
 fn silent_trainers(state: &State, id: DatasetId, now: Instant) -> impl Iterator<Item = Trainer> {
     let mut trainers = BTreeMap::new();
@@ -121,7 +134,9 @@ pub(crate) fn server(
         let known = &state.datasets[id.0];
         DatasetStatus {
             dataset: Some(dataset(engine, state, id, now)),
-            trainers: known.trainers.list(now).chain(silent_trainers(state, id, now)).collect(),
+            trainers: reporting_trainers(state, id, now)
+                .chain(silent_trainers(state, id, now))
+                .collect(),
             samples_per_second: known.samples.get(now),
             bytes_per_second: known.bytes.get(now),
             slowest: known.times.slowest(),
