@@ -1,13 +1,14 @@
-"""grpcurl and Prometheus's promtool, against a live server."""
+"""grpcurl and Prometheus's promtool against a live server, and protoc on the protocol."""
 
 import json
 import os
 import re
 import signal
+import sys
 
 import pytest
 import yaml
-from harness import flat, held_worker, indices
+from harness import ROOT, flat, held_worker, indices
 from probes import ADMIN, get
 from stock import documented, output, program, run
 
@@ -45,6 +46,15 @@ def test_grpcurl_checks_health_without_the_token(grpcurl, tmp_path):
         flags = ("-protoset", saved, "-d", json.dumps({"service": service}))
         answer = output(grpcurl("grpc.health.v1.Health/Check", flags=flags))
         assert json.loads(answer) == {"status": "SERVING"}
+
+
+def test_protoc_makes_one_go_package_of_the_public_files(tmp_path):
+    plugin, folder = program("protoc-gen-go"), ROOT / "proto"
+    protoc = sys.executable, "-m", "grpc_tools.protoc", f"--plugin={plugin}", f"-I{folder}"
+    output(run(*protoc, f"--go_out={tmp_path}", *folder.glob("shardfeed/v1/*.proto")))
+    made = sorted((tmp_path / "shardfeed" / "v1").iterdir())
+    assert [path.name for path in made] == ["batch.pb.go", "failure.pb.go", "service.pb.go"]
+    assert all("\npackage shardfeedv1\n" in path.read_text() for path in made)
 
 
 def autoscaling_query():
