@@ -12,6 +12,7 @@ use shardfeed_server::{
 use shardfeed_sys::{
     lines::{Stream, printable},
     log::{Log, print},
+    seccomp,
 };
 use tokio::{
     runtime,
@@ -47,6 +48,7 @@ pub fn run(flags: Flags, host: &Host) -> u8 {
     let log = log_format.install();
     let result = flags.and_then(|flags| {
         let settings = flags.resolve(host)?;
+        seccomp::check().map_err(anyhow::Error::msg)?;
         // Workers need most of the CPUs, and a spare thread only moves a busy connection about.
         let threads = std::thread::available_parallelism().map_or(1, |cpus| cpus.get().div_ceil(2));
         let runtime = runtime::Builder::new_multi_thread()

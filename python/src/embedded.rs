@@ -22,6 +22,7 @@ use shardfeed_server::{
 use shardfeed_sys::{
     lines::Stream,
     log::{Entry, Log, print},
+    seccomp,
 };
 use tokio::{runtime, sync::oneshot};
 
@@ -143,8 +144,9 @@ impl Embedded {
     pub fn tend(&self) -> Result<Coordinator, Error> {
         let mut state = self.state.lock().unwrap();
         if !matches!(*state, State::Closed) && state.running().is_none() {
-            let running =
-                self.start().map_err(|e| Error::Other(format!("cannot start workers: {e}")))?;
+            let running = self.start().map_err(|e| {
+                Error::Other(seccomp::explain(format!("cannot start workers: {e}")))
+            })?;
             *state = State::Running(ProcessLocal::new(running));
         }
         let running = state.running().ok_or_else(closed)?;

@@ -15,6 +15,7 @@ pub mod pages;
 pub mod private;
 pub mod process;
 pub mod procfs;
+pub mod seccomp;
 pub mod shared;
 pub mod slot;
 pub mod socket_file;

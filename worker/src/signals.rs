@@ -19,7 +19,7 @@ use std::{
 
 use libc::{SIG_DFL, SIGBUS, SIGCHLD, SIGINT, SIGSEGV, SIGTERM, c_int, siginfo_t};
 use shardfeed_sys::{
-    mapped,
+    mapped, seccomp,
     slot::{Slot, Termination, stack_signal},
 };
 
@@ -89,6 +89,7 @@ pub(crate) fn become_template(owner: u32, keeper: u32) {
     SUPERVISORS[1].store(keeper, Relaxed);
     // Before the handler that writes the stack, which then calls this one.
     install(stack_signal(), Some(on_stack_written));
+    install(libc::SIGSYS, Some(on_blocked_call));
     take_over();
 }
 
@@ -176,6 +177,34 @@ extern "C" fn on_fault(signal: c_int, info: *mut siginfo_t, _: *mut c_void) {
         },
         None => die_by(signal),
     }
+}
+
+/// Runs for a seccomp profile that traps. One that kills runs no handler.
+extern "C" fn on_blocked_call(signal: c_int, info: *mut siginfo_t, _: *mut c_void) {
+    const SYS_SECCOMP: c_int = 1;
+    /// The start of a `siginfo_t` for SIGSYS.
+    #[repr(C)]
+    struct Trap {
+        head: [c_int; 3],
+        address: *const c_void,
+        call: c_int,
+    }
+    // SAFETY: the kernel passes a valid `info`, and reading any member of its union is harmless.
+    let (code, call) = unsafe { ((*info).si_code, (*info.cast::<Trap>()).call) };
+    if code == SYS_SECCOMP {
+        let mut line = io::Cursor::new([0; 96]);
+        let _ = match seccomp::name(call.into()) {
+            Some(name) => writeln!(line, "{}{name}", seccomp::BLOCKED),
+            None => writeln!(line, "{}{call}", seccomp::BLOCKED),
+        };
+        // SAFETY: the pointer and length are those of the text just written.
+        unsafe { libc::write(2, line.get_ref().as_ptr().cast(), line.position() as usize) };
+    }
+    if in_installer() {
+        // SAFETY: always allowed.
+        unsafe { libc::raise(stack_signal()) };
+    }
+    die_by(signal);
 }
 
 extern "C" fn on_stack_written(_: c_int, _: *mut siginfo_t, _: *mut c_void) {

@@ -23,7 +23,7 @@ use std::{
 };
 
 use shardfeed_proto::v1::WorkerDied;
-use shardfeed_sys::lines::printable;
+use shardfeed_sys::{lines::printable, seccomp};
 use tokio::{
     sync::{mpsc, watch},
     task::JoinSet,
@@ -190,7 +190,7 @@ impl Pool {
                 End::NotBuilt(reason) | End::NoWorkers(reason) => Some(reason),
             };
             let mut delay = back_off(failures);
-            if let Some(reason) = verdict {
+            if let Some(reason) = verdict.map(seccomp::explain) {
                 delay = back_off(failures + 4);
                 let error = printable(&self.config.error(&reason).to_string());
                 if self.engine.set_condition(self.dataset, Condition::Failed(reason)) {

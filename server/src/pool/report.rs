@@ -5,7 +5,7 @@ use std::{os::unix::process::ExitStatusExt, process::ExitStatus, time::Duration}
 use bytesize::ByteSize;
 use humantime::format_duration;
 use shardfeed_proto::v1::{DeathId, WorkerDied};
-use shardfeed_sys::{lines::printable, process::signal_name, procfs::Stat};
+use shardfeed_sys::{lines::printable, process::signal_name, procfs::Stat, seccomp};
 
 use super::Pool;
 use crate::scheduler::{Attempt, Suspect};
@@ -122,6 +122,12 @@ impl Death {
         self.status.map_or(Some(libc::SIGKILL), |status| status.signal())
     }
 
+    /// The system call for which seccomp has ended it, if its signal handler could say.
+    fn blocked_call(&self) -> Option<&str> {
+        let call = self.stderr.rsplit_once(seccomp::BLOCKED)?.1.lines().next();
+        call.filter(|_| self.signal() == Some(libc::SIGSYS))
+    }
+
     /// Whether the cause is known not to be the work at hand.
     pub fn is_excused(&self) -> bool {
         matches!(self.cause, Cause::Terminated { sender, .. } if sender != self.pid)
@@ -199,7 +205,10 @@ impl Death {
                 let name = name.as_ref().map(|name| format!(" ({name})")).unwrap_or_default();
                 format!("was killed by SIGTERM from pid {sender}{name}")
             }
-            (_, Some(signal)) => format!("was killed by {}{core}", signal_name(signal)),
+            (_, Some(signal)) => {
+                let call = self.blocked_call().map(|call| format!(" for the system call {call}"));
+                format!("was killed by {}{core}{}", signal_name(signal), call.unwrap_or_default())
+            }
             (_, None) => {
                 format!("exited with code {}", self.status.and_then(|s| s.code()).unwrap_or(0))
             }
@@ -247,6 +256,14 @@ impl Death {
                  as /dev/shm is full"
                     .into(),
             ),
+            (_, Some(libc::SIGSYS)) => hints.push(match self.blocked_call() {
+                Some(call) => format!("allow {call} in the container's or service's seccomp profile"),
+                None => format!(
+                    "SIGSYS usually means that a seccomp profile blocks a system call, whose number \
+                     dmesg or the audit log gives as syscall= beside pid={}",
+                    self.pid
+                ),
+            }),
             _ => {}
         }
         if self.status.is_none() {
