@@ -8,6 +8,7 @@ mod inspect;
 pub mod job;
 mod log;
 mod prepare;
+mod profile;
 mod progress;
 mod read;
 mod remote;
@@ -96,6 +97,8 @@ enum Command {
     Serve(Box<settings::Flags>),
     /// Show the datasets, workers, jobs and recent failures of a server and its replicas
     Status(status::Flags),
+    /// Show where a server's workers spend their time, by line of your code
+    Profile(profile::Flags),
     /// Show the length, fields and bad files of a source made of files, without a server
     Inspect(Box<inspect::Flags>),
     /// Index, fetch and tokenise files into the cache, so that a later start has no need to
@@ -146,6 +149,7 @@ fn execute(command: Command, host: &Host) -> anyhow::Result<u8> {
         Command::Demo => demo::run(host)?,
         Command::Serve(flags) => return Ok(serve::run(*flags, host)),
         Command::Status(flags) => status::run(&flags)?,
+        Command::Profile(flags) => profile::run(&flags)?,
         Command::Inspect(flags) => inspect::run(*flags, host)?,
         Command::Prepare(flags) => prepare::run(*flags, host)?,
         Command::Read(flags) => read::run(&flags)?,

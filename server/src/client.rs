@@ -8,23 +8,32 @@ use std::{
 };
 
 use globset::{Glob, GlobSet};
+use tokio::sync::Semaphore;
 
 use crate::refusal::Refusal;
 
 const MAX_JOB_NAME: usize = 256;
+/// Each may hold several megabytes.
+pub const MAX_PROFILES: usize = 16;
 
 #[derive(Debug)]
 pub struct Client {
     /// Empty for the server's own token, and where none is needed.
     pub name: String,
     pub weight: NonZero<u32>,
+    pub profiles: Semaphore,
     /// `None` for all.
     datasets: Option<GlobSet>,
 }
 
 impl Default for Client {
     fn default() -> Self {
-        Self { name: String::new(), weight: NonZero::<u32>::MIN, datasets: None }
+        Self {
+            name: String::new(),
+            weight: NonZero::<u32>::MIN,
+            profiles: Semaphore::new(MAX_PROFILES),
+            datasets: None,
+        }
     }
 }
 
@@ -32,7 +41,7 @@ impl Client {
     pub fn new(name: &str, weight: NonZero<u32>, datasets: &[String]) -> Result<Self, String> {
         let globs: Result<Vec<_>, _> = datasets.iter().map(|glob| Glob::new(glob)).collect();
         let datasets = globs.and_then(GlobSet::new).map_err(|error| error.to_string())?;
-        Ok(Self { name: name.into(), weight, datasets: Some(datasets) })
+        Ok(Self { name: name.into(), weight, datasets: Some(datasets), ..Self::default() })
     }
 
     pub fn id(&self) -> u64 {

@@ -10,8 +10,8 @@ use shardfeed_proto::{
     Pacing,
     text::clip,
     v1::{
-        DescribeRequest, DescribeResponse, ReadRequest, ReportRequest, ReportResponse,
-        StatusResponse, epoch,
+        DescribeRequest, DescribeResponse, ProfileRequest, ProfileResponse, ReadRequest,
+        ReportRequest, ReportResponse, StatusResponse, epoch,
     },
 };
 use tokio::{
@@ -25,7 +25,7 @@ use crate::{
     dataset::{Condition, Role},
     engine::{Engine, Reader},
     ids::DatasetId,
-    pool,
+    pool, profile,
     read::{Batches, Origin, Read, ReadSpec, Registry},
     refusal::Refusal,
     reload, status,
@@ -213,6 +213,15 @@ impl Coordinator {
             let warning = dataset.trainers.note(caller, request, now).unwrap_or_default();
             ReportResponse { warning, instance: dataset.deaths.last().instance }
         }))
+    }
+
+    pub(crate) async fn profile(
+        &self,
+        client: &Client,
+        request: &ProfileRequest,
+    ) -> Result<ProfileResponse, Refusal> {
+        profile::take(&self.engine, client, self.find(&request.dataset, client)?, request.seconds)
+            .await
     }
 
     /// Opens a read, once the dataset has been built.

@@ -10,6 +10,7 @@ use std::{
 };
 
 use shardfeed_proto::v1::{DeathId, WorkerDied, read_response};
+use shardfeed_sys::slot::Slot;
 use tokio::sync::{mpsc, watch};
 
 use crate::{
@@ -77,6 +78,7 @@ pub struct Worker {
     pub commands: mpsc::UnboundedSender<WorkerCommand>,
     pub busy: Share,
     pub since: Instant,
+    pub slot: Arc<Slot>,
 }
 
 /// What a worker's supervisor is told to do.

@@ -15,6 +15,7 @@ pub mod keeper;
 mod meter;
 mod plan;
 mod pool;
+mod profile;
 mod read;
 mod refusal;
 mod reload;

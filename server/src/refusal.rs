@@ -19,6 +19,8 @@ pub enum Refusal {
          to end, or give the dataset more workers"
     )]
     TooManyLanes(usize),
+    #[error("this server is making {0} profiles already; wait for one to end")]
+    TooManyProfiles(usize),
     /// Another server, or this one's successor, can serve the rest.
     #[error("the server is shutting down")]
     Stopping,

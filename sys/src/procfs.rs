@@ -2,7 +2,7 @@
 
 use std::{fs, io};
 
-use crate::process::PidFd;
+use crate::{process::PidFd, ticks::SAMPLER};
 
 /// A process at one moment.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -92,11 +92,15 @@ pub fn lock_wait(pid: u32, thread: u32) -> Option<LockWait> {
         .then_some(if timeout == "0x0" { LockWait::Endless } else { LockWait::Timed })
 }
 
-/// Whether each of its threads waits for another, with no time limit.
+/// Whether each of its threads waits for another, with no time limit. A profile's thread does not count.
 pub fn is_deadlocked(pid: u32) -> bool {
     let Ok(entries) = fs::read_dir(format!("/proc/{pid}/task")) else { return false };
     let threads = entries.flatten().filter_map(|entry| entry.file_name().to_str()?.parse().ok());
-    threads.chain([pid]).all(|thread| lock_wait(pid, thread) == Some(LockWait::Endless))
+    let is_sampler = |thread| {
+        Stat::read(thread, &format!("/proc/{pid}/task/{thread}/stat"))
+            .is_some_and(|it| it.name == SAMPLER)
+    };
+    threads.chain([pid]).all(|it| lock_wait(pid, it) == Some(LockWait::Endless) || is_sampler(it))
 }
 
 /// Has the kernel pick this process, which can be replaced, when memory runs out.

@@ -8,7 +8,7 @@ use std::{
     sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed},
 };
 
-use crate::shared::SharedMemory;
+use crate::{shared::SharedMemory, ticks::Ticks};
 
 /// The signal on which a worker writes its stack and carries on. A real-time signal, since job
 /// schedulers send SIGUSR1 and SIGUSR2 to every process of a job.
@@ -55,6 +55,7 @@ struct Fields {
     termination: AtomicU64,
     stacks_written: AtomicU32,
     stop_after_stack: AtomicU32,
+    ticks: Ticks,
 }
 
 #[derive(Debug)]
@@ -77,6 +78,11 @@ impl Slot {
     fn fields(&self) -> &Fields {
         // SAFETY: the mapping is page-aligned and large enough, and any bits are valid atomics.
         unsafe { &*self.0.as_ptr().cast() }
+    }
+
+    #[inline]
+    pub fn ticks(&self) -> &Ticks {
+        &self.fields().ticks
     }
 
     /// `None` means that the worker is not making a batch.

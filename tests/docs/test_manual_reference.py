@@ -18,7 +18,7 @@ SAMPLE_OPTIONS = COMMANDS.column("serve", "Sample option")
 SERVER_OPTIONS = COMMANDS.column("serve", "Server option")
 CACHE_OPTIONS = {name: text for name, text in SERVER_OPTIONS.items() if name.startswith("cache_")}
 CREDENTIALS = COMMANDS.column("Reaching a server", "Flag")
-SUBCOMMANDS = ["demo", "serve", "status", "inspect", "prepare", "read", "health", "run"]
+SUBCOMMANDS = ["demo", "serve", "status", "profile", "inspect", "prepare", "read", "health", "run"]
 OTHER_VARIABLES = {"version": "SHARDFEED_DATA_VERSION"}
 
 
@@ -69,7 +69,7 @@ def in_the_manual(command):
     for name, text in options.items():
         variable = OTHER_VARIABLES.get(name, f"SHARDFEED_{name.upper()}")
         flags[f"--{name.replace('_', '-')}"] = (variable, plain(text))
-    if command in ("status", "read", "health"):
+    if command in ("status", "profile", "read", "health"):
         flags |= {flag: (variable, None) for flag, variable in CREDENTIALS.items()}
     return flags
 

@@ -152,7 +152,7 @@ impl Files {
         let rows = self.rows(task, progress)?;
         progress.about_to(Activity::Collate);
         let place = |row: usize| progress.offsets.map_or(row, |all| all[row]);
-        let about_to = |row| progress.about_to(Activity::Sample(row as u32));
+        let about_to = |row| progress.about_to_decode_image(row);
         let listed = index.list(&rows, Some((task.seed, &place)), &about_to);
         listed.map_err(|misread| {
             fault(task, &index.place_image(task.samples[misread.offset], misread))
@@ -278,7 +278,7 @@ pub(crate) fn write(
     let mut gathered = gathered.map_err(bug)?.map_err(bad)?;
     gathered.root = output.envelop(std::mem::take(&mut gathered.root));
     let payload = output.add(&gathered.layout(), rows.len())?;
-    let about_to = |row| progress.about_to(Activity::Sample(row as u32));
+    let about_to = |row| progress.about_to_decode_image(row);
     let written = catching_bugs(|| gathered.write(payload, &about_to)).map_err(bug);
     let written = written.and_then(|it| it.map_err(bad));
     written.map(|()| Loaded::Batch).inspect_err(|_| output.discard_latest())

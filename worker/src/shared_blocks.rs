@@ -4,10 +4,13 @@
 use std::{collections::HashMap, fs::File, io, ops::Range, os::unix::fs::FileExt, sync::Arc};
 
 use shardfeed_files::{Misread, Reader, Row};
-use shardfeed_proto::channel::{Decode, Need, Places, grant, worker_event::Kind};
+use shardfeed_proto::{
+    channel::{Decode, Need, Places, grant, worker_event::Kind},
+    v1::ProfileStage,
+};
 use shardfeed_sys::{shared::Prefix, slot::Activity};
 
-use crate::Progress;
+use crate::{Progress, sampler};
 
 pub(crate) struct SharedBlocks {
     memory: Prefix,
@@ -64,6 +67,7 @@ impl SharedBlocks {
                 grant::Kind::Decode(Decode { block, then }) => {
                     let offset = missing.get(&block).copied();
                     progress.about_to(Activity::Sample(offset.unwrap_or(0) as u32));
+                    sampler::enter(ProfileStage::DecodeBlocks);
                     if !then.is_empty() {
                         reader.begin([block].into_iter().chain(then).map(|block| block as usize));
                     }
@@ -91,6 +95,7 @@ impl SharedBlocks {
                         self.places[block as usize] = start as usize..(start + size) as usize;
                         self.placed.push(block as usize);
                     }
+                    sampler::enter(ProfileStage::Load);
                     return Ok(None);
                 }
             };

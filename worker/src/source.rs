@@ -7,14 +7,16 @@ use shardfeed_files::{Callable, Heartbeat, Picked};
 use shardfeed_order::{Blocks, Part};
 use shardfeed_proto::{
     channel::{self, Checkpoint, Description, Grant, Lane, Setup, Shard, grant, worker_event},
-    v1::SampleError,
+    v1::{ProfileStage, SampleError},
 };
 use shardfeed_sys::{
     channel::Channel,
     slot::{Activity, Position, Slot},
 };
 
-use crate::{Drawn, Files, Location, Output, PartPlan, Task, times::SampleTimes, work};
+use crate::{
+    Drawn, Files, Interpreter, Location, Output, PartPlan, Task, sampler, times::SampleTimes, work,
+};
 
 /// A dataset, built and ready to make batches.
 pub trait Source {
@@ -170,6 +172,11 @@ pub trait Factory {
     /// Called in each new worker, once the dataset is built.
     fn start_worker(&mut self, _index: u32, _owner_pid: u32) {}
 
+    /// What can read the calling thread's stack for a profile.
+    fn interpreter(&mut self) -> Option<Box<dyn Interpreter>> {
+        None
+    }
+
     /// Runs what this process's own code has asked to have done at its end.
     fn run_exit_steps(&mut self) {}
 }
@@ -237,7 +244,9 @@ impl<'a> Progress<'a> {
     /// Waits for the coordinator's answer to a request about decoded blocks.
     pub(crate) fn ask(self, request: worker_event::Kind) -> io::Result<grant::Kind> {
         self.tell(request)?;
-        let grant = self.channel.borrow_mut().receive::<Grant>()?;
+        let grant = sampler::within(ProfileStage::WaitForBlocks, || {
+            self.channel.borrow_mut().receive::<Grant>()
+        })?;
         grant.kind.ok_or_else(|| io::Error::other("an empty answer"))
     }
 
@@ -252,5 +261,12 @@ impl<'a> Progress<'a> {
             (Some(first), _) => Activity::Replay(first),
         };
         self.slot.set_position(Some(Position { task: self.task, activity }));
+        sampler::about_to(activity);
+    }
+
+    /// Says that the image of the sample at this offset in the batch is next.
+    pub(crate) fn about_to_decode_image(self, offset: usize) {
+        self.about_to(Activity::Sample(offset as u32));
+        sampler::enter(ProfileStage::DecodeImages);
     }
 }

@@ -37,7 +37,7 @@ use shardfeed_sys::{
 use crate::{
     Factory,
     building::{Dataset, prepare},
-    inherited, signals, work,
+    inherited, sampler, signals, work,
 };
 
 /// Runs the template, and in forked children the workers. Ends the process.
@@ -236,6 +236,7 @@ impl Newborn {
                 factory.write_stacks_to(self.stack_file.as_fd());
                 signals::explain_faults();
                 factory.start_worker(self.request.worker, setup.owner_pid);
+                sampler::install(slot, factory.interpreter());
                 let description = source.describe(self.request.try_splitting);
                 channel.send(&work::event(worker_event::Kind::Ready(description)), Vec::new())?;
                 work::serve(source, channel, slot, setup.pickles)

@@ -22,7 +22,7 @@ use crate::{
     Fault, Loaded, Output, Progress, Source, Task,
     buffers::Buffers,
     lane::{LaneCursor, Reached},
-    signals,
+    sampler, signals,
     task::{self, Orders},
     times::SampleTimes,
 };
@@ -81,6 +81,7 @@ pub(crate) fn serve(
             }
         }
         slot.set_position(None);
+        sampler::enter(sampler::IDLE);
         let (filled, descriptors) = output.finish();
         channel
             .borrow_mut()

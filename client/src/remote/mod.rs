@@ -5,6 +5,7 @@ mod claims;
 mod describe;
 mod fleet;
 mod preference;
+mod profile;
 pub(crate) mod proxy;
 mod read;
 mod reorder;

@@ -11,9 +11,9 @@ use pyo3::{call::PyCallArgs, ffi, prelude::*};
 use shardfeed_files::Callable;
 use shardfeed_proto::channel::Setup;
 use shardfeed_sys::slot::stack_signal;
-use shardfeed_worker::{Factory, Files, Source};
+use shardfeed_worker::{Factory, Files, Interpreter, Source};
 
-use super::{PythonSource, parts};
+use super::{PythonSource, frames::Frames, parts};
 use crate::{arrays::Arrays, decode::Decoder, tokenizer::Tokenizer};
 
 fn dataset_module(py: Python<'_>) -> PyResult<Bound<'_, PyModule>> {
@@ -117,6 +117,10 @@ impl Factory for PythonFactory {
 
     fn start_worker(&mut self, index: u32, owner_pid: u32) {
         Python::attach(|py| call(py, "start_worker", (index, owner_pid)));
+    }
+
+    fn interpreter(&mut self) -> Option<Box<dyn Interpreter>> {
+        Some(Box::new(Python::attach(Frames::of_this_thread).ok()?))
     }
 
     fn run_exit_steps(&mut self) {

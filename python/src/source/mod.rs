@@ -2,6 +2,7 @@
 //! dataset's own threads run while a worker waits.
 
 mod factory;
+mod frames;
 mod parts;
 
 use std::sync::Arc;

@@ -6,8 +6,9 @@ use bytesize::ByteSize;
 use shardfeed_proto::{
     VERSION, VERSION_HEADER,
     v1::{
-        DescribeRequest, DescribeResponse, ReadRequest, ReadResponse, ReportRequest,
-        ReportResponse, StatusRequest, StatusResponse, feed_service_server::FeedService,
+        DescribeRequest, DescribeResponse, ProfileRequest, ProfileResponse, ReadRequest,
+        ReadResponse, ReportRequest, ReportResponse, StatusRequest, StatusResponse,
+        feed_service_server::FeedService,
     },
 };
 use tonic::{Request, Response, Status, metadata::MetadataValue};
@@ -84,7 +85,7 @@ impl From<Refusal> for Status {
             Refusal::BadRequest(message) => Self::invalid_argument(message),
             Refusal::Failed(failure) => (*failure).into(),
             Refusal::QueueGone => Self::out_of_range(refusal.to_string()),
-            Refusal::TooManyQueues | Refusal::TooManyLanes(_) => {
+            Refusal::TooManyQueues | Refusal::TooManyLanes(_) | Refusal::TooManyProfiles(_) => {
                 Self::resource_exhausted(refusal.to_string())
             }
             Refusal::Stopping | Refusal::Retired => Self::unavailable(refusal.to_string()),
@@ -135,5 +136,15 @@ impl FeedService for Feed {
     ) -> Result<Response<ReportResponse>, Status> {
         let caller = caller(&request);
         Ok(Response::new(self.coordinator.report(request.into_inner(), caller)?))
+    }
+
+    async fn profile(
+        &self,
+        request: Request<ProfileRequest>,
+    ) -> Result<Response<ProfileResponse>, Status> {
+        self.find(&request, &request.get_ref().dataset)?;
+        Ok(Response::new(
+            self.coordinator.profile(&caller(&request).client, request.get_ref()).await?,
+        ))
     }
 }

@@ -74,7 +74,7 @@ pub struct Worker<'a> {
     id: WorkerId,
     child: Child,
     link: Link,
-    slot: Slot,
+    slot: Arc<Slot>,
     stack: StackFile,
     stderr: Tail,
     buffers: Buffers,
@@ -121,7 +121,7 @@ impl<'a> Worker<'a> {
             id,
             child: child?,
             link,
-            slot,
+            slot: slot.into(),
             stack,
             stderr: tail,
             buffers: Buffers::new(id, pool.engine.spares.clone(), workers),
@@ -229,11 +229,18 @@ impl<'a> Worker<'a> {
             seat.announce(dataset, true).map_err(Exit::Retire)?;
             return Err(Exit::Retire(Fate::Spent));
         }
-        let (index, pid) = (seat.index, self.child.pid);
+        let (index, pid, slot) = (seat.index, self.child.pid, self.slot.clone());
         let workers = pool.engine.with(|state, now| {
             let busy = Share::new(now);
-            let worker =
-                engine::Worker { dataset: pool.dataset, index, pid, commands, busy, since: now };
+            let worker = engine::Worker {
+                dataset: pool.dataset,
+                index,
+                pid,
+                commands,
+                busy,
+                since: now,
+                slot,
+            };
             state.workers.insert(self.id, worker);
             state.workers.values().filter(|worker| worker.dataset == pool.dataset).count()
         });
