@@ -31,7 +31,8 @@ FROM ${BASE_IMAGE}
 COPY --from=build /out /
 # A new volume that is mounted here takes its owner.
 RUN install -d -o 65534 -g 65534 /var/cache/shardfeed
-ENV SHARDFEED_LISTEN=0.0.0.0:7461 SHARDFEED_ADMIN=0.0.0.0:7462
+# The config's `listen` wins over this. Its `admin` does not, because the health check asks there.
+ENV SHARDFEED_DEFAULT_LISTEN=0.0.0.0:7461 SHARDFEED_ADMIN=0.0.0.0:7462
 # Libraries write their caches there. /tmp can be written by any user, and is a volume under a
 # read-only root.
 ENV HOME=/tmp

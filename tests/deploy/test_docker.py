@@ -6,6 +6,7 @@ Every container runs with a read-only root, no capabilities and no init.
 import json
 import os
 import re
+import sysconfig
 import textwrap
 from contextlib import closing
 
@@ -130,6 +131,37 @@ def test_trainers_get_a_quiet_epoch_while_replicas_are_killed_cut_off_and_restar
 
         assert checksums(trainers, run=2) == quiet
         assert [replica.state["Running"] for replica in replicas] == [False, True, True]
+
+
+def test_under_compose_torchvision_imports_and_home_is_writable(images, tmp_path):
+    feed = {"volumes": [f"{sysconfig.get_path('purelib')}:/packages:ro"], "deploy": {"replicas": 1}}
+    with closing(Project(images["python"], tmp_path, {"services": {"feed": feed}})) as project:
+        project.up("feed")
+        [server] = project.containers("feed")
+        server.exec("env", "PYTHONPATH=/packages", "python3", "-c", "import torchvision")
+        # Numba and torch.compile run the code that they put there.
+        server.exec("sh", "-ec", "mkdir -p ~/.cache; cp /bin/true ~/.cache; ~/.cache/true")
+
+
+@both_images
+def test_home_is_writable_for_any_user_where_tmp_is(serve_files, kind):
+    """The chart's pods have such a /tmp."""
+    server = serve_files(kind, options=("--tmpfs", "/tmp", "--user", "1234"))
+    assert server.exec("sh", "-ec", "mkdir ~/made; stat -c %u ~/made") == "1234"
+
+
+@both_images
+def test_the_configs_listen_wins_over_the_images(engine, shared, kind):
+    np.save(shared / "rows.npy", ROWS[:10])
+    config = 'listen = "0.0.0.0:9000"\n[datasets.rows]\nsource = "/data/rows.npy"\n'
+    (shared / "shardfeed.toml").write_text(config)
+    for file in shared.iterdir():
+        file.chmod(0o644)
+    flags = "--config", "/data/shardfeed.toml", "--token-file", "/run/token"
+    options = "-v", f"{shared}:/data:ro", "--health-interval", "500ms"
+    server = engine.run(kind, "serve", *flags, options=options)
+    assert server.wait_for(r"listening on (\S+)") == "0.0.0.0:9000"
+    poll(lambda: server.state["Health"]["Status"] == "healthy", "health")
 
 
 @both_images
