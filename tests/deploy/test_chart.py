@@ -3,6 +3,7 @@
 import copy
 import itertools
 import json
+import re
 import ssl
 from importlib.metadata import version
 
@@ -11,6 +12,8 @@ import pytest
 import yaml
 from certificates import Authority
 from harness import COMMAND, ROOT, source, wait_until
+from manual import PAGES
+from probes import ADMIN, get
 from stock import documented, output, private_network, program, run
 
 CHART = ROOT / "docker" / "chart"
@@ -24,16 +27,20 @@ VALUES = {
     "token": TOKEN,
     "insecure": {**LEAST, "insecure": True, "replicas": 0, "disruptionBudget": {"enabled": False}},
     "certificates": {**LEAST, "tls": {"secret": "feed-tls"}, "clientCa": {"secret": "trainers"}},
+    "clients": {**LEAST, "clients": {"secret": "feed-clients"}, "reload": True},
     "documented": {**yaml.safe_load(documented("# values.yaml")), "config": LEAST["config"]},
     "everything": {
         **LEAST,
         "imagePullSecrets": [{"name": "registry"}],
         "token": {"secret": "123", "key": "true"},
+        "clients": {"secret": "no"},
         "tls": {"secret": "1e3"},
         "clientCa": {"secret": "null", "key": "007"},
         "resources": {"requests": {"cpu": "500m"}, "limits": {"memory": 64 << 30}},
         "disruptionBudget": {"maxUnavailable": "25%"},
         "autoscaling": {"enabled": True, "waitPercent": 20},
+        "minReadySeconds": 70,
+        "strategy": {"rollingUpdate": {"maxUnavailable": 1}},
         "listenHost": "[::]",
         "graceSeconds": 1_000_000,
         "env": [{"name": f"V{index}", "value": text} for index, text in enumerate(AWKWARD)],
@@ -116,6 +123,7 @@ def test_the_chart_has_the_version_of_the_server():
         ({**LEAST, "clientCa": {"secret": "trainers"}}, "needs tls.secret"),
         ({**TOKEN, "tls": {"secretName": "feed-tls"}}, "'secretName' not allowed"),
         ({**TOKEN, "replicaCount": 3}, "'replicaCount' not allowed"),
+        ({**TOKEN, "monitoring": {"alerts": True}}, "needs monitoring.podMonitor"),
         ({**TOKEN, "image": ""}, "set image"),
         ({**TOKEN, "config": ""}, "nothing to serve"),
     ],
@@ -129,7 +137,7 @@ def test_values_stay_text(render):
     values = {**VALUES["everything"], "config": "\r\n".join(AWKWARD)}
     objects = render(values)
     assert objects["ConfigMap"]["data"] == {"shardfeed.toml": values["config"]}
-    assert container(objects)["env"] == values["env"]
+    assert container(objects)["env"][: len(AWKWARD)] == values["env"]
     assert values["podAnnotations"].items() <= template(objects)["metadata"]["annotations"].items()
 
 
@@ -137,6 +145,31 @@ def test_another_config_replaces_the_pods_and_another_count_does_not(render):
     first = template(render(TOKEN))
     assert template(render({**TOKEN, "replicas": 9})) == first
     assert template(render({**TOKEN, "config": LEAST["config"] + "workers = 3"})) != first
+
+
+def test_with_reload_another_config_leaves_the_pods(render):
+    first, second = (render({**TOKEN, "reload": True, "config": text}) for text in ("# 1", "# 2"))
+    assert first["Deployment"] == second["Deployment"]
+    assert first["ConfigMap"] != second["ConfigMap"]
+
+
+def test_no_old_pod_stops_before_trainers_can_have_found_a_new_one(render):
+    spec = render({**TOKEN, "replicas": 8})["Deployment"]["spec"]
+    dns_cache, lookup_interval = 30, 5
+    assert spec["minReadySeconds"] > dns_cache + lookup_interval
+    assert spec["strategy"]["rollingUpdate"]["maxUnavailable"] == 0
+
+
+def test_a_variable_of_the_user_is_not_set_twice(render):
+    """Server-side apply would refuse that."""
+    env = [{"name": "SHARDFEED_REQUIRED", "value": "false"}]
+    assert container(render({**TOKEN, "env": env}))["env"] == env
+
+
+def test_the_chart_renders_without_the_values_that_are_new_since_0_1(render):
+    """As under `helm upgrade --reuse-values`. A null removes a default."""
+    new = "required", "reload", "clients", "minReadySeconds", "strategy", "monitoring"
+    assert render({**TOKEN, **dict.fromkeys(new)}).keys() == render(TOKEN).keys()
 
 
 def test_the_service_budget_and_autoscaler_find_the_pods(render):
@@ -250,6 +283,32 @@ def test_an_api_server_accepts_the_chart(helm, render, network, spawn, tmp_path)
     scalers = cluster.request("/apis/autoscaling/v2/namespaces/data/horizontalpodautoscalers")[1]
     assert len(json.loads(scalers)["items"]) == 1
 
+    # Helm 3 merges on the client, and Helm 4 on the server.
+    for server_side in "false", "true":
+        check_that_upgrades_keep_the_count(cluster, helm, network, server_side)
+
+
+def check_that_upgrades_keep_the_count(cluster, helm, network, server_side):
+    name = f"shardfeed-{server_side}"
+    path = f"/apis/apps/v1/namespaces/data/deployments/{name}/scale"
+    flags = "--namespace=data", f"--kubeconfig={cluster.kubeconfig}", f"--server-side={server_side}"
+
+    def count_after_upgrade(**values):
+        command = "upgrade", "--install", name, CHART, *flags
+        output(helm(*command, values={**TOKEN, **values}, prefix=network.prefix))
+        return json.loads(cluster.request(path)[1])["spec"]["replicas"]
+
+    def scale_as_the_autoscaler_does(count):
+        scale = {**json.loads(cluster.request(path)[1]), "spec": {"replicas": count}}
+        scale["metadata"].pop("managedFields", None)
+        assert cluster.request(f"{path}?fieldManager=scaler", "PUT", json.dumps(scale))[0] == 200
+
+    on = {"autoscaling": {"enabled": True}}
+    assert count_after_upgrade(replicas=4) == 4
+    assert [count_after_upgrade(**on) for _ in range(2)] == [4, 4]
+    scale_as_the_autoscaler_does(7)
+    assert [count_after_upgrade(**on) for _ in range(2)] == [7, 7]
+
 
 class Volumes:
     """A pod's ConfigMaps and Secrets, laid out and updated by links, as the kubelet does."""
@@ -264,7 +323,8 @@ class Volumes:
             volume, config = volumes[mount["name"]], self._objects["ConfigMap"]
             if secret := volume.get("secret"):
                 data = secrets[secret["secretName"]]
-                self._fill(mount, {item["path"]: data[item["key"]] for item in secret["items"]})
+                items = secret.get("items", [{"key": key, "path": key} for key in data])
+                self._fill(mount, {item["path"]: data[item["key"]] for item in items})
             elif volume.get("configMap") == {"name": config["metadata"]["name"]}:
                 self._fill(mount, config["data"])
 
@@ -282,17 +342,19 @@ class Volumes:
 def start_pod(render, network, start_server, tmp_path):
     """Runs the container's arguments as they are, but for the folder that their paths start in."""
 
-    def start(values, secrets):
+    def start(values, secrets, more_config=""):
         rows = tmp_path / "rows.npy"
         np.save(rows, np.zeros((24, 2)))
         config = f"[datasets.ten]\nsource = '{source('plain:ten')}'\nworkers = 1\n"
         config += f"[datasets.rows]\nsource = '{rows}'\nworkers = 1\n"
+        config += more_config.replace('"/etc/', f'"{tmp_path}/root/etc/')
         objects = render({**values, "config": config})
         volumes = Volumes(objects, tmp_path / "root")
         volumes.update(secrets)
         verb, *flags = (a.replace("=/", f"={tmp_path}/root/") for a in container(objects)["args"])
         assert verb == "serve"
-        return objects, volumes, start_server(*flags, listen=None, prefix=network.prefix)
+        env = {one["name"]: one["value"] for one in container(objects).get("env", [])}
+        return objects, volumes, start_server(*flags, env=env, listen=None, prefix=network.prefix)
 
     return start
 
@@ -316,6 +378,27 @@ def test_the_rendered_arguments_start_a_server_that_passes_its_probes(name, star
     assert template(objects)["spec"]["terminationGracePeriodSeconds"] > 10
     assert server.stop() == 0
     assert all("message" in json.loads(line) for line in server.log.splitlines())
+
+
+@pytest.mark.parametrize(
+    ("values", "key", "status"),
+    [({}, "", 503), ({"required": False}, "", 200), ({}, "required = false", 200)],
+)
+def test_a_pod_with_a_typo_in_one_dataset_is_not_ready(start_pod, network, values, key, status):
+    typo = f"[datasets.typo]\nsource = '{source('plain:tne')}'\n{key}\n"
+    start_pod({**VALUES["insecure"], **values}, {}, typo)
+    assert 'shardfeed_dataset_ready{dataset="ten"} 1' in network.request(7462, "/metrics")[1]
+    assert network.request(7462, "/readyz")[0] == status
+
+
+def test_each_client_reads_its_own_datasets_with_its_token_from_the_secret(start_pod, network):
+    tokens = {"ten": "the-token-for-ten", "rows": "the-token-for-rows"}
+    table = '[clients.{0}]\ntoken_file = "/etc/shardfeed/clients/{0}"\ndatasets = ["{0}"]\n'
+    start_pod(VALUES["clients"], {"feed-clients": tokens}, "".join(map(table.format, tokens)))
+    for client, dataset in itertools.product(tokens, repeat=2):
+        read = *network.prefix, COMMAND, "read", "127.0.0.1:7461", dataset
+        result = run(*read, env={"SHARDFEED_TOKEN": tokens[client]})
+        assert (result.returncode == 0) == (client == dataset), result.stderr
 
 
 def test_secrets_are_rotated_without_a_restart(start_pod, network, tmp_path):
@@ -354,3 +437,93 @@ def test_the_cache_stays_within_its_volume(render):
     assert cache() == ({"emptyDir": {"sizeLimit": "10Gi"}}, ["--cache-size=9210MiB"])
     assert cache(cache={"claim": "mine"})[0] == {"persistentVolumeClaim": {"claimName": "mine"}}
     assert cache(cache={"sizeGi": 0}) == (None, [])
+
+
+def test_without_a_volume_the_cache_does_not_fill_tmp(render):
+    def is_off(**values):
+        objects = render({**TOKEN, "cache": {"sizeGi": 0}, **values})
+        return "--cache-dir=none" in container(objects)["args"]
+
+    assert is_off()
+    assert not is_off(config='cache_dir = "/data/cache"')
+    assert not is_off(env=[{"name": "SHARDFEED_CACHE_DIR", "value": "/data/cache"}])
+
+
+MONITORED = {**TOKEN, "monitoring": {"podMonitor": True, "alerts": True, "labels": {"a": "007"}}}
+
+
+def rules(objects):
+    [group] = objects["PrometheusRule"]["spec"]["groups"]
+    return {rule["alert"]: rule for rule in group["rules"]}
+
+
+def test_monitoring_is_optional_and_finds_the_pods(render):
+    objects = render(MONITORED)
+    assert objects.keys() - render(TOKEN).keys() == {"PodMonitor", "PrometheusRule"}
+    for kind in "PodMonitor", "PrometheusRule":
+        assert objects[kind]["metadata"]["labels"]["a"] == "007"
+    monitor = objects["PodMonitor"]["spec"]
+    assert monitor["selector"] == objects["Deployment"]["spec"]["selector"]
+    [endpoint] = monitor["podMetricsEndpoints"]
+    assert {"name": endpoint["port"], "containerPort": 7462} in container(objects)["ports"]
+
+
+def test_the_alerts_are_those_of_the_manual_and_use_metrics_that_exist(render, serve):
+    alerts = rules(render(MONITORED))
+    assert [*alerts] == [*PAGES["docs/deployment.md"].column("Alerts", "Alert")]
+    used = re.findall(r"shardfeed_\w+", " ".join(rule["expr"] for rule in alerts.values()))
+    page = get(serve("plain:ten", *ADMIN), "/metrics")[1]
+    assert {*used} <= {*re.findall(r"# TYPE (\w+)", page)}
+
+
+SPENT = {"shardfeed_trainer_seconds_total": "0+60x30"}
+# Thirty minutes of one pod's series, in promtool's notation, and the alert that fires at their end.
+HISTORIES = [
+    ({}, None),
+    ({"up": "1x20 0x9"}, "ShardfeedDown"),
+    ({"up": "1x27 0x2"}, None),
+    ({"shardfeed_dataset_ready": "0x30"}, "ShardfeedDatasetNotReady"),
+    ({"shardfeed_dataset_ready": "1x20 0x9"}, None),
+    ({**SPENT, "shardfeed_trainer_wait_seconds_total": "0+12x30"}, "ShardfeedTrainersWaiting"),
+    ({**SPENT, "shardfeed_trainer_wait_seconds_total": "0+3x30"}, None),
+    ({**SPENT, "shardfeed_trainer_wait_seconds_total": "0x25 30+30x4"}, None),
+    (dict.fromkeys([*SPENT, "shardfeed_trainer_wait_seconds_total"], "9x30"), None),
+    ({"shardfeed_deaths_total": "1x25 4x4"}, "ShardfeedWorkersDying"),
+    ({"shardfeed_deaths_total": "_x25 3x5"}, "ShardfeedWorkersDying"),
+    ({"shardfeed_deaths_total": "_x25 1x5"}, None),
+    ({"shardfeed_deaths_total": "50x30"}, None),
+    ({"shardfeed_deaths_total": "_x25 50x5", "up": "_x25 1x5"}, None),
+    ({"shardfeed_reload_failures_total": "0x25 1x4"}, "ShardfeedReloadFailed"),
+    ({"shardfeed_reload_failures_total": "1x30"}, None),
+    ({"shardfeed_queue_lost_batches_total": "0x25 2x4"}, "ShardfeedQueueLostBatches"),
+    ({"shardfeed_queue_lost_batches_total": "0x30"}, None),
+]
+
+
+def test_each_alert_fires_for_its_own_release_and_only_when_it_should(render, tmp_path):
+    objects = render(MONITORED)
+    [relabeling] = objects["PodMonitor"]["spec"]["podMetricsEndpoints"][0]["relabelings"]
+    assert {alert for _, alert in HISTORIES} == {None, *rules(objects)}
+
+    def series(job, history):
+        labels = f'{{job="{job}",namespace="data",pod="{job}-0",dataset="train"}}'
+        history = {"up": "1x30", **history}
+        return [{"series": name + labels, "values": text} for name, text in history.items()]
+
+    def case(ours, theirs, alert):
+        firing = [{"labels": f'{{alertname="{alert}"}}', "value": 1}] if alert else []
+        query = 'count by (alertname) (ALERTS{alertstate="firing"})'
+        return {
+            "name": f"{ours} beside {theirs}",
+            "interval": "1m",
+            "input_series": series(relabeling["replacement"], ours) + series("other", theirs),
+            "promql_expr_test": [{"expr": query, "eval_time": "30m", "exp_samples": firing}],
+        }
+
+    cases = [case(history, {}, alert) for history, alert in HISTORIES]
+    cases += [case({}, history, None) for history, alert in HISTORIES if alert]
+    (tmp_path / "rules.yaml").write_text(yaml.safe_dump(objects["PrometheusRule"]["spec"]))
+    tests = {"rule_files": ["rules.yaml"], "tests": cases}
+    (tmp_path / "tests.yaml").write_text(yaml.safe_dump(tests))
+    output(run(program("promtool"), "check", "rules", tmp_path / "rules.yaml"))
+    output(run(program("promtool"), "test", "rules", tmp_path / "tests.yaml"))

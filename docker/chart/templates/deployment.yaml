@@ -1,14 +1,24 @@
 {{- $token := .Values.token.secret }}
 {{- $tls := .Values.tls.secret }}
 {{- $clientCa := .Values.clientCa.secret }}
-{{- if not (or $token $clientCa .Values.insecure) }}
-  {{- fail "anyone who can reach the pods could read the data; set token.secret or clientCa.secret, or insecure=true if the network is trusted" }}
+{{- $clients := (.Values.clients).secret }}
+{{- if not (or $token $clients $clientCa .Values.insecure) }}
+  {{- fail "anyone who can reach the pods could read the data; set token.secret, clients.secret or clientCa.secret, or insecure=true if the network is trusted" }}
 {{- end }}
 {{- if and $clientCa (not $tls) }}
   {{- fail "clientCa.secret needs tls.secret" }}
 {{- end }}
 {{- $cacheGi := int .Values.cache.sizeGi }}
-{{- $grace := int .Values.graceSeconds -}}
+{{- $grace := int .Values.graceSeconds }}
+{{- /* A variable rather than a flag, because an image of release 0.1 would refuse the flag. */}}
+{{- $env := .Values.env | default list }}
+{{- if and .Values.required (not (contains "\"SHARDFEED_REQUIRED\"" (toJson $env))) }}
+  {{- $env = append $env (dict "name" "SHARDFEED_REQUIRED" "value" "true") }}
+{{- end }}
+{{- $annotations := deepCopy (.Values.podAnnotations | default dict) }}
+{{- if not .Values.reload }}
+  {{- $_ := set $annotations "checksum/config" (sha256sum .Values.config) }}
+{{- end -}}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -16,13 +26,21 @@ metadata:
 spec:
   {{- if not .Values.autoscaling.enabled }}
   replicas: {{ int .Values.replicas }}
+  {{- else }}
+  {{- with include "shardfeed.replicasToKeep" . }}
+  replicas: {{ . }}
+  {{- end }}
+  {{- end }}
+  minReadySeconds: {{ int .Values.minReadySeconds }}
+  {{- with .Values.strategy }}
+  strategy: {{ toJson . }}
   {{- end }}
   selector:
     matchLabels: {{ include "shardfeed.selector" . }}
   template:
     metadata:
       labels: {{ merge (include "shardfeed.selector" . | fromJson) (.Values.podLabels | default dict) | toJson }}
-      annotations: {{ merge (dict "checksum/config" (sha256sum .Values.config)) (.Values.podAnnotations | default dict) | toJson }}
+      annotations: {{ toJson $annotations }}
     spec:
       # Other Services could otherwise set variables that start with SHARDFEED_.
       enableServiceLinks: false
@@ -47,6 +65,9 @@ spec:
             {{- if $cacheGi }}
             - --cache-dir=/var/cache/shardfeed
             - --cache-size={{ mul $cacheGi 921 }}MiB
+            {{- else if not (regexMatch "cache_dir|SHARDFEED_CACHE_DIR" (print .Values.config .Values.env)) }}
+            # The default folder is in /tmp. A cache there would outgrow tmpSize and get the pod evicted.
+            - --cache-dir=none
             {{- end }}
             {{- if $token }}
             - --token-file=/etc/shardfeed/token/token
@@ -61,7 +82,10 @@ spec:
             {{- if .Values.insecure }}
             - --insecure
             {{- end }}
-          {{- range $key := list "env" "envFrom" "resources" }}
+          {{- with $env }}
+          env: {{ toJson . }}
+          {{- end }}
+          {{- range $key := list "envFrom" "resources" }}
           {{- with get $.Values $key }}
           {{ $key }}: {{ toJson . }}
           {{- end }}
@@ -102,6 +126,9 @@ spec:
             {{- if $token }}
             - {name: shardfeed-token, mountPath: /etc/shardfeed/token, readOnly: true}
             {{- end }}
+            {{- if $clients }}
+            - {name: shardfeed-clients, mountPath: /etc/shardfeed/clients, readOnly: true}
+            {{- end }}
             {{- if $tls }}
             - {name: shardfeed-tls, mountPath: /etc/shardfeed/tls, readOnly: true}
             {{- end }}
@@ -134,6 +161,11 @@ spec:
             secretName: {{ toJson $token }}
             items:
               - {key: {{ toJson .Values.token.key }}, path: token}
+        {{- end }}
+        {{- if $clients }}
+        - name: shardfeed-clients
+          secret:
+            secretName: {{ toJson $clients }}
         {{- end }}
         {{- if $tls }}
         - name: shardfeed-tls
