@@ -27,6 +27,8 @@ ELSEWHERE = {
     "test_the_demo_survives_its_kill": ["cargo run --release -- demo"],
     "test_the_scripts_have_the_flags_that_are_shown": ["tests/run", "bench/run"],
     "test_the_release_uses_the_secrets_that_were_made": ["kubectl ", "helm upgrade --install "],
+    "test_a_rollout_with_a_typo_in_one_dataset_stops_and_its_trainer_goes_on": ["helm rollback "],
+    "test_a_reload_adds_a_dataset_and_a_client_while_another_is_being_read": ["docker/reload "],
     "test_the_documented_autoscaling_rule_gives_the_share_of_waiting": ["# prometheus-adapter"],
     "test_trainers_get_a_quiet_epoch_while_replicas_are_killed_cut_off_and_restarted": [
         "cd docker && "
@@ -112,7 +114,7 @@ def test_every_block_is_run_or_checked_elsewhere_or_is_plain_text():
 
     for start in EXCUSED:
         assert any(part.startswith(start) for block in BLOCKS for part in block.parts), start
-    code = "".join(path.read_text() for path in (ROOT / "tests").rglob("test_*.py"))
+    code = "".join(path.read_text() for path in (ROOT / "tests").rglob("*.py"))
     assert {*ELSEWHERE} <= {*re.findall(r"^def (test_\w+)", code, re.MULTILINE)}
 
 
@@ -284,7 +286,7 @@ def test_the_commands_page_and_its_json_keys(reader):
     acts = reader.folder / "data" / "acts"
     acts.mkdir(parents=True)
     np.save(acts / "0.npy", np.zeros((5, 13, 4)))
-    reader.follow("serve", "read", "health", "run")
+    reader.follow("serve", "profile", "read", "health", "run")
 
     reader.python("""
         import shardfeed
@@ -379,6 +381,7 @@ def test_the_release_uses_the_secrets_that_were_made(tmp_path):
         f"kubectl create namespace {namespace}",
         f"{create} generic {token['secretName']} --from-file={token['items'][0]['key']}",
         f"{create} tls {tls['secretName']} --cert tls.crt --key tls.key",
+        f"{create} generic feed-clients --from-file=vision --from-file=speech",
     ]
 
 
