@@ -19,7 +19,7 @@ from bench.result import Result, Series, no_growth
 from bench.server import Server, serving_source, source_of
 
 READ = "/shardfeed.v1.FeedService/Read"
-# `ReadRequest(batch_size=1)` up to the value of its seed, and how a `ReadResponse` that holds a batch starts.
+# `ReadRequest(batch_size=1)` up to its seed's value, and how a response with a batch starts.
 REQUEST, BATCH = b"\x38\x01\x18", b"\x0a"
 # The server allows 256.
 READS_ON_A_CONNECTION = 128

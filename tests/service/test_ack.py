@@ -1,4 +1,4 @@
-"""A queue's consumers die. Without `ack` that is logged and counted, and with it nothing is lost."""
+"""A queue's consumers die. That is logged and counted, and with `ack` nothing is lost."""
 
 import itertools
 import random
@@ -13,7 +13,8 @@ CONSUMER = """
     import os, sys, time, shardfeed
 
     address, ack, results, poison = sys.argv[1:]
-    with shardfeed.connect(address, batch_size=2, queue="q", ack=ack == "True", output="numpy") as loader:
+    options = {"batch_size": 2, "queue": "q", "ack": ack == "True", "output": "numpy"}
+    with shardfeed.connect(address, **options) as loader:
         for batch in loader:
             print(flush=True)
             time.sleep(0.02)
@@ -134,5 +135,5 @@ def test_ack_needs_a_queue_whose_consumers_all_ask_for_it(serve):
     with pytest.raises(ValueError, match="ack=True is for a queue"):
         server.connect(ack=True)
     next(iter(server.connect(**QUEUE)))
-    with pytest.raises(ValueError, match="other consumers have another .* ack"):
+    with pytest.raises(ValueError, match=r"other consumers have another .* ack"):
         next(iter(server.connect(**QUEUE | {"ack": False})))

@@ -21,7 +21,8 @@ args = {{ length = 1000000, delay = 0.005 }}
 
 
 def client(name, more=""):
-    return f'[clients.{name}]\ntoken_file = "{name}.token"\ndatasets = ["{name}-*", "common"]\n{more}\n'
+    keys = f'token_file = "{name}.token"\ndatasets = ["{name}-*", "common"]\n{more}'
+    return f"[clients.{name}]\n{keys}\n"
 
 
 @pytest.fixture

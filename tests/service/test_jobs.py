@@ -175,8 +175,8 @@ IN_A_GROUP = """
     import os, sys, warnings, shardfeed, torch.distributed as distributed
     from plain import Numbers
 
-    distributed.init_process_group("gloo", f"file://{sys.argv[1]}", rank=int(sys.argv[2]), world_size=2)
-    rank = distributed.get_rank()
+    rank = int(sys.argv[2])
+    distributed.init_process_group("gloo", f"file://{sys.argv[1]}", rank=rank, world_size=2)
     warnings.showwarning = lambda text, *_: print(text, flush=True)
     for seed in 0, rank:
         with shardfeed.load(Numbers(), batch_size=4, shuffle=True, seed=seed, workers=1) as loader:

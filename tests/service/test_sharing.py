@@ -1,4 +1,4 @@
-"""Trainers that ask for the same batches cost one preparation, and each gets what it would alone."""
+"""Trainers that ask for the same batches cost one preparation, and get what they would alone."""
 
 import itertools
 import os

@@ -39,7 +39,8 @@ pub struct Flags {
 }
 
 pub fn run(flags: &Flags) -> anyhow::Result<()> {
-    let remote = Remote::new(flags.credentials.connection(&flags.address, Duration::ZERO)?)?;
+    let (connection, options) = flags.credentials.connection(&flags.address, Duration::ZERO)?;
+    let remote = Remote::with_options(connection, options)?;
     let name = flags.name.as_deref().unwrap_or_default();
     let profile = remote.profile(name, flags.seconds.0, &mut quiet)?;
     // The file is written also if nobody reads the whole table.

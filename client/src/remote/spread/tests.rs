@@ -19,6 +19,10 @@ struct World {
     decoding: u64,
     /// How far beyond the first missing step there is room.
     room: u64,
+    /// Set if other jobs read the same batches: the steps of the epoch before this pass.
+    shared: Option<u64>,
+    /// The replica that has brought each step of the epoch.
+    bringers: BTreeMap<u64, usize>,
 }
 
 #[derive(Default)]
@@ -35,10 +39,11 @@ impl World {
     }
 
     /// Returns the milliseconds that a pass took, and how many windows were decoded.
-    fn run(mut self, steps: u64) -> (u64, usize) {
+    fn run(&mut self, steps: u64) -> (u64, usize) {
         let (start, mut seen) = (Instant::now(), BTreeSet::new());
         let mut spread = Spread::new(Missing::all(steps), true, Paces::new(), start);
         spread.windows = self.windows.clone();
+        (spread.shared, spread.steps_behind) = (self.shared.is_some(), self.shared.unwrap_or(0));
         let mut replicas: Vec<_> = self.costs.iter().map(|_| Replica::default()).collect();
         for tick in 0..60_000 {
             let now = start + Duration::from_millis(tick);
@@ -62,9 +67,10 @@ impl World {
                     }
                 }
             }
-            for (replica, cost) in replicas.iter_mut().zip(&self.costs) {
+            for (index, (replica, cost)) in replicas.iter_mut().zip(&self.costs).enumerate() {
                 if let Some(step) = self.work(replica, cost.unwrap_or(FROZEN), &mut spread, now) {
                     assert!(seen.insert(step), "step {step} was news twice");
+                    self.bringers.insert(spread.steps_behind + step, index);
                 }
             }
             if spread.head().is_none() {
@@ -119,7 +125,7 @@ fn each_replica_gives_as_much_as_its_pace_allows() {
 #[test]
 fn a_slow_frozen_or_dead_replica_costs_little_even_with_little_room() {
     for cost in [Some(100), Some(FROZEN), None] {
-        let world = World { changes: vec![(300, 1, cost)], room: 30, ..World::of(&[10; 3]) };
+        let mut world = World { changes: vec![(300, 1, cost)], room: 30, ..World::of(&[10; 3]) };
         let (time, _) = world.run(2000);
         assert!(time < 11_000, "{time} ms with {cost:?}");
     }
@@ -139,6 +145,20 @@ fn a_window_is_decoded_only_at_its_home_unless_making_batches_costs_more() {
     assert_eq!(world(1).run(600).1, 12);
     let (time, alone) = (world(100).run(600).0, 600 * 100);
     assert!(time < alone / 2, "{time} ms");
+}
+
+#[test]
+fn jobs_that_share_ask_the_same_replica_whatever_their_pace_and_start() {
+    let mut one = World { shared: Some(0), ..World::of(&[10, 10, 10]) };
+    let mut other = World { shared: Some(101), ..World::of(&[12, 9, 10]) };
+    assert!(one.run(900).0 < 3100);
+    other.run(799);
+    assert_eq!(one.bringers.split_off(&101), other.bringers);
+
+    let changes = vec![(300, 1, Some(FROZEN))];
+    assert!(
+        World { changes, shared: Some(0), room: 30, ..World::of(&[10; 3]) }.run(2000).0 < 11_500
+    );
 }
 
 #[test]
@@ -171,8 +191,9 @@ proptest! {
         changes in vec((0..600u64, 0..3usize, prop_oneof![Just(None), Just(Some(FROZEN)), (1..40u64).prop_map(Some)]), 0..12),
         window in prop_oneof![Just(0), 1..40u64],
         room in 0..50u64,
+        shared in proptest::option::of(0..9u64),
     ) {
         let windows = (0..150).filter(|step| window > 0 && step % window == 0).collect();
-        World { changes, windows, room, decoding: window, ..World::of(&[3, 1, 9, 5]) }.run(150);
+        World { changes, windows, room, shared, decoding: window, ..World::of(&[3, 1, 9, 5]) }.run(150);
     }
 }
