@@ -121,6 +121,13 @@ def test_two_jobs_share_the_nodes_but_no_port_or_token(slurm, submit, tmp_path):
     assert_quiet(second)
 
 
+def test_tasks_of_a_plain_srun_are_warned_that_they_have_no_rank(slurm):
+    script = "import shardfeed; print(len([*shardfeed.load(range(8), output='numpy', workers=1)]))"
+    result = slurm.run("srun", "--ntasks=2", *python_command(script))
+    assert result.stdout.split() == ["8", "8"], result.stderr
+    assert "set RANK=$SLURM_PROCID" in result.stderr
+
+
 def test_trainers_carry_on_when_one_nodes_replica_is_killed(slurm, submit, tmp_path):
     job = submit(tmp_path, python_command(TRAINER))
     epoch(job, tmp_path, 0)
