@@ -18,7 +18,7 @@ pub struct Credentials {
     #[arg(long, env = "SHARDFEED_TLS_CA", value_name = "FILE")]
     tls_ca: Option<PathBuf>,
 
-    /// The name to expect in the server's certificate [default: the address's host]
+    /// The name to expect in the server's certificate, if not that of the address
     #[arg(long, env = "SHARDFEED_TLS_SERVER_NAME", value_name = "NAME")]
     tls_server_name: Option<String>,
 

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 import yaml
 from formats import FORMATS, compress, write, write_lines, write_tar
-from harness import ROOT, flat, source
+from harness import ROOT, flat, source, wait_until
 from manual import PAGES, names
 from manual_reader import Reader
 from models import GPT2, HUB, SMOLLM2, downloaded
@@ -45,6 +45,7 @@ ELSEWHERE = {
         "python examples/classifier/"
     ],
     "test_the_documented_job_trains_on_two_nodes_and_ends_cleanly": ["sbatch "],
+    "test_one_trainer_uses_every_backend_and_status_counts_them": ["upstream shardfeed", "http:\n"],
     "test_fine_tuning_learns_the_assistants_turns_alone": ["python examples/chat/"],
     "test_the_stock_clients_command_prints_batches_and_errors": [
         "pip install grpcio",
@@ -281,6 +282,15 @@ def test_the_streams_page(reader):
     assert sorted(map(int, simulated)) == sorted([*range(10)] * 3)
 
 
+@follows("docs/teams.md")
+def test_the_teams_page(reader):
+    for team in "vision", "speech":
+        (reader.folder / f"{team}.token").write_text(f"{team}-secret")
+    reader.follow()
+    status = json.loads(reader.shell("shardfeed status --json --token-file vision.token"))
+    assert [dataset["name"] for dataset in status["datasets"]] == ["vision-train"]
+
+
 @follows("docs/commands.md")
 def test_the_commands_page_and_its_json_keys(reader):
     acts = reader.folder / "data" / "acts"
@@ -291,12 +301,13 @@ def test_the_commands_page_and_its_json_keys(reader):
     reader.python("""
         import shardfeed
         loader = shardfeed.connect("127.0.0.1:7461", "train", queue="open", output="numpy")
-        next(iter(loader))
+        next(batches := iter(loader))
     """)
+    wait_until(lambda: '"peer"' in reader.shell("shardfeed status --json"), "its report")
     (server,) = map(json.loads, reader.follow("status"))
     (train,) = (dataset for dataset in server["datasets"] if dataset["name"] == "train")
     assert documented_keys("status") == keys(
-        server, train, *train["workers"][:1], *train["trainers"][:1]
+        server, train, *train["workers"][:1], *train["trainers"][:1], *server["jobs"], *server["replicas"]
     )
 
     (inspected,) = map(json.loads, reader.follow("inspect"))

@@ -121,8 +121,9 @@ def test_the_signatures_are_those_in_the_manual():
 
 def test_load_has_the_keywords_and_defaults_of_connect_and_serve():
     shared, *groups = (names(row[1]) for row in PYTHON.table("load", "Described under"))
-    assert groups == [[*DATASET_OPTIONS], [*SAMPLE_OPTIONS], [*CACHE_OPTIONS], [*FILE_OPTIONS]]
-    options = DATASET_OPTIONS | SAMPLE_OPTIONS | CACHE_OPTIONS | FILE_OPTIONS
+    of_dataset = {name: text for name, text in DATASET_OPTIONS.items() if name != "required"}
+    assert groups == [[*of_dataset], [*SAMPLE_OPTIONS], [*CACHE_OPTIONS], [*FILE_OPTIONS]]
+    options = of_dataset | SAMPLE_OPTIONS | CACHE_OPTIONS | FILE_OPTIONS
 
     of_connect, of_load = defaults(shardfeed.connect), defaults(shardfeed.load)
     assert {*of_load} == {"source", "queue", *shared, *options}

@@ -20,6 +20,7 @@ def serving(release, data, folder):
         shutil.copy(release / name, folder)
     (folder / "data").symlink_to(data)
     (folder / "token").write_text(TOKEN)
+    (folder / "team-token").write_text("a-teams-token")
     authority = Authority(folder)
     authority.issue("server")
     client = authority.issue("client")

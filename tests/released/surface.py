@@ -157,7 +157,7 @@ def observe(server):
         yield from keys("status --json ", server.status())
         del batches
 
-    for route in re.findall(r"/\w+", get(server, "/")[1]):
+    for route in re.findall(r"/\w+", get(server, "/absent")[1]):
         yield f"admin {route} answers {get(server, route)[0]}"
     yield from metrics(get(server, "/metrics")[1])
     logged = wait_until(lambda: re.search(r'.*"signal":.*\n', server.log), "the death in the log")

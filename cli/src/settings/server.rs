@@ -19,7 +19,7 @@ use crate::log::LogFormat;
 #[derive(Args, Clone, Debug, Default, Deserialize)]
 #[serde(default)]
 pub struct ServerSettings {
-    /// HOST:PORT or unix:PATH; may be repeated; port 0 picks one [default: 127.0.0.1:7461]
+    /// HOST:PORT or unix:PATH; may be repeated; port 0 picks one. SHARDFEED_DEFAULT_LISTEN changes the default [default: 127.0.0.1:7461]
     #[arg(long, env = "SHARDFEED_LISTEN", value_name = "ADDRESS", value_delimiter = ',')]
     #[serde(deserialize_with = "strings")]
     listen: Vec<String>,

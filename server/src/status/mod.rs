@@ -15,7 +15,7 @@ pub use self::jobs::{Job, is_held_up, jobs};
 use crate::{
     client::Client,
     dataset::{Condition, Kind},
-    engine::{Engine, State},
+    engine::{Engine, Reader, State},
     ids::DatasetId,
 };
 
@@ -86,41 +86,43 @@ pub(crate) fn dataset(engine: &Engine, state: &State, id: DatasetId, now: Instan
     dataset
 }
 
-/// A read of a whole pass knows how many batches were sent. Otherwise those that were taken stand in.
-fn reporting_trainers(state: &State, id: DatasetId, now: Instant) -> impl Iterator<Item = Trainer> {
-    let whole = state
-        .readers
-        .values()
-        .filter(|it| it.dataset == id && !it.is_part && it.label == it.caller.peer);
-    let sent: BTreeMap<_, _> = whole.map(|it| (it.caller.trainer_id, it.sent)).collect();
-    state.datasets[id.0].trainers.list(now).map(move |trainer| Trainer {
-        batches_sent: sent.get(&trainer.id).copied().unwrap_or(trainer.batches_sent),
-        ..trainer
-    })
-}
-
-/// Those that do not report, as far as their reads show them.
-fn silent_trainers(state: &State, id: DatasetId, now: Instant) -> impl Iterator<Item = Trainer> {
-    let mut trainers = BTreeMap::new();
-    let readers = state.readers.iter().filter(|(_, it)| it.dataset == id && !it.caller.reports());
-    for (stream, reader) in readers {
-        let key = if reader.is_part { (None, reader.caller.reader()) } else { (Some(stream), 0) };
-        let trainer = trainers.entry(key).or_insert_with(|| Trainer {
-            peer: reader.label.clone(),
-            job: reader.caller.job.clone(),
-            client: reader.caller.client.name.clone(),
+/// Those that report, as they say. Any other as far as its reads show it.
+fn trainers(state: &State, id: DatasetId, now: Instant) -> Vec<Trainer> {
+    let known = &state.datasets[id.0].trainers;
+    let mut reported: BTreeMap<_, _> = known.list(now).map(|it| (it.id, it)).collect();
+    let mut others = BTreeMap::new();
+    for (stream, reader) in state.readers.iter().filter(|(_, it)| it.dataset == id) {
+        let Reader { caller, label, is_part, .. } = reader;
+        // A lane's or a queue's stream is no one trainer's.
+        if caller.reports() && *label != caller.peer {
+            continue;
+        }
+        if let Some(trainer) = reported.get_mut(&caller.trainer_id).filter(|_| caller.reports()) {
+            // With several calls, the batches that it has taken stand in.
+            trainer.batches_sent = if *is_part { trainer.batches_sent } else { reader.sent };
+            continue;
+        }
+        let key = if *is_part { (None, caller.reader()) } else { (Some(stream), 0) };
+        let trainer = others.entry(key).or_insert_with(|| Trainer {
+            peer: label.clone(),
+            id: caller.trainer_id,
+            // Any replica's report is newer.
+            age_seconds: if caller.reports() { f64::MAX } else { 0.0 },
+            job: caller.job.clone(),
+            client: caller.client.name.clone(),
             epoch: reader.plan.epoch.number,
-            batches: reader.plan.runs().filter(|_| !reader.is_part).map(|runs| runs.batches),
-            waiting_share: match reader.is_part {
-                true => state.datasets[id.0].trainers.waiting_share(now),
-                false => reader.waiting.get(now),
+            batches: reader.plan.runs().filter(|_| !is_part).map(|runs| runs.batches),
+            waiting_share: match (caller.reports(), is_part) {
+                (true, _) => 0.0,
+                (false, true) => known.waiting_share(now),
+                (false, false) => reader.waiting.get(now),
             },
             ..Trainer::default()
         });
         trainer.batches_sent += reader.sent;
         trainer.samples_per_second += reader.samples.get(now);
     }
-    trainers.into_values()
+    reported.into_values().chain(others.into_values()).collect()
 }
 
 pub(crate) fn server(
@@ -134,9 +136,7 @@ pub(crate) fn server(
         let known = &state.datasets[id.0];
         DatasetStatus {
             dataset: Some(dataset(engine, state, id, now)),
-            trainers: reporting_trainers(state, id, now)
-                .chain(silent_trainers(state, id, now))
-                .collect(),
+            trainers: trainers(state, id, now),
             samples_per_second: known.samples.get(now),
             bytes_per_second: known.bytes.get(now),
             slowest: known.times.slowest(),

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import pytest
 import shardfeed
 from PIL import Image
 from released.states import Saved
@@ -129,3 +130,5 @@ def check_settings(server, folder):
     """What shardfeed.toml does that its batches do not show."""
     with server.connect("held_out") as loader:
         assert next(iter(loader)) == {"a": [296]}
+    with pytest.raises(shardfeed.DatasetError, match='client has "grid", "held_out", "prices" '):
+        server.connect("mixed", token="a-teams-token")

@@ -9,10 +9,12 @@ use crate::missing::Missing;
 /// A span of shared batches has at most so many runs of steps.
 const MOST_RUNS: usize = 16;
 
-/// Of a window, or of a run of shared batches, by its number.
-pub(super) fn home(number: u64, awake: &[Candidate], all: &[Candidate]) -> Option<ReplicaId> {
-    let in_turn = all.iter().cycle().skip((number % all.len() as u64) as usize);
-    in_turn.map(|one| one.id).find(|&id| awake.iter().any(|one| one.id == id))
+/// Of a window, or of a run of shared batches, by its number. Those of a replica that is resting go
+/// to the others in turn.
+pub(super) fn home(number: u64, awake: &[Candidate], all: &[Candidate]) -> ReplicaId {
+    let nth = |of: &[Candidate], number: u64| of[(number % of.len() as u64) as usize].id;
+    let own = nth(all, number);
+    if awake.iter().any(|one| one.id == own) { own } else { nth(awake, number / all.len() as u64) }
 }
 
 impl Spread {
@@ -32,7 +34,7 @@ impl Spread {
         {
             let place = self.steps_behind + todo.start;
             bounds.start = todo.end.min(todo.start + (length - place % length));
-            if home(place / length, awake, all) == Some(replica) {
+            if home(place / length, awake, all) == replica {
                 steps.insert(todo.start..bounds.start);
                 runs += 1;
             }

@@ -140,7 +140,7 @@ impl Spread {
             match helps && window == current {
                 true if self.shared => homed(steps),
                 true => any(steps),
-                false => any(steps).filter(|_| home(window as u64, awake, all) == Some(replica)),
+                false => any(steps).filter(|_| home(window as u64, awake, all) == replica),
             }
         })
     }

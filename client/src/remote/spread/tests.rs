@@ -156,9 +156,8 @@ fn jobs_that_share_ask_the_same_replica_whatever_their_pace_and_start() {
     assert_eq!(one.bringers.split_off(&101), other.bringers);
 
     let changes = vec![(300, 1, Some(FROZEN))];
-    assert!(
-        World { changes, shared: Some(0), room: 30, ..World::of(&[10; 3]) }.run(2000).0 < 11_500
-    );
+    let (time, _) = World { changes, shared: Some(0), room: 30, ..World::of(&[10; 3]) }.run(2000);
+    assert!(time < 11_500, "{time} ms");
 }
 
 #[test]
