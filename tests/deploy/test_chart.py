@@ -4,6 +4,7 @@ import copy
 import itertools
 import json
 import re
+import signal
 import ssl
 from importlib.metadata import version
 
@@ -399,6 +400,25 @@ def test_each_client_reads_its_own_datasets_with_its_token_from_the_secret(start
         read = *network.prefix, COMMAND, "read", "127.0.0.1:7461", dataset
         result = run(*read, env={"SHARDFEED_TOKEN": tokens[client]})
         assert (result.returncode == 0) == (client == dataset), result.stderr
+
+
+def test_a_secret_of_clients_never_leaves_the_data_open(start_pod, network):
+    """The chart accepts it in place of a token, and cannot see whether the config uses it."""
+    secrets = {"feed-clients": {"team": "the-token-of-the-team"}}
+    table = '[clients.team]\ntoken_file = "/etc/shardfeed/clients/team"\ndatasets = ["*"]\n'
+    objects, volumes, server = start_pod(VALUES["clients"], secrets, table)
+
+    files = objects["ConfigMap"]["data"]
+    files["shardfeed.toml"] = files["shardfeed.toml"].partition("[clients.")[0]
+    volumes.update(secrets)
+    server.process.send_signal(signal.SIGHUP)
+    failed = "shardfeed_reload_failures_total 1"
+    wait_until(lambda: failed in network.request(7462, "/metrics")[1], "the reload to be refused")
+    assert run(*network.prefix, COMMAND, "read", "127.0.0.1:7461", "ten").returncode == 1
+
+    server.stop()
+    assert server.start(wait=False).process.wait(60) == 1
+    assert "--insecure" in server.log.splitlines()[-1]
 
 
 def test_secrets_are_rotated_without_a_restart(start_pod, network, tmp_path):
