@@ -7,7 +7,7 @@ from itertools import groupby
 
 from bench import DATA, race, report, store
 from bench.child import forked
-from bench.result import TIMES, Comparison, times
+from bench.result import TIMES, Comparison
 from bench.rows import CHECKS, RACES
 
 ROWS = [*RACES, *CHECKS]
@@ -77,7 +77,7 @@ def _race(rows: list[str], runs: int) -> list[bool]:
         store.save(row, outcome)
         met.append(outcome.meets(one.target))
         target = f"; target {one.target}{TIMES}: {_verdict(met[-1])}" if one.target else ""
-        print(f"{row}: {times(outcome.ratio)}{target}")
+        print(f"{row}: {outcome}{target}")
         for pace in outcome.ours, outcome.peer:
             print(f"  {pace.rate}, first batch in {pace.first_batch.median:.0f} ms", flush=True)
     return met
@@ -90,7 +90,8 @@ def _check(row: str, runs: int) -> list[bool]:
     for series in result.series:
         print(f"  {series}")
     for one in result.findings:
-        print(f"{one.subject}: {one.figure}; target {one.target}: {_verdict(one.met)}", flush=True)
+        target = f"; target {one.target}: {_verdict(one.met)}" if one.target else ""
+        print(f"{one.subject}: {one.figure}{target}", flush=True)
     return [one.met for one in result.findings]
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from bench import chart
 from bench.race import Race
-from bench.result import TIMES, Comparison, Result, rounded, times
+from bench.result import TIMES, Comparison, Result, rounded
 from bench.rows import CHECKS, RACES
 from bench.store import Record
 
@@ -59,7 +59,7 @@ def _race_cells(race: Race, record: Record | None) -> list[str]:
         f"{rounded(ours.rate.median)} {ours.rate.unit}",
         race.peer.name,
         rounded(peer.rate.median),
-        times(outcome.ratio),
+        str(outcome),
         target,
         _verdict(outcome.meets(race.target)) if race.target else "",
         f"{rounded(ours.first_batch.median)} and {rounded(peer.first_batch.median)} ms",
@@ -70,7 +70,10 @@ def _check_cells(row: str, record: Record | None) -> list[list[str]]:
     if record is None or not isinstance(record.outcome, Result):
         return [[f"`{row}`", "not measured", "", ""]]
     findings = record.outcome.findings
-    return [[one.subject, one.figure, one.target, _verdict(one.met)] for one in findings]
+    return [
+        [one.subject, one.figure, one.target, _verdict(one.met) if one.target else ""]
+        for one in findings
+    ]
 
 
 def _verdict(met: bool) -> str:

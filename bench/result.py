@@ -14,8 +14,14 @@ def rounded(value: float) -> str:
     return f"{value:,.{decimals}f}"
 
 
+def _two_digits(value: float) -> str:
+    value = float(f"{value:.2g}")
+    decimals = max(0, 1 - math.floor(math.log10(value))) if value else 0
+    return f"{value:,.{decimals}f}"
+
+
 def times(ratio: float) -> str:
-    return f"{rounded(ratio)}{TIMES}"
+    return f"{_two_digits(ratio)}{TIMES}"
 
 
 @dataclass
@@ -39,6 +45,15 @@ class Series:
         return f"{self.label:<55}{median:>10} {self.unit} ({least} to {most})"
 
 
+def over(first: Series, second: Series) -> str:
+    """The ratio of two medians, with its range over the runs, which were made in turn."""
+    each = [one / other for one, other in zip(first.values, second.values, strict=True)]
+    figure = times(first.median / second.median)
+    return (
+        f"{figure} ({_two_digits(min(each))} to {_two_digits(max(each))})" if each[1:] else figure
+    )
+
+
 @dataclass(frozen=True)
 class Pace:
     """One side's runs in a race."""
@@ -56,6 +71,9 @@ class Comparison:
     def ratio(self) -> float:
         return self.ours.rate.median / self.peer.rate.median
 
+    def __str__(self) -> str:
+        return over(self.ours.rate, self.peer.rate)
+
     def meets(self, target: float | None) -> bool:
         return target is None or self.ratio >= target
 
@@ -66,6 +84,7 @@ class Finding:
 
     subject: str
     figure: str
+    # Empty if there is none.
     target: str
     met: bool
 
@@ -88,9 +107,14 @@ def under(subject: str, value: float, unit: str, limit: float) -> Finding:
     return Finding(subject, f"{rounded(value)} {unit}", f"at most {limit:,} {unit}", value <= limit)
 
 
-def faster(subject: str, ours: Series, peer: Series, target: float) -> Finding:
-    """Of two series of times, which were measured in turn."""
-    ratio = peer.median / ours.median
-    each = [theirs / own for own, theirs in zip(ours.values, peer.values, strict=True)]
-    figure = f"{ratio:.2g}{TIMES} ({min(each):.2g} to {max(each):.2g})"
-    return Finding(subject, figure, f"at least {target}{TIMES}", ratio >= target)
+def higher(subject: str, ours: Series, peer: Series, target: float | None) -> Finding:
+    """Of two series of rates."""
+    if target is None:
+        return Finding(subject, over(ours, peer), "", True)
+    met = ours.median / peer.median >= target
+    return Finding(subject, over(ours, peer), f"at least {target}{TIMES}", met)
+
+
+def faster(subject: str, ours: Series, peer: Series, target: float | None) -> Finding:
+    """Of two series of times."""
+    return higher(subject, peer, ours, target)

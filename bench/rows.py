@@ -5,6 +5,7 @@ from typing import Protocol
 from bench import remote
 from bench.feeds import LOCAL, NATIVE, REMOTE, SAMPLED
 from bench.files import ACTIVATIONS_ALL, ACTIVATIONS_LAST, TOKENS, UNCACHED_TOKENS
+from bench.first_epoch import FirstEpoch
 from bench.images import DECODED, PHOTOS
 from bench.latency import Length, Respawn, Resume
 from bench.mixing import ResumedMix
@@ -85,6 +86,8 @@ CHECKS: dict[str, Check] = {
     "trainers-paused": ManyTrainers(
         256, buffer_mib=256, at_most_mb=COORDINATOR_MB, steps=192, pause_seconds=20, most_runs=1
     ),
+    "activations-start": FirstEpoch(ACTIVATIONS_ALL, NATIVE, MAPPED, is_cold=False),
+    "activations-cold": FirstEpoch(ACTIVATIONS_ALL, NATIVE, MAPPED, is_cold=True),
     "files-scaling-pt": Scaling(ACTIVATIONS_ALL, "`.pt`"),
     "files-scaling-parquet": Scaling(TOKENS, "Parquet"),
     "store-small": FromStore(remote.SMALL, target=0.6),

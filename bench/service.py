@@ -13,7 +13,7 @@ import shardfeed
 
 from bench.counting import Padded, Sleeping
 from bench.memory import anonymous_mb
-from bench.result import TIMES, Finding, Result, Series, rounded, times, under
+from bench.result import Result, Series, higher, under
 from bench.server import Server, serving, serving_source, source_of
 
 MIB = 1 << 20
@@ -42,11 +42,8 @@ class Replicas:
             for _ in range(runs):
                 many.values.append(self._rate(addresses))
                 one.values.append(self._rate(addresses[:1]))
-        ratio = many.median / one.median
         subject = f"{self.count} replicas of a dataset that only sleeps, over one"
-        figure = f"{times(ratio)} ({rounded(many.median)} and {rounded(one.median)} {one.unit})"
-        finding = Finding(subject, figure, f"at least {self.target}{TIMES}", ratio >= self.target)
-        return Result([many, one], [finding])
+        return Result([many, one], [higher(subject, many, one, self.target)])
 
     def _rate(self, addresses: list[str]) -> float:
         size = self.batch_size

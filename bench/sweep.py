@@ -10,7 +10,7 @@ from threading import Barrier
 import shardfeed
 
 from bench.counting import Spinning
-from bench.result import TIMES, Finding, Result, Series, rounded, times
+from bench.result import Result, Series, higher
 from bench.server import serving
 
 
@@ -39,12 +39,9 @@ class Sweep:
             for run in range(runs):
                 many.values.append(self._rate(addresses, self.jobs, seed=2 * run))
                 one.values.append(self._rate(addresses, 1, seed=2 * run + 1))
-        ratio = many.median / one.median
         where = "one server" if self.replicas == 1 else f"{self.replicas} replicas"
         subject = f"{self.jobs} jobs with one seed on {where}, over one job"
-        figure = f"{times(ratio)} ({rounded(many.median)} and {rounded(one.median)} {one.unit})"
-        finding = Finding(subject, figure, f"at least {self.target}{TIMES}", ratio >= self.target)
-        return Result([many, one], [finding])
+        return Result([many, one], [higher(subject, many, one, self.target)])
 
     def _rate(self, addresses: list[str], jobs: int, seed: int) -> float:
         context = multiprocessing.get_context("spawn")
