@@ -26,18 +26,20 @@ def main() -> int:
         return 0
 
     print(f"{store.setting()}.\nFigures are median (least to most).", flush=True)
-    met = []
+    met: dict[str, bool] = {}
     for _, rows in groupby(filter(RACES.__contains__, chosen), lambda row: RACES[row].workload):
-        met += _race(list(rows), options.runs)
+        met |= _race(list(rows), options.runs)
     for row in filter(CHECKS.__contains__, chosen):
-        met += _check(row, options.runs)
+        met[row] = _check(row, options.runs)
 
     records = store.load(ROWS)
     report.write(records, DATA)
     if not options.names:
         print(f"\n{report.tables(records)}")
     print(f"\nThe tables and the chart of all rows measured so far are in {DATA / 'speed.md'}")
-    return 0 if all(met) else 1
+    if missed := [row for row in met if not met[row]]:
+        print(f"These rows missed a target: {', '.join(missed)}")
+    return 1 if missed else 0
 
 
 def _options() -> argparse.Namespace:
@@ -60,7 +62,7 @@ def _options() -> argparse.Namespace:
     return options
 
 
-def _race(rows: list[str], runs: int) -> list[bool]:
+def _race(rows: list[str], runs: int) -> dict[str, bool]:
     """For rows of one workload. Returns whether each that could be measured met its target."""
     workload = RACES[rows[0]].workload
     print(f"\n{workload.name}", flush=True)
@@ -68,22 +70,22 @@ def _race(rows: list[str], runs: int) -> list[bool]:
     sides = dict.fromkeys(side for one in races.values() for side in (one.ours, one.peer))
     paces = race.measure(workload, list(sides), runs)
 
-    met = []
+    met = {}
     for row in rows:
         if (one := races.get(row)) is None:
             print(f"{row}: not measured, since no network namespace can be made here")
             continue
         outcome = Comparison(paces[one.ours], paces[one.peer])
         store.save(row, outcome)
-        met.append(outcome.meets(one.target))
-        target = f"; target {one.target}{TIMES}: {_verdict(met[-1])}" if one.target else ""
+        met[row] = outcome.meets(one.target)
+        target = f"; target {one.target}{TIMES}: {_verdict(met[row])}" if one.target else ""
         print(f"{row}: {outcome}{target}")
         for pace in outcome.ours, outcome.peer:
             print(f"  {pace.rate}, first batch in {pace.first_batch.median:.0f} ms", flush=True)
     return met
 
 
-def _check(row: str, runs: int) -> list[bool]:
+def _check(row: str, runs: int) -> bool:
     print(f"\n{row}", flush=True)
     result = forked(partial(CHECKS[row].measure, runs))
     store.save(row, result)
@@ -92,7 +94,7 @@ def _check(row: str, runs: int) -> list[bool]:
     for one in result.findings:
         target = f"; target {one.target}: {_verdict(one.met)}" if one.target else ""
         print(f"{one.subject}: {one.figure}{target}", flush=True)
-    return [one.met for one in result.findings]
+    return all(one.met for one in result.findings)
 
 
 def _verdict(met: bool) -> str:

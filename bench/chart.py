@@ -7,19 +7,19 @@ from html import escape
 
 from bench.result import TIMES, times
 
-WIDTH, TOP, ROW, BOTTOM = 860, 56, 22, 30
-PEER_COLUMN, LEFT, RIGHT = 212, 468, 790
+WIDTH, TOP, ROW, BOTTOM = 940, 56, 22, 30
+PEER_COLUMN, LEFT, RIGHT = 290, 546, 870
 TICKS = [step * 10.0**power for power in range(-3, 5) for step in (1, 2, 5)]
 # It has its own background, since an image sees the system's theme and not the page's.
 STYLE = """
 svg { font: 12px system-ui, sans-serif }
 text { fill: #1f2328 } .quiet { fill: #59636e } .page { fill: #ffffff }
 .grid { stroke: #dfe3e8 } .mark { stroke: #1f2328 }
-.met { fill: #5b9be6 } .missed { fill: #eb9433 } .free { fill: #aab3bd }
+.faster { fill: #5b9be6 } .slower { fill: #eb9433 }
 @media (prefers-color-scheme: dark) {
   text { fill: #e6edf3 } .quiet { fill: #9ea7b1 } .page { fill: #0d1117 }
   .grid { stroke: #2b323b } .mark { stroke: #e6edf3 }
-  .met { fill: #3577c9 } .missed { fill: #c2701a } .free { fill: #5b6570 }
+  .faster { fill: #3577c9 } .slower { fill: #c2701a }
 }
 """
 
@@ -29,18 +29,11 @@ class Bar:
     workload: str
     peer: str
     ratio: float
-    target: float | None
-
-    @property
-    def kind(self) -> str:
-        if self.target is None:
-            return "free"
-        return "met" if self.ratio >= self.target else "missed"
 
 
 class _Axis:
     def __init__(self, bars: Sequence[Bar]) -> None:
-        values = [0.5, 2, *(value for bar in bars for value in (bar.ratio, bar.target or 1))]
+        values = [0.5, 2, *(bar.ratio for bar in bars)]
         self.low = max(tick for tick in TICKS if tick <= min(values))
         self.high = min(tick for tick in TICKS if tick >= max(values))
 
@@ -56,7 +49,6 @@ def svg(bars: Sequence[Bar]) -> str:
         f"<style>{STYLE}</style>",
         '<rect class="page" width="100%" height="100%" rx="6"/>',
         _text(14, 26, "shardfeed's rate over the peer's", 'font-size="15" font-weight="600"'),
-        *_legend(),
     ]
     for tick in TICKS:
         if axis.low <= tick <= axis.high:
@@ -76,26 +68,16 @@ def _row(bar: Bar, axis: _Axis, middle: int) -> Iterator[str]:
     """The bar starts at a ratio of 1, so a loss points left."""
     yield _text(PEER_COLUMN, middle + 4, bar.peer, 'class="quiet"')
     start, end = sorted([axis.x(1), axis.x(bar.ratio)])
-    yield _box(bar.kind, start, middle, max(end - start, 1))
-    if bar.target:
-        yield _line("mark", axis.x(bar.target), middle - 9, middle + 9, thickness=2.5)
+    yield _box("faster" if bar.ratio >= 1 else "slower", start, middle, max(end - start, 1))
     yield _text(WIDTH - 14, middle + 4, times(bar.ratio), 'text-anchor="end" font-weight="600"')
-
-
-def _legend() -> Iterator[str]:
-    yield _line("mark", LEFT, 13, 31, thickness=2.5)
-    yield _text(LEFT + 8, 26, "target", 'class="quiet"')
-    for x, kind, words in (70, "met", "met"), (136, "missed", "missed"), (222, "free", "no target"):
-        yield _box(kind, LEFT + x, 22, 12)
-        yield _text(LEFT + x + 18, 26, words, 'class="quiet"')
 
 
 def _text(x: float, y: float, words: str, look: str) -> str:
     return f'<text x="{x}" y="{y}" {look}>{escape(words, quote=False)}</text>'
 
 
-def _line(kind: str, x: float, top: float, bottom: float, thickness: float = 1) -> str:
-    return f'<path class="{kind}" d="M{x} {top}V{bottom}" stroke-width="{thickness}"/>'
+def _line(kind: str, x: float, top: float, bottom: float) -> str:
+    return f'<path class="{kind}" d="M{x} {top}V{bottom}"/>'
 
 
 def _box(kind: str, x: float, middle: float, width: float) -> str:

@@ -77,6 +77,15 @@ def local(workload: Workload) -> Iterator[Opener]:
 
 
 @contextmanager
+def loaded(workload: Workload) -> Iterator[Opener]:
+    dataset, size, workers = workload.build(), workload.batch_size, workload.workers
+    with ExitStack() as loaders:
+        yield lambda: loaders.enter_context(
+            shardfeed.load(dataset, batch_size=size, shuffle=workload.shuffle, workers=workers)
+        )
+
+
+@contextmanager
 def native(workload: Files) -> Iterator[Opener]:
     folder = workload.folder()
 
@@ -96,6 +105,7 @@ def native(workload: Files) -> Iterator[Opener]:
 
 
 LOCAL = Side("shardfeed, local", local)
+LOADED = Side("shardfeed, with `load`", loaded)
 REMOTE = Side("shardfeed, remote", remote)
 NATIVE = Side("shardfeed, local", native)
 SAMPLED = Side("shardfeed, remote with a sampler", sampled)

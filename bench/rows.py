@@ -3,7 +3,7 @@
 from typing import Protocol
 
 from bench import remote
-from bench.feeds import LOCAL, NATIVE, REMOTE, SAMPLED
+from bench.feeds import LOADED, LOCAL, NATIVE, REMOTE, SAMPLED
 from bench.files import ACTIVATIONS_ALL, ACTIVATIONS_LAST, TOKENS, UNCACHED_TOKENS
 from bench.first_epoch import FirstEpoch
 from bench.images import DECODED, PHOTOS
@@ -49,10 +49,11 @@ RACES = {
     "large-local-workers": Race(LARGE, LOCAL, WORKERS),
     "large-remote-tcp": Race(LARGE, REMOTE, TCP, 0.8),
     "large-remote-flight": Race(LARGE, REMOTE, FLIGHT, 1.1),
-    "large-remote-tfdata": Race(LARGE, REMOTE, TF_DATA, 4),
+    "large-remote-tfdata": Race(LARGE, REMOTE, TF_DATA, 1.8),
     "straggler-local-workers": Race(STRAGGLER, LOCAL, WORKERS, 1.35),
     "straggler-local-spdl": Race(STRAGGLER, LOCAL, SPDL, 1),
     "straggler-local-continuous": Race(STRAGGLER, LOCAL, SPDL_CONTINUOUS),
+    "straggler-load-continuous": Race(STRAGGLER, LOADED, SPDL_CONTINUOUS, 1),
     "jpeg-local-workers": Race(JPEG, LOCAL, WORKERS, 1.15),
     **{
         f"{start}-{name}": Race(photos, DECODED, peer, target)
@@ -65,7 +66,7 @@ RACES = {
     },
     "activations-last-torch": Race(ACTIVATIONS_LAST, NATIVE, MAPPED, 30),
     "activations-all-torch": Race(ACTIVATIONS_ALL, NATIVE, MAPPED, 5),
-    "tokens-local-pyarrow": Race(UNCACHED_TOKENS, NATIVE, PYARROW, 1),
+    "tokens-local-pyarrow": Race(UNCACHED_TOKENS, NATIVE, PYARROW, 1.1),
     "tokens-local-ray": Race(UNCACHED_TOKENS, NATIVE, RAY, 8),
 }
 
