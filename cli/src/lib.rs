@@ -91,7 +91,7 @@ struct Arguments {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Serve built-in data, read it, kill a worker on the way, and check that the epoch is whole
+    /// Serve built-in data, read it, kill a worker on the way, and check that no sample is lost
     Demo,
     /// Serve datasets
     Serve(Box<settings::Flags>),
@@ -101,7 +101,7 @@ enum Command {
     Profile(profile::Flags),
     /// Show the length, fields and bad files of a source made of files, without a server
     Inspect(Box<inspect::Flags>),
-    /// Index, fetch and tokenise files into the cache, so that a later start has no need to
+    /// Index, fetch and tokenise files into the cache, so that later starts are fast
     Prepare(Box<prepare::Flags>),
     /// Read one epoch, and print its count, rate and checksum
     Read(read::Flags),

@@ -26,7 +26,7 @@ pub struct Flags {
     /// The TOML file of serve, whose datasets of files are prepared
     #[arg(long, env = "SHARDFEED_CONFIG", value_name = "FILE")]
     config: Option<PathBuf>,
-    /// Do only every Nth file, where N commands share the cache and I counts them from 0
+    /// Prepare only every Nth file, where N commands share the cache and I counts them from 0
     #[arg(long, value_name = "I/N", default_value = "0/1", value_parser = share)]
     shard: Share,
     /// The dataset's version, under which the tokens of a Python tokenizer are kept

@@ -40,7 +40,7 @@ pub struct Flags {
     #[arg(long, default_value_t = 0, value_name = "N")]
     epoch: u64,
 
-    /// How long the server may be away
+    /// How long to keep trying if the server is unreachable
     #[arg(long, default_value = "2m", value_name = "TIME")]
     reconnect_timeout: Time,
 

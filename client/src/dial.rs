@@ -234,7 +234,7 @@ impl Connection {
                 Error::Unavailable(format!("{address} refuses: {message}"))
             }
             Code::Unimplemented if !has_answered => {
-                Error::Unavailable(format!("{address} is no shardfeed server"))
+                Error::Unavailable(format!("{address} is not a shardfeed server"))
             }
             // A status with a source was made on this side, from a broken connection.
             _ if status.source().is_none() => return Failed::ForNow(message.to_owned()),

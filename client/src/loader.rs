@@ -157,7 +157,9 @@ impl Loader {
         watch: Watch<'_>,
     ) -> Result<Self, Error> {
         if options.queue.is_some() && connection.addresses.len() > 1 {
-            return Err(Error::Invalid("a queue lives in one server, so give one address".into()));
+            return Err(Error::Invalid(
+                "a queue is kept on one server, so give one address".into(),
+            ));
         }
         if client.ack && options.queue.is_none() {
             return Err(Error::Invalid("ack=True is for a queue, so give queue a name".into()));
@@ -192,7 +194,7 @@ impl Loader {
         let (ready, replicas) = transport.ready(dataset, watch)?;
         if options.queue.is_some() && replicas > 1 {
             let message =
-                format!("a queue lives in one server, but the address has {replicas} replicas");
+                format!("a queue is kept on one server, but the address has {replicas} replicas");
             return Err(Error::Invalid(message));
         }
         let dataset = ready.dataset.unwrap_or_default();
@@ -423,7 +425,7 @@ impl Loader {
         }
     }
 
-    /// Chooses the epoch of the next pass, and how many of its steps to pass over.
+    /// Chooses the epoch of the next pass, and how many of its steps to skip.
     pub fn set_epoch(&self, epoch: u64, step: Option<u64>) {
         self.cursor().set_epoch(epoch, step);
     }
@@ -449,8 +451,8 @@ impl Loader {
         cursor.warning = mix.as_ref().zip(self.0.facts.mix.as_ref()).and_then(|(mix, own)| {
             let is_changed = self.0.facts.is_plain && !mix.goes_on_as(own);
             is_changed.then(|| {
-                "the state has had other parts or weights, and its epochs keep their size, so an epoch \
-                 no longer has each sample once; pass weights or epoch_size if that is meant"
+                "the state was saved with other parts or weights, and its epochs keep their size, so an epoch \
+                 no longer has each sample once; pass weights or epoch_size if you intend that"
                     .into()
             })
         });

@@ -36,13 +36,13 @@ table! {
         selection: SelectionOptions,
     },
 
-    /// Worker processes
+    /// The number of worker processes
     workers: Count<NonZero<usize>> => allowed_cpus(),
         if_unset: "the CPUs allowed to this process",
         fingerprint: Fingerprint::Never,
-        python_help: "The pool's size. By default, the CPUs allowed to this process.";
+        python_help: "The number of worker processes. By default, the CPUs allowed to this process.";
 
-    /// Further tries of a sample whose worker died
+    /// How many more times a sample is tried after its worker died
     retries: Whole<u32> = "2",
         fingerprint: Fingerprint::Never;
 
@@ -52,10 +52,10 @@ table! {
         python_help: "Seconds, or a time such as \"30s\", after which a stuck worker is replaced. \
             None turns that off.";
 
-    /// Recycle a worker whose private memory is above this
+    /// Replace a worker whose private memory is above this
     worker_memory: Size,
         fingerprint: Fingerprint::Never,
-        python_help: "Bytes, or a size such as \"2GiB\", above which a worker is recycled.";
+        python_help: "Bytes, or a size such as \"2GiB\", above which a worker is replaced.";
 
     /// Build the dataset once and fork, or build it in each worker
     start: Choice<Start> = "auto",
@@ -83,15 +83,15 @@ table! {
     /// A Python callable to apply to each sample, named like a source
     transform: Callable,
         fingerprint: Fingerprint::As(callable_name),
-        python_help: "Is applied to each sample.";
+        python_help: "A function to apply to each sample.";
 
     /// Processes among which an iterable dataset is split
     lanes: Count<NonZero<u32>>,
-        if_unset: "8 if it splits itself by get_worker_info, else 1",
+        if_unset: "8 if the dataset uses get_worker_info, else 1",
         // The fingerprint takes the lanes that the dataset turns out to have.
         fingerprint: Fingerprint::Never,
-        python_help: "Processes among which an iterable dataset is split. By default 8 if it \
-            splits itself by `get_worker_info`, else 1.";
+        python_help: "Processes among which an iterable dataset is split. By default 8 if the \
+            dataset uses `get_worker_info`, else 1.";
 }
 
 fn allowed_cpus() -> NonZero<usize> {

@@ -98,7 +98,7 @@ table! {
         formats: Formats::Except(&[Npy, Tokens, Format::Text]),
         python_help: "The fields to read. By default, all.";
 
-    /// Fields of JSON records that arrive as they are written, separated by commas
+    /// Fields of JSON records to deliver unconverted, separated by commas
     raw: Names => Vec::new(),
         formats: Formats::Only(&[Jsonl]),
         python_help: "Fields of JSON records that arrive as `json.loads` gives them.";
@@ -123,7 +123,7 @@ table! {
         formats: Formats::Only(&[Tokens]),
         python_help: "The stored type of a raw token file, such as \"uint16\".";
 
-    /// Bytes to pass over at the start of a token, CSV or JSON file
+    /// Bytes to skip at the start of a token, CSV or JSON file
     header_bytes: Whole<u64> = "0",
         formats: Formats::Only(&[Tokens, Csv, Jsonl]);
 
@@ -150,7 +150,7 @@ table! {
         formats: Formats::Except(&[Tokens]),
         fingerprint: Fingerprint::Never;
 
-    /// A token or its id, to put after each such document. It also pads, and ends a token file's documents
+    /// A token or its id, to put after each document. It is also the padding, and marks where a token file's documents end
     eos: Token,
         fingerprint: Fingerprint::Never;
 
@@ -200,30 +200,30 @@ table! {
         formats: Formats::Only(&[Csv]),
         python_help: "A CSV file's decimal mark. By default it is found from the cells.";
 
-    /// Of a text file; a byte-order mark wins
+    /// The encoding of a text file; a byte-order mark overrides it
     encoding: Text,
         if_unset: "UTF-8",
         value_name: "NAME",
         formats: Formats::Only(&[Csv, Jsonl, Format::Text]),
         fingerprint: Fingerprint::As(name_unless_utf8),
-        python_help: "Of a text file. By default UTF-8. A byte-order mark wins.";
+        python_help: "The encoding of a text file, by default UTF-8. A byte-order mark overrides it.";
 
-    /// Decoded bytes among which rows are shuffled
+    /// How much decoded data is shuffled together
     shuffle_window: Size = "256MiB",
         fingerprint: Fingerprint::Always,
         python_default: "None",
-        python_help: "Decoded bytes among which rows are shuffled. By default \"256MiB\".";
+        python_help: "How much decoded data is shuffled together. By default \"256MiB\".";
 
     /// Cuts compressed files and large row groups into blocks of about this size
     block_bytes: Size,
-        if_unset: "4MiB, or whole where release 0.1 read them so",
+        if_unset: "4MiB, but files that release 0.1 could read stay whole",
         formats: Formats::Only(&[Csv, Jsonl, Tar, Format::Parquet]),
         python_help: "Cuts compressed files and large row groups into blocks of about this size, such as \"4MiB\".";
 
-    /// What a file that is found bad at indexing does: {words}
+    /// What to do with a file that is found to be bad during indexing: {words}
     bad_files: Word<BadFiles> = "raise",
         fingerprint: Fingerprint::Never,
-        python_help: "\"skip\" leaves out the files that are found bad at indexing.";
+        python_help: "\"skip\" leaves out the files that are found to be bad during indexing.";
 }
 
 impl FileOptions {
@@ -269,8 +269,9 @@ impl FileOptions {
 
     pub fn text_encoding(&self) -> Result<&'static Encoding, String> {
         let Some(label) = &self.encoding else { return Ok(UTF_8) };
-        find_encoding(label)
-            .ok_or_else(|| format!("{label:?} is no encoding, such as utf-16le or windows-1252"))
+        find_encoding(label).ok_or_else(|| {
+            format!("{label:?} is not an encoding, such as utf-16le or windows-1252")
+        })
     }
 
     /// The first option that is set, although it can have no effect on files of this format. With

@@ -100,10 +100,10 @@ fn hold(file: &str, general: &[Declaration], before: &str, indent: &str) {
 
 #[test]
 fn load_has_the_keywords_that_the_tables_declare() {
-    hold("_loader/load.py", &GeneralSettings::declarations(), "free or its own.", "");
+    hold("_loader/load.py", &GeneralSettings::declarations(), "available to it.", "");
 }
 
 #[test]
 fn files_has_the_keywords_of_the_file_options() {
-    hold("_files.py", &[], "free or its own.", "    ");
+    hold("_files.py", &[], "available to it.", "    ");
 }

@@ -67,7 +67,7 @@ impl std::str::FromStr for DType {
     /// Also takes the name as torch prints it.
     fn from_str(name: &str) -> Result<Self, String> {
         Self::from_name(name.trim_start_matches("torch.")).ok_or_else(|| {
-            format!("{name:?} is no element type, such as uint16, int64 or bfloat16")
+            format!("{name:?} is not an element type, such as uint16, int64 or bfloat16")
         })
     }
 }

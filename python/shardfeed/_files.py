@@ -32,7 +32,7 @@ class Files:
         transform: Is applied to each sample.
         cache_dir: Keeps indexes, recoded blocks and copies of remote objects. By default
             `shardfeed` in the user's cache folder. "none" turns it off.
-        cache_size: The most that it holds. By default, half of the space that is free or its own.
+        cache_size: The limit on its size. By default, half of the disk space available to it.
         split: A split of a folder, a slice, or both, such as "train", "[:90%]" or "train[1000:]".
         split_seed: Makes the slice a random one, spread evenly over the data.
         filter: Says whether to keep a sample. It runs once for each, at the start.
@@ -45,15 +45,15 @@ class Files:
         row_dims: How many of a tensor's last dimensions make one row, or "all". By default, all
             but the first.
         dtype: The stored type of a raw token file, such as "uint16".
-        header_bytes: Bytes to pass over at the start of a token, CSV or JSON file.
+        header_bytes: Bytes to skip at the start of a token, CSV or JSON file.
         seq_len: Tokens in each pack, or in each window of a raw token file.
         stride: Tokens from the start of one window to the next. By default, `seq_len`.
         tokenizer: A tokenizer.json, its folder, or a model's name on the Hugging Face hub. Or a
             callable from a sample to a list of ids, to a dict with `input_ids` and `labels`, or
             to None.
         bos: A token or its id, to put before each document that a tokenizer.json encodes.
-        eos: A token or its id, to put after each such document. It also pads, and ends a token
-            file's documents.
+        eos: A token or its id, to put after each document. It is also the padding, and marks
+            where a token file's documents end.
         pack: Joins documents into samples of `seq_len` tokens. "cut" cuts them where a sample is
             full, and "fit" places whole ones and pads.
         too_long: What "fit" does with a document of more than `seq_len` tokens.
@@ -64,11 +64,11 @@ class Files:
         header: Whether a CSV file's first row names the columns. By default it does.
         quote: How a CSV file writes a quote within quotes. By default "double".
         decimal: A CSV file's decimal mark. By default it is found from the cells.
-        encoding: Of a text file. By default UTF-8. A byte-order mark wins.
-        shuffle_window: Decoded bytes among which rows are shuffled. By default "256MiB".
+        encoding: The encoding of a text file, by default UTF-8. A byte-order mark overrides it.
+        shuffle_window: How much decoded data is shuffled together. By default "256MiB".
         block_bytes: Cuts compressed files and large row groups into blocks of about this size,
             such as "4MiB".
-        bad_files: "skip" leaves out the files that are found bad at indexing.
+        bad_files: "skip" leaves out the files that are found to be bad during indexing.
     """
 
     __module__ = "shardfeed"

@@ -30,8 +30,8 @@ def has_parts(source: Any) -> bool:
     kind: Any = type(source)
     if kind is not dict and kind.__len__ is dict.__len__:
         raise DatasetError(
-            f"a {kind.__name__} is no dataset; pick one of {list(source)[:8]}, or pass dict(...) "
-            "of it to read them all as parts"
+            f"a {kind.__name__} is not a dataset; pick one of {list(source)[:8]}, or pass "
+            "dict(...) of it to read them all as parts"
         )
     return kind is dict
 

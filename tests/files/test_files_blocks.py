@@ -167,7 +167,7 @@ def test_a_cache_that_proves_too_small_is_warned_of_and_one_run_is_enough_in_ord
     options = {"block_bytes": "64KiB", "cache_size": "2MiB", "shuffle_window": "1MiB"}
     assert len(samples(tmp_path, **options)) == 24_000
     assert len(warned(tmp_path, "raise cache_size", shuffle=True, **options)) == 24_000
-    assert "leave the cache again" in cli("prepare", tmp_path, *flags(options)).stderr
+    assert "removed from the cache again" in cli("prepare", tmp_path, *flags(options)).stderr
 
 
 def test_a_block_of_categories_or_views_holds_only_its_own_values(tmp_path, cache_dir):

@@ -89,7 +89,7 @@ def test_shards_of_an_earlier_save_are_no_part_of_the_split(tmp_path):
     assert samples(tmp_path, split="train") == datasets.load_from_disk(tmp_path).to_list()
     assert len(warned(tmp_path, "00000-of-00002", "manifest", 'split="train"')) == 3
     (tmp_path / "state.json").rename(tmp_path / ".state")
-    assert len(warned(tmp_path, "two exports")) == 3
+    assert len(warned(tmp_path, "two different exports")) == 3
     (tmp_path / ".state").rename(tmp_path / "state.json")
     (tmp_path / "data-00000-of-00001.arrow").unlink()
     assert "which is not there" in refusal(tmp_path, split="train")

@@ -181,7 +181,7 @@ def test_the_last_value_of_a_repeated_key_counts_with_a_warning(tmp_path):
         ('[{"a": 1},]', "line 1 is malformed"),
         ('[\n {\n  "a": 01\n }\n]', "line 3 is malformed"),
         ('[{"a": 1}]\n[{"a": 2}]', "line 2 has more after an array"),
-        ('[{"a": 1},\n"text"]', "line 2 has a record that is no JSON object"),
+        ('[{"a": 1},\n"text"]', "line 2 has a record that is not a JSON object"),
         ('{"a": "cut\n{"a": 2}\n', "line 1 is malformed or truncated"),
         ('{"a": %s}' % ("1" * 4301), "limit of 4300"),
     ],

@@ -173,7 +173,7 @@ def test_the_field_has_to_be_clear(tmp_path):
     with pytest.raises(shardfeed.SampleError, match=r'row 1: it has no image in "mask\.png"'):
         read(path, image={"field": "mask.png"})
     write_samples(path, [("0", {"jpg": data, "cls": b"cat"})])
-    assert 'the member "0.cls" is no integer' in refusal(path, image={})
+    assert 'the member "0.cls" is not an integer' in refusal(path, image={})
     assert read(path)["cls"] == [b"cat"]
 
 

@@ -254,7 +254,7 @@ def test_a_config_file_has_parts_which_prepare_fills_the_cache_for(tmp_path, sta
         sample["text"] for sample in shardfeed.RemoteDataset(server.address).__getitems__([4, 0])
     ] == ["web1", "code8"]
     write(config, '[datasets.mix.parts.web]\nsource = "web.jsonl"\nworkers = 2\n')
-    assert "workers is no option of a part" in cli("serve", "--config", config).stderr
+    assert "workers is not an option of a part" in cli("serve", "--config", config).stderr
 
 
 def test_locate_finds_the_samples_of_a_step(tmp_path, start_server):
@@ -293,9 +293,9 @@ def test_a_bad_sample_names_its_part_and_can_be_skipped():
 def test_bad_weights_and_bad_parts_are_refused_before_the_first_batch(tmp_path):
     for weights, words in [
         ({"x": 1}, 'part "x", but the parts are ."a", "b"'),
-        ({"a": -1}, "no finite number"),
-        ({"a": math.nan}, "no finite number"),
-        ({"a": math.inf}, "no finite number"),
+        ({"a": -1}, "must be finite"),
+        ({"a": math.nan}, "must be finite"),
+        ({"a": math.inf}, "must be finite"),
         ({"a": 0}, "all weights are zero"),
         ({"a": 1, "none": 1}, "no samples"),
         ({5: {"a": 1}}, "start at 0"),
@@ -320,7 +320,7 @@ def test_bad_weights_and_bad_parts_are_refused_before_the_first_batch(tmp_path):
         ({"a": [1], "b": 7}, {}, "the part 'b' gave"),
         (datasets.DatasetDict(train=table), {}, "pick one of"),
         ({"x": np.zeros(3), "y": torch.zeros(3)}, {}, "bare array"),
-        ({"a": iter([1])}, {}, "no dataset with indices"),
+        ({"a": iter([1])}, {}, "not a dataset with indices"),
         ({"a": [1]}, {"start": "spawn"}, "fork"),
     ]:
         with pytest.raises(shardfeed.DatasetError, match=words):

@@ -52,7 +52,8 @@ def python_names():
         if inspect.isclass(value):
             yield from members(name, value)
         # Users make no Loader or error themselves.
-        if inspect.isfunction(value) or name in ("DataLoader", "DataQueue"):
+        made = ("DataLoader", "DataQueue", "Files", "RemoteDataset")
+        if inspect.isfunction(value) or name in made:
             yield from signature(name, value)
     # To import it would take seconds, and its methods follow those of Transformers anyway.
     for node in ast.parse(Path(shardfeed.__file__).with_name("transformers.py").read_text()).body:

@@ -70,7 +70,7 @@ def test_a_batch_that_keeps_killing_consumers_is_an_error_once_the_rest_is_done(
     for deaths in 1, 2:
         assert consumer(server, True, poison=1).wait(60) == -signal.SIGABRT
         wait_until(lambda deaths=deaths: server.log.count("without finishing") == deaths)
-    got, error = [], r"done but for 1 of its batches, .*: batch 0 \(samples 0, 1\)"
+    got, error = [], r"done except for 1 of its batches, .*: batch 0 \(samples 0, 1\)"
     with pytest.raises(shardfeed.SampleError, match=error), pytest.warns(match="so it is given up"):
         got.extend(server.connect(**QUEUE))
     assert flat(indices(got)) == list(range(2, 20))

@@ -35,7 +35,7 @@ def test_one_trainer_uses_every_backend_and_status_counts_them(replica, proxy, t
         assert len(loader.workers) == 3
         status = json.loads(cli("status", address, "--json", check=True).stdout)
         assert {one["pid"] for one in status["replicas"]} == {server.pid for server in servers}
-        with pytest.raises(ValueError, match="a queue lives in one server"):
+        with pytest.raises(ValueError, match="a queue is kept on one server"):
             shardfeed.connect(address, queue="q")
     assert epoch == digests(servers[0].connect(**OPTIONS))
 

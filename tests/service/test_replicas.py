@@ -225,7 +225,7 @@ def test_an_iterable_dataset_moves_to_another_replica(serve, background, tmp_pat
 
 
 def test_a_queue_with_several_replicas_is_refused(replica):
-    with pytest.raises(ValueError, match="queue lives in one server"):
+    with pytest.raises(ValueError, match="queue is kept on one server"):
         next(iter(connect([replica(), replica()], queue="jobs")))
 
 

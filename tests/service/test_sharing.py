@@ -79,7 +79,7 @@ def test_jobs_ask_the_same_replica_for_a_batch(gated, tmp_path):
     servers = [gated("--workers", 1, length=1600, delay=0.002) for _ in range(3)]
     epochs = together(servers, tmp_path, [{"job": name} for name in "abcd"])
     assert epochs == [digests(servers[0].connect(**OPTIONS))] * 4
-    # That last pass is one whole epoch. Without homes, the four would load about 2.4 more.
+    # That last pass has loaded one whole epoch. The four jobs together load little more than that.
     assert loads(tmp_path).total() - 1600 < 1.5 * 1600
 
 

@@ -138,7 +138,7 @@ def test_labels_are_kept_and_a_pack_without_any_is_left_out_and_counted(tmp_path
         ({"labels": [5]}, "row 1: it has 2 input_ids, but 1 labels"),
         ({"labels": [5, -1]}, "row 1: one of its labels is -1"),
         ({"attention_mask": [1, 0]}, "row 1: its attention_mask has zeros"),
-        ({"input_ids": [0.5]}, "no list of integers"),
+        ({"input_ids": [0.5]}, "not a list of integers"),
     ],
 )
 def test_bad_ids_are_refused_with_their_row(row, cause, tmp_path, cache_dir):

@@ -120,7 +120,7 @@ def test_a_tokenizer_that_gives_other_tokens_later_is_an_error(corpus, cache_dir
     options = {"tokenizer": lambda row: [os.getpid(), 5], "eos": 0, "on_error": "skip", **CUT}
     with shardfeed.load(corpus, workers=1, **options) as loader:
         shutil.rmtree(cache_dir)
-        with pytest.raises(shardfeed.SampleError, match="the tokenizer now gives others"):
+        with pytest.raises(shardfeed.SampleError, match="the tokenizer now gives different"):
             list(loader)
 
 

@@ -106,8 +106,8 @@ def test_text_files_and_parquet_are_tokenised(tmp_path, words):
     [
         ({"text": None}, "is missing or null"),
         ({"other": "w5"}, "is missing or null"),
-        ({"text": 5}, "is no text"),
-        ({"text": "half a pair \ud83d"}, "is no text"),
+        ({"text": 5}, "is not valid text"),
+        ({"text": "half a pair \ud83d"}, "is not valid text"),
     ],
 )
 def test_a_row_without_text_is_named_unless_it_is_left_out(third, cause, tmp_path, words):
@@ -130,9 +130,9 @@ def test_a_row_without_text_is_named_unless_it_is_left_out(third, cause, tmp_pat
         ({"bos": 1000}, "bos: the tokenizer has no token with the id 1000"),
         ({"tokenizer": "/absent/tokenizer.json"}, "cannot be loaded: No such file"),
         ({"tokenizer": "/"}, "cannot be loaded: tokenizer.json: No such file"),
-        ({"tokenizer": __file__}, "cannot be loaded: the tokenizers crate does not take it"),
+        ({"tokenizer": __file__}, "cannot be loaded: the tokenizers crate cannot read it"),
         ({"tokenizer": "never/downloaded"}, "HF_HUB_OFFLINE is set"),
-        ({"columns": "n"}, 'the field "n" is int64, and no text'),
+        ({"columns": "n"}, 'the field "n" is int64, and not text'),
         ({"columns": ["a", "b"]}, 'no field "text" to tokenise; name one of ["a", "b"]'),
         ({"pack": "cut"}, "pack needs seq_len"),
         ({"pack": "cut", "seq_len": 8, "eos": None}, "pack needs eos"),

@@ -9,7 +9,7 @@ use xxhash_rust::xxh3::xxh3_64;
 use crate::{Fault, Loaded, Output, Progress, Snapshot, Source, Task, buffers::Buffers};
 
 const NOT_REPEATED: &str = "it gave other items when it was iterated again up to where the trainer \
-    was, so in this epoch some may come twice and others not at all; make it repeat itself, or give \
+    was, so in this epoch some may come twice and others not at all; make it give the same items each time, or give \
     it state_dict and load_state_dict";
 
 pub(crate) struct LaneCursor {

@@ -187,7 +187,7 @@ pub enum Fault {
     /// The dataset is at fault.
     Sample {
         error: Box<SampleError>,
-        /// Whether leaving out the sample that it names would mend the batch.
+        /// Whether leaving out the sample that it names would fix the batch.
         skippable: bool,
     },
     /// The worker is, say for lack of descriptors. It exits, and another tries.

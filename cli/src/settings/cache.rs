@@ -15,12 +15,12 @@ use super::{
 #[derive(Args, Clone, Debug, Default, Deserialize)]
 #[serde(default)]
 pub struct CacheSettings {
-    /// Keeps indexes, recoded blocks and copies of remote objects; none turns that off [default:
-    /// shardfeed in the user's cache folder]
+    /// The folder for indexes, tokens, recoded blocks and copies of remote objects; none turns the
+    /// cache off [default: shardfeed in the user's cache folder]
     #[arg(long, env = "SHARDFEED_CACHE_DIR", value_name = "FOLDER")]
     cache_dir: Option<String>,
 
-    /// The most that the cache holds [default: half of the space that is free or its own]
+    /// The limit on the cache's size [default: half of the disk space available to it]
     #[arg(long, env = "SHARDFEED_CACHE_SIZE", value_name = "SIZE")]
     #[serde(deserialize_with = "parsed")]
     cache_size: Option<Size>,

@@ -25,7 +25,10 @@ pub fn check(parts: &Written) -> anyhow::Result<()> {
     for (name, keys) in parts {
         let check = || {
             if let Some(key) = keys.keys().find(|key| !known.contains(&key.as_str())) {
-                anyhow::bail!("{key} is no option of a part; those are {}", known.join(", "));
+                anyhow::bail!(
+                    "{key} is not an option of a part; the options are {}",
+                    known.join(", ")
+                );
             }
             ensure!(keys.contains_key("source"), "it has no source");
             DatasetSettings::from_json(&Value::from(keys.clone()).to_string()).map(drop)

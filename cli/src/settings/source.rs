@@ -41,7 +41,9 @@ pub fn anchor_tokenizer(name: &str, folder: &Path) -> anyhow::Result<String> {
             Ok(model.into())
         }
         Source::Files(url) if url.contains("://") => {
-            anyhow::bail!("tokenizer is a local path or a model's name on the hub, and no URL")
+            anyhow::bail!(
+                "tokenizer is a local path or a model's name on the hub, and cannot be a URL"
+            )
         }
         source => source.anchored(folder),
     }

@@ -26,7 +26,7 @@ pub fn preferred<T>(
             if !std::mem::replace(&mut member.warned_of_revision, true) {
                 reporter.warn(Warning::Dataset(format!(
                     "the replica {} has other code or files for {:?} than the others (revision {}, \
-                     not {chosen}), so it is left out for as long as they serve",
+                     not {chosen}), so it is not used while they are available",
                     member.label,
                     replica.dataset().name,
                     replica.dataset().revision,

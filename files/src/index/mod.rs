@@ -117,7 +117,7 @@ impl Index {
         let lines: String =
             shown.map(|bad| format!("\n  {:?}: {}", bad.file, bad.message)).collect();
         let hint =
-            if all_bad { "" } else { "\nhint: mend or remove them, or pass bad_files=\"skip\"" };
+            if all_bad { "" } else { "\nhint: fix or remove them, or pass bad_files=\"skip\"" };
         Err(Error::Bad(format!("bad files, {count} of {}:{lines}{hint}", self.files.len())))
     }
 
@@ -266,7 +266,7 @@ impl Index {
     pub fn remarks(&self) -> Vec<String> {
         let ignored = self.ignored.iter().min().map(|first| {
             let (count, format, first) = (self.ignored.len(), self.format, self.store.name(first));
-            format!("left out {count} that are no {format} files, such as {first:?}")
+            format!("left out {count} that are not {format} files, such as {first:?}")
         });
         ignored.into_iter().chain(self.all_warnings()).collect()
     }

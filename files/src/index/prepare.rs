@@ -83,7 +83,7 @@ impl Index {
             runs.filter_map(|first| index.run_key(first)).filter(|key| !cache.has(key)).count();
         if lost > 0 {
             let warning = format!(
-                "{lost} of the recoded files or row groups have had to leave the cache again, since \
+                "{lost} of the recoded files or row groups were removed from the cache again, because \
                  cache_size is {}",
                 ByteSize(capacity)
             );

@@ -150,7 +150,7 @@ pub fn list(store: Store, search: Search, is_folder: bool, options: &Options) ->
     let known = Vec::from_iter(splits.keys().cloned());
     if options.split.is_none() && known.len() > 1 {
         warnings.push(format!(
-            "the splits {known:?} are read as one dataset; pass split, or split=\"all\" if that is meant"
+            "the splits {known:?} are read as one dataset; pass split, or split=\"all\" if you intend that"
         ));
     }
     let mut files = Vec::new();

@@ -54,7 +54,7 @@ pub fn of_passed_over(store: &Store, files: &[Listed], format: Format) -> Option
     let is_in = |file: &Listed, folder: &str| file.path.iter().any(|name| name == folder);
     if let Some(log) = files.iter().find(|file| is_in(file, "_delta_log")) {
         return Some(format!(
-            "{:?}: the log of a Delta table is not read, so files that it has removed are; name the \
+            "{:?}: the log of a Delta table is not read, so files that were removed from the table are read too; name the \
              files to read with Files([...])",
             store.name(&log.path)
         ));
@@ -71,7 +71,7 @@ pub fn of_passed_over(store: &Store, files: &[Listed], format: Format) -> Option
 pub fn of_description(store: &Store, taken: &[Listed]) -> Option<String> {
     let files = name_some(store, taken.iter().filter(|file| names::is_description(&file.path)))?;
     Some(format!(
-        "{files}: it is read as data, but is named like a description; pass split, or a narrower glob"
+        "{files}: it is read as data, but is named like a metadata file; pass split, or a narrower glob"
     ))
 }
 
@@ -90,7 +90,7 @@ pub fn of_shard_counts(store: &Store, taken: &[Listed]) -> Option<String> {
         let (known, first) = *firsts.entry((file.path.parent(), split)).or_insert((count, file));
         (known != count).then(|| {
             let [one, other] = [first, file].map(|file| store.name(&file.path));
-            format!("{one:?} and {other:?} are of two exports, and both are read; pass split, or a narrower glob")
+            format!("{one:?} and {other:?} come from two different exports, and both are read; pass split, or a narrower glob")
         })
     })
 }

@@ -125,7 +125,7 @@ fn of_all(store: Store, search: Search, splits: &Splits, options: &Options) -> R
     let Search { named, mut found, passed_over } = search;
     let prose: Vec<_> = found.extract_if(.., |file| is_prose(&store, file)).collect();
     if named.is_empty() && found.is_empty() {
-        return Err(usage!("it has no data, but only descriptions such as {:?}", prose[0].path));
+        return Err(usage!("it has no data, but only metadata files such as {:?}", prose[0].path));
     }
     let format = choose(named.iter().chain(&found), options)?;
     // Only the files that are most surely of that format are taken.

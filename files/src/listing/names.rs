@@ -97,5 +97,5 @@ pub fn refuse<'a>(mut paths: impl Iterator<Item = &'a Path> + Clone) -> Error {
         );
     }
     let path = paths.next().expect("there are files");
-    usage!("the format of {} cannot be told from its extension; pass format", path.display())
+    usage!("the format of {} cannot be inferred from its extension; pass format", path.display())
 }

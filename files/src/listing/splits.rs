@@ -103,7 +103,7 @@ impl Splits {
             let [first, second] = [first, second].map(|files| store.name(&files[0].path));
             return Some(format!(
                 "{first:?} of the split {name:?} and {second:?} of {other:?} are read as one dataset; \
-                 pass split={name:?}, or split=\"all\" if that is meant"
+                 pass split={name:?}, or split=\"all\" if you intend that"
             ));
         }
         let listed: HashSet<_> = first.iter().map(|file| &file.path).collect();

@@ -36,7 +36,7 @@ impl Conflict {
                  makes types agree"
             ),
             path => usage!(
-                "the field {path:?} is {one}, but {other}; mend the files, or leave it out with columns"
+                "the field {path:?} is {one}, but {other}; fix the files, or leave it out with columns"
             ),
         }
     }

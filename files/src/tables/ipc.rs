@@ -72,7 +72,7 @@ struct Dictionary {
 }
 
 fn damaged(cause: impl std::fmt::Display) -> Error {
-    bad!("it is no Arrow IPC file, or is damaged: {}", cause.to_string().trim_end())
+    bad!("it is not an Arrow IPC file, or is damaged: {}", cause.to_string().trim_end())
 }
 
 /// A message's header, and where its body lies.
@@ -236,8 +236,9 @@ fn outline(input: &Input<'_>) -> Result<Outline<Headers>> {
             dictionaries.push(Dictionary { offset, serves: first..u64::MAX });
             continue;
         }
-        let batch =
-            message.header_as_record_batch().ok_or_else(|| damaged("a message is no batch"))?;
+        let batch = message
+            .header_as_record_batch()
+            .ok_or_else(|| damaged("a message is not a record batch"))?;
         let (rows, weight) = (batch.length() as u64, envelope.weigh(input, batch)?);
         if rows == 0 {
             continue;

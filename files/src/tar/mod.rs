@@ -152,7 +152,7 @@ fn outline(input: &Input<'_>) -> Result<Outline<Tar>> {
             }
             if !keys.insert(key.to_owned()) {
                 return Err(bad!(
-                    "the member {name:?} stands apart from the others of its key {key:?}; make the \
+                    "the member {name:?} is not next to the other members with the key {key:?}; make the \
                      shard with `tar --sort=name`"
                 ));
             }
@@ -204,7 +204,7 @@ fn class(name: &str, data: &mut dyn Read) -> Result<i64> {
     let mut digits = Vec::new();
     data.take(RECORD).read_to_end(&mut digits)?;
     let number = str::from_utf8(&digits).ok().and_then(|text| text.trim().parse().ok());
-    number.ok_or_else(|| bad!("the member {name:?} is no integer; leave it out with columns"))
+    number.ok_or_else(|| bad!("the member {name:?} is not an integer; leave it out with columns"))
 }
 
 /// `22.05.png` is the field `05.png` of the sample `22`. That is rarely meant where the samples have

@@ -117,7 +117,7 @@ fn doubt(input: &Input<'_>, outline: &Outline<Contents>, left_out: &[String]) ->
              of tuples as fields, or select to pick one part"
                 .into(),
         ),
-        names => Some(format!("{names:?} are left out, as they are no tensors; name what to read with columns")),
+        names => Some(format!("{names:?} are left out, as they are not tensors; name what to read with columns")),
     }
 }
 

@@ -53,7 +53,7 @@ pub fn array(mut file: impl Read, storage: usize) -> Result<Value> {
     let (start, length) = match header.strip_prefix(b"\x93NUMPY") {
         Some(&[1, _, a, b, ..]) => (10, u16::from_le_bytes([a, b]) as usize),
         Some(&[_, _, a, b, c, d]) => (12, u32::from_le_bytes([a, b, c, d]) as usize),
-        _ => return Err(bad!("it is no .npy file")),
+        _ => return Err(bad!("it is not a .npy file")),
     };
     if length > HEADER {
         return Err(bad!("its header is longer than the limit of {HEADER} bytes"));

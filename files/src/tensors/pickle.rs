@@ -100,7 +100,7 @@ pub trait Host {
 }
 
 pub fn malformed() -> Error {
-    bad!("it is no .pt file, or its pickle is damaged")
+    bad!("it is not a .pt file, or its pickle is damaged")
 }
 
 struct Machine<'a, R, H: Host> {

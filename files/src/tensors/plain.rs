@@ -28,7 +28,7 @@ pub fn add(fields: &mut Fields<'_>, rows: &[Value], name: &str) -> Result<()> {
             }
         } else {
             write(row, &shape[1..], dtype, &mut bytes).ok_or_else(|| {
-                usage!("{name:?} has a value that is no number, no text, and no list of numbers of one shape; leave it out with columns")
+                usage!("{name:?} has a value that is not a number, a string or a list of numbers of one shape; leave it out with columns")
             })?;
             View::packed(dtype, &shape, fields.keep(&bytes)?)
         };

@@ -240,7 +240,7 @@ fn text(row: &[u8], coding: Coding) -> Result<Vec<u8>> {
                 row.as_chunks().0.iter().map(|&unit| char::from_u32(u32::from_le_bytes(unit)));
             chars
                 .collect::<Option<String>>()
-                .ok_or_else(|| bad!("a text has a number that is no character"))?
+                .ok_or_else(|| bad!("a string has a code point that is not a valid character"))?
                 .into()
         }
     };

@@ -27,7 +27,7 @@ fn outline(input: &Input<'_>) -> Result<Outline<Contents>> {
     let length = u64::from_le_bytes(input.object.read(0, 8)?.try_into().expect("it has 8 bytes"));
     limits::check_piece("its header", length)?;
     let metadata: Metadata = serde_json::from_slice(&input.object.read(8, length)?)
-        .map_err(|error| bad!("it is no safetensors file, or its header is damaged: {error}"))?;
+        .map_err(|error| bad!("it is not a safetensors file, or its header is damaged: {error}"))?;
     let data = input.object.range(8 + length, metadata.data_len() as u64)?;
 
     // By name, as the library lists them.

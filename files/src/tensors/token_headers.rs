@@ -79,9 +79,9 @@ fn of_npy(file: &Object) -> Result<Stated> {
             header_bytes: view.offset,
             tokens: Some(view.dimensions[0].0),
         }),
-        _ => {
-            Err(usage!("seq_len cuts one little-endian vector of numbers, and this array is none"))
-        }
+        _ => Err(usage!(
+            "seq_len needs a little-endian vector of numbers, and this array is not one"
+        )),
     }
 }
 

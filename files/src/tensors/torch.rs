@@ -265,7 +265,7 @@ fn value(arena: &Arena<Foreign>, item: Item, depth: usize, visits: &mut usize) -
                     (_, Some(Object::Foreign(Foreign::Value(Value::Integer(key))))) => key.to_string().into(),
                     (_, Some(Object::Text(key, _))) if key.len() <= MAX_KEY => key.clone(),
                     _ if !value.holds_tensors() => "".into(),
-                    _ => return Err(bad!("a tensor's key is no integer, and no text within the limit of {MAX_KEY} bytes")),
+                    _ => return Err(bad!("a tensor's key is neither an integer nor a string within the limit of {MAX_KEY} bytes")),
                 };
                 Ok((key, value))
             });
@@ -315,8 +315,8 @@ fn archive(input: &Input<'_>) -> Result<Outline<Contents>> {
         archive.by_index(index)?.take(6).read_to_end(&mut order)?;
         torch.big_endian = order == b"big";
     }
-    let index =
-        find(&archive, "data.pkl").ok_or_else(|| bad!("it is no .pt file: it has no data.pkl"))?;
+    let index = find(&archive, "data.pkl")
+        .ok_or_else(|| bad!("it is not a .pt file: it has no data.pkl"))?;
     let stored =
         zip::locate(input, &mut archive, index).ok().filter(|it| it.source == Source::File);
     torch.start = stored.map(|storage| storage.offset);

@@ -149,14 +149,14 @@ impl Value {
             }
             Self::Dict(_) => self.get(select).cloned().ok_or_else(|| self.no_key(select)),
             Self::Refused(error) => Err(error.clone()),
-            _ => Err(usage!("select={select} meets an element that is no tensor, list or dict")),
+            _ => Err(usage!("select={select} meets an element that is not a tensor, list or dict")),
         }
     }
 
     pub fn no_key(&self, select: &str) -> Error {
         let entries = if let Self::Dict(entries) = self { &entries[..] } else { &[] };
         let keys: Vec<_> = entries.iter().take(20).map(|(key, _)| key).collect();
-        usage!("select={select} is none of the keys {keys:?}")
+        usage!("select={select} is not one of the keys {keys:?}")
     }
 
     pub fn holds_tensors(&self) -> bool {

@@ -25,7 +25,7 @@ pub fn open<'a>(input: &Input<'a>) -> Result<Archive<'a>> {
     // The library would search a truncated file to its very start, a few kilobytes at a time.
     let has_end = |tail: Vec<u8>| tail.windows(4).any(|bytes| bytes == b"PK\x05\x06");
     if !has_end(input.object.tail(22)?) && !has_end(input.object.tail(22 + (1 << 16))?) {
-        return Err(bad!("it is truncated, or no zip archive: it has no directory at its end"));
+        return Err(bad!("it is truncated, or not a zip archive: it has no directory at its end"));
     }
     Ok(ZipArchive::new(input.object.cursor(0..input.object.size))?)
 }

@@ -85,7 +85,7 @@ impl Encoder {
                     return Ok(Self::Text { field, tokenizer: tokenizer.clone(), bos, eos });
                 }
                 _ if is_of_ids => {}
-                Some((name, of)) => return Err(usage!("the field {name:?} is {of}, and no text")),
+                Some((name, of)) => return Err(usage!("the field {name:?} is {of}, and not text")),
                 None => {
                     return Err(usage!(
                         "there is no field {TEXT:?} to tokenise; name one of {:?} with columns, or \
@@ -102,7 +102,7 @@ impl Encoder {
         let labels = named(LABELS).filter(|_| ids.0 != LABELS);
         if let Some((name, of)) = [&ids].into_iter().chain(&labels).find(|it| !holds_ids(&it.1)) {
             return Err(usage!(
-                "the field {name:?} is {of}, and no list of integers; columns can leave it out"
+                "the field {name:?} is {of}, and not a list of integers; columns can leave it out"
             ));
         }
         if let Some(name) = MEANINGFUL.iter().find(|it| named(it).is_some()) {
@@ -219,14 +219,14 @@ fn text<'a>(row: Row<'a>, (name, of): &Field) -> Result<Cow<'a, str>> {
         return Err(null(name));
     }
     let bytes = &row.values(of)[row.extent(of)];
-    let is_no_text = || bad!("the field {name:?} is no text in UTF-8");
+    let is_not_text = || bad!("the field {name:?} is not valid text");
     match of.kind {
         Kind::Json(_) => match json::node(bytes).kind {
             Some(Value::Text(text)) => Ok(text.into()),
             Some(Value::Null(_)) => Err(null(name)),
-            _ => Err(is_no_text()),
+            _ => Err(is_not_text()),
         },
-        _ => str::from_utf8(bytes).map(Into::into).map_err(|_| is_no_text()),
+        _ => str::from_utf8(bytes).map(Into::into).map_err(|_| is_not_text()),
     }
 }
 

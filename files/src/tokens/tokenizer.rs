@@ -82,7 +82,7 @@ impl Tokenizer {
         let json = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
         let inner = parsing(|| {
             tokenizers::from_bytes(json).map_err(|error| {
-bad!("the tokenizers crate does not take it: {error}; if it is a valid {}, use it in a callable", hub::FILE)})
+bad!("the tokenizers crate cannot read it: {error}; if it is a valid {}, use it in a callable", hub::FILE)})
         })?;
         Ok(Self { inner, digest: hex(&Sha256::digest(bytes)) })
     }

@@ -291,7 +291,7 @@ impl Tokenizing {
         let (summary, body) = builder.finish();
         if summary.digests != segment.summary.digests {
             return Err(Error::Unreachable(
-                "its tokens are gone from the cache, and the tokenizer now gives others; start \
+                "its tokens are gone from the cache, and the tokenizer now gives different ones; start \
                  again, and make the tokenizer give the same ids for the same sample"
                     .into(),
             ));

@@ -212,7 +212,7 @@ impl FromStr for Delimiter {
             b"\\t" => Ok(Self(b'\t')),
             &[byte] if !b"\"\r\n".contains(&byte) => Ok(Self(byte)),
             _ => Err(format!(
-                "a delimiter is one ASCII character, and no quote or line break, not {text:?}"
+                "a delimiter is one ASCII character, other than a quote or a line break, not {text:?}"
             )),
         }
     }

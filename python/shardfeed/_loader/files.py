@@ -30,7 +30,9 @@ def chain(first: Callable[[Any], Any] | None, second: Any) -> Any:
     if first is None or second is None:
         return second if first is None else first
     if not callable(second):
-        raise ValueError("beside the transform of Files, that of load is a callable, and no name")
+        raise ValueError(
+            "when Files has a transform, the transform of load must be a callable, not a name"
+        )
     return _Chain(first, second)
 
 

@@ -98,7 +98,7 @@ class Loader:
         return self._native.skipped()
 
     def set_epoch(self, epoch: int, step: int | None = None) -> None:
-        """Chooses the next pass's epoch and, if given, how many of its steps to pass over.
+        """Chooses the next pass's epoch and, if given, how many of its steps to skip.
 
         If a state of that epoch was just loaded, its position is kept.
         """
@@ -175,7 +175,7 @@ class Loader:
             text = f"'Loader' object has no attribute {name!r}"
             if name == "dataset":
                 # Accelerate's skip_first_batches asks for it.
-                text += "; to pass over steps, call set_epoch(epoch, step) or load_state_dict"
+                text += "; to skip steps, call set_epoch(epoch, step) or load_state_dict"
             raise AttributeError(text, name=name, obj=self)
 
 

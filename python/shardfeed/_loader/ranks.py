@@ -48,7 +48,7 @@ class Ranks:
             warnings.warn(
                 f"srun has started {tasks} tasks, but nothing gives this one a rank, so each reads "
                 "all the data; set RANK=$SLURM_PROCID and WORLD_SIZE=$SLURM_NTASKS in each task, "
-                "or pass world_size=1 if that is meant",
+                "or pass world_size=1 if you intend that",
                 RuntimeWarning,
                 stacklevel=4,
             )

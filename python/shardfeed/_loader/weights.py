@@ -37,7 +37,9 @@ def _exact(name: Any, weight: Any) -> Fraction:
     weight = weight.item() if hasattr(weight, "detach") else weight
     is_number = hasattr(weight, "__float__") and not isinstance(weight, bool)
     if not isinstance(name, str) or not is_number or not 0 <= weight < math.inf:
-        raise ValueError(f"the weight of {name!r} is {weight!r}, and no finite number from 0 up")
+        raise ValueError(
+            f"the weight of {name!r} is {weight!r}, but it must be finite and at least 0"
+        )
     if isinstance(weight, Rational):
         return Fraction(int(weight.numerator), int(weight.denominator))
     return Fraction(str(weight))

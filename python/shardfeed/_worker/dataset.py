@@ -121,7 +121,7 @@ def _build_parts(parts: dict[str, Part], whole: Recipe, seeder: Seeder) -> Built
                 Recipe(part.dataset, part.settings.get("args", {})), f"the part {name!r}"
             )
             if is_iterable(part.dataset) or has_parts(part.dataset):
-                raise DatasetError(f"the part {name!r} is no dataset with indices")
+                raise DatasetError(f"the part {name!r} is not a dataset with indices")
         part.transform, part.filter = callable_of(part.transform), callable_of(part.filter)
         built[name] = part
     return BuiltParts(built, identities, callable_of(whole.collate), seeder)

@@ -136,9 +136,9 @@ impl Lane {
 
     /// The failure of a lane whose batches came out differently when they were made again.
     pub fn divergence(&self, dataset: &str) -> Failure {
-        let hint = "the dataset gave other items when it was iterated again, so there is no telling \
-                    which are still to come; make it repeat itself, or give it state_dict and \
-                    load_state_dict";
+        let hint = "the dataset gave other items when it was iterated again, so shardfeed cannot \
+                    tell which are still to come; make it give the same items each time, or give it \
+                    state_dict and load_state_dict";
         match self.progress.lock().unwrap().last_death.clone() {
             Some(death) => Failure::from(Kind::WorkerDied(death)).with_hint(hint),
             None => {

@@ -280,7 +280,7 @@ impl Death {
                 "crashes"
             };
             hints.push(format!(
-                "this sample {effect} every worker that loads it; mend it, or pass on_error=\"skip\""
+                "this sample {effect} every worker that loads it; fix it, or pass on_error=\"skip\""
             ));
         }
         hints

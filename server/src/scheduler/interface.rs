@@ -114,7 +114,7 @@ pub struct Shard {
 pub struct Outcome<P> {
     /// The shard's first batches, in order.
     pub parcels: Vec<Parcel<P>>,
-    /// Why the batch after them failed, and the sample whose absence would mend it.
+    /// Why the batch after them failed, and the sample whose absence would fix it.
     pub failure: Option<(Failure, Option<u64>)>,
     /// The part of the shard's time that went into switching to its epoch.
     pub switch: Duration,

@@ -21,7 +21,7 @@ pub fn compare_stored(plain: &[(&str, &Index)]) -> Result<Option<String>, String
         && let Some((other, its)) = packs.find(|(_, own)| *own != seq_len)
     {
         return Err(format!(
-            "the part {name:?} has a seq_len of {seq_len}, but {other:?} of {its}; make them the \
+            "the part {name:?} has a seq_len of {seq_len}, but {other:?} has {its}; make them the \
              same, or give a collate that joins them"
         ));
     }

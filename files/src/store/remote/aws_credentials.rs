@@ -84,7 +84,7 @@ impl Source {
         // The parser's message might quote a secret.
         let parse = |json: Vec<u8>| {
             serde_json::from_slice(&json)
-                .map_err(|_| "its answer is no JSON with credentials".into())
+                .map_err(|_| "its answer is not JSON with credentials".into())
         };
         json.and_then(parse).map_err(|error| format!("{name}: {error}").into())
     }
@@ -103,7 +103,7 @@ fn of_profile() -> Result<Keys, Failure> {
 
 fn run(command: &str) -> Result<Vec<u8>, Failure> {
     let words = shlex::split(command).unwrap_or_default();
-    let (program, arguments) = words.split_first().ok_or("it is no command")?;
+    let (program, arguments) = words.split_first().ok_or("it is not a command")?;
     let output = Command::new(program).args(arguments).stdin(Stdio::null()).output()?;
     match output.status.success() {
         true => Ok(output.stdout),

@@ -115,7 +115,7 @@ impl Prefix {
         }
         let url = reqwest::Url::parse(&(self.url(path) + &self.query)).ok();
         let address = url.and_then(|url| url.as_str().parse().ok());
-        let address = address.ok_or_else(|| usage!("{} is no web address", self.url(path)))?;
+        let address = address.ok_or_else(|| usage!("{} is not a web address", self.url(path)))?;
         Ok(Location {
             key: Key::from(&*percent_decode_str(&key).decode_utf8_lossy()),
             address: Some(address),
@@ -204,8 +204,8 @@ impl Prefix {
     pub fn open(&self, file: &Listed) -> Result<Object> {
         let Stamp::Version(version) = &file.stamp else {
             return Err(bad!(
-                "its key cannot be asked for, since it has //, a part . or .., or a control \
-                 character; rename it"
+                "its key cannot be requested, because it contains //, a . or .. segment, or a \
+                 control character; rename it"
             ));
         };
         let copies = self.identity(file).filter(|_| self.copies.cache.is_on() && !file.is_fresh);

@@ -173,7 +173,7 @@ fn broken_off(error: HttpError) -> HttpError {
     HttpError::new(HttpErrorKind::Interrupted, error)
 }
 
-/// What is wrong, if another try may mend it.
+/// What is wrong, if another try may fix it.
 fn trouble(answer: &Result<HttpResponse, HttpError>) -> Option<String> {
     match answer {
         Ok(answer) => matches!(answer.status().as_u16(), 408 | 429 | 500 | 502..=504)

@@ -143,7 +143,8 @@ fn wanted_leaves(input: &Input<'_>, schema: &SchemaDescriptor) -> Vec<usize> {
 
 fn footer(input: &Input<'_>) -> Result<ParquetMetaData> {
     let tail = input.object.tail(TAIL)?.try_into().ok().and_then(|t| FooterTail::try_new(&t).ok());
-    let tail = tail.ok_or_else(|| bad!("it is truncated, or no Parquet file: it has no footer"))?;
+    let tail =
+        tail.ok_or_else(|| bad!("it is truncated, or not a Parquet file: it has no footer"))?;
     if tail.is_encrypted_footer() {
         return Err(bad!("it is encrypted"));
     }

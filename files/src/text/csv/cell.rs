@@ -170,7 +170,7 @@ impl Oddities {
     pub fn warning(&self, column: &str) -> Option<String> {
         let (cell, line) = self.first.as_ref().filter(|_| self.numbers > self.others)?;
         Some(format!(
-            "the column {column:?} is read as text, since {cell:?} in line {line} is no plain number"
+            "the column {column:?} is read as text, since {cell:?} in line {line} is not a plain number"
         ))
     }
 }

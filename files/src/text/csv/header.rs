@@ -155,7 +155,7 @@ impl Header {
             check_for_numbers(&header.names)?;
         }
         let doubts = [
-            (at > 0).then(|| format!("what stands above the header, {:?}, is left out; pass header_bytes to pass over it", excerpt(&best.rows[0][0]))),
+            (at > 0).then(|| format!("the text above the header, {:?}, is left out; pass header_bytes to skip it", excerpt(&best.rows[0][0]))),
             header.add_index(below, delimiters.len() == 1),
             header.doubt_of_data(below),
             header.number_repeats(),
@@ -164,7 +164,7 @@ impl Header {
             }),
         ];
         let doubt = doubts.into_iter().flatten().next().filter(|_| !is_sure);
-        Ok((header, doubt.map(|doubt| format!("{doubt}, or header=True if it is read as meant"))))
+        Ok((header, doubt.map(|doubt| format!("{doubt}, or header=True if it is read correctly"))))
     }
 
     /// R and pandas may write an index before each row, and no cell for it in the header.

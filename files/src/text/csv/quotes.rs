@@ -55,7 +55,7 @@ impl Strays {
             ),
             _ => return None,
         };
-        Some(format!("{sign}; pass quote=\"{other}\", or quote=\"double\" if it is read as meant"))
+        Some(format!("{sign}; pass quote=\"{other}\", or quote=\"double\" if it is read correctly"))
     }
 }
 

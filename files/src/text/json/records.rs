@@ -304,7 +304,7 @@ fn value_of(json: &[u8], first_line: u64) -> Result<(Value<'_>, Option<String>)>
 }
 
 fn no_object(line: u64) -> Error {
-    bad!("line {line} has a record that is no JSON object, such as {{\"text\": \"...\"}}")
+    bad!("line {line} has a record that is not a JSON object, such as {{\"text\": \"...\"}}")
 }
 
 fn hand_over(

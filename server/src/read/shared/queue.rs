@@ -115,7 +115,7 @@ impl Claim {
             dataset: queue.spec.build.name.clone(),
             r#type: "ConsumerDied".into(),
             message: format!(
-                "{} is done but for {count} of its batches, whose consumers kept dying: {}",
+                "{} is done except for {count} of its batches, whose consumers kept dying: {}",
                 self.key,
                 first.join("; ")
             ),
@@ -156,7 +156,9 @@ impl Claim {
         });
         let outcome = match (is_retried, unsettled.ack) {
             (true, _) => "it goes to another".into(),
-            (false, true) => format!("{} consumers have, so it is given up", item.deaths),
+            (false, true) => {
+                format!("{} consumers have now left it, so it is given up", item.deaths)
+            }
             (false, false) => "it may be lost; with ack=True it would go to another".into(),
         };
         let text = format!(
