@@ -299,6 +299,14 @@ impl Loader {
         }
     }
 
+    /// For the calls that it makes from now on.
+    #[doc(hidden)]
+    pub fn set_job(&self, name: String) {
+        if let Some(remote) = self.transport().remote() {
+            remote.set_job(name);
+        }
+    }
+
     #[doc(hidden)]
     pub fn is_embedded(&self) -> bool {
         matches!(self.transport(), Transport::Local(_))

@@ -206,6 +206,14 @@ impl Pass {
         Some(settings)
     }
 
+    /// The trainer has failed on the last batch that it has from a queue.
+    #[doc(hidden)]
+    pub fn give_back(&self) {
+        if let Some(remote) = self.endpoint.transport.remote().filter(|_| self.kind.is_queue()) {
+            remote.give_back(&self.holder);
+        }
+    }
+
     /// Warns, unless the loader has given this warning before.
     #[doc(hidden)]
     pub fn warn_once(&self, text: String, watch: Watch<'_>) -> Result<(), Error> {
@@ -254,6 +262,10 @@ impl Pass {
         if position == EpochPosition::End || self.kind.is_queue() {
             self.fetching = None;
         }
+        // Not only when the end is asked for, since Lightning takes `len` batches and keeps the pass.
+        if position == EpochPosition::End {
+            self.reported = None;
+        }
         let bookmark = self.bookmark.clone().filter(|_| position != EpochPosition::End);
         tracker.reach(Point { epoch: self.request.epoch, position, bookmark });
     }
@@ -287,7 +299,6 @@ impl Pass {
         }
         if let Owner::Loader(tracker) = &mut self.owner {
             tracker.end();
-            self.reported = None;
         }
         Ok(Polled::End)
     }

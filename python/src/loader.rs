@@ -120,6 +120,10 @@ impl Loader {
         self.0.note_wait(Duration::from_secs_f64(seconds));
     }
 
+    fn set_job(&self, name: String) {
+        self.0.set_job(name);
+    }
+
     fn lanes(&self) -> Option<u32> {
         self.0.lanes()
     }
@@ -214,6 +218,16 @@ impl Pass {
         let next = blocking(py, |watch| pass.peek(SLICE, watch))?;
         py.check_signals()?;
         Ok((next != Upcoming::Unknown).then_some(next))
+    }
+}
+
+/// An exception that leaves a `for` loop drops its iterator, and is still set then. A later `close`,
+/// after the exception has been handled, could not know that the last batch was not finished.
+impl Drop for Pass {
+    fn drop(&mut self) {
+        if Python::try_attach(PyErr::occurred) == Some(true) {
+            self.pass().give_back();
+        }
     }
 }
 

@@ -3,6 +3,7 @@
 import itertools
 import random
 import signal
+import textwrap
 
 import pytest
 import shardfeed
@@ -116,6 +117,46 @@ def test_only_a_clean_close_confirms_the_last_batch(serve, end, confirms):
     assert indices(itertools.islice(loader, 2)) == [[0, 1], [2, 3]]
     end(loader)
     assert sorted(flat(indices(server.connect(**QUEUE)))) == list(range(4 if confirms else 2, 10))
+
+
+FAILING = """
+    import atexit, sys, shardfeed
+
+    loader = shardfeed.connect(sys.argv[1], batch_size=2, queue="q", ack=True, output="numpy")
+
+    def work(batches, failing=None):
+        for number, batch in enumerate(batches):
+            if number == failing:
+                raise MemoryError
+            print(*batch["index"])
+"""
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        "atexit.register(loader.close); work(batches := iter(loader), 2)",
+        "try: work(loader, 2)\nexcept MemoryError: pass\nfinally: loader.close()",
+        "try: work(loader, 2)\nexcept MemoryError: work(loader)",
+        "next(iter(loader)); work(loader)",
+    ],
+    ids=["close at exit", "close after the handler", "second loop", "look at the first batch"],
+)
+def test_a_batch_that_a_program_has_left_unfinished_comes_again(serve, spawn, program):
+    server = serve("plain:ten")
+    first = spawn(python_command(textwrap.dedent(FAILING) + program, server.address))
+    done = [*map(int, first.communicate(timeout=60)[0].split())]
+    assert done
+    assert sorted(done + flat(indices(server.connect(**QUEUE)))) == list(range(10))
+
+
+@pytest.mark.parametrize("ack", [True, False])
+def test_consumers_whose_batches_hold_every_call_go_on(serve, ack):
+    server = serve("plain:ten", "--max-calls", 2, *ADMIN)
+    loaders = [server.connect(**QUEUE | {"ack": ack}) for _ in range(2)]
+    passes = [*map(iter, loaders)]
+    assert flat(indices(next(batches) for batches in passes * 2)) == list(range(8))
+    assert metric(server, "queue_lost_batches_total") == 0
 
 
 def test_the_queue_ends_only_when_every_batch_is_settled(serve, background):

@@ -3,6 +3,7 @@
 import json
 import os
 import socket
+import subprocess
 import time
 import warnings
 
@@ -52,6 +53,16 @@ def test_a_trainer_that_is_stuck_in_next_is_said_to_wait(serve, tmp_path, backgr
     assert jobs(status)["stuck"]["waiting_share"] > 0.8
     (tmp_path / "open").touch()
     assert len(epoch.result(60)) == 100
+    wait_until(lambda: server.status()["jobs"] == [], "the job to go")
+
+
+def test_a_pass_is_over_with_its_last_batch_even_if_its_iterator_is_kept(serve, tmp_path):
+    server = serve("plain:Gated", folder=tmp_path, at=99)
+    batches = iter(server.connect(job="kept"))
+    next(batches)
+    wait_until(lambda: "kept" in jobs(server.status()), "the job to come")
+    (tmp_path / "open").touch()
+    assert len([next(batches) for _ in range(99)]) == 99
     wait_until(lambda: server.status()["jobs"] == [], "the job to go")
 
 
@@ -115,13 +126,14 @@ def test_a_jobs_name_comes_from_its_launcher(serve, monkeypatch):
         "slurm-77.2": SLURM,
         f"{HOST}/{os.getpid()}": {},
     }
-    passes = []
+    passes, early = [], [server.connect() for _ in cases]
     for variables in cases.values():
         for name in "TORCHELASTIC_RUN_ID", *MASTER, *SLURM:
             monkeypatch.delenv(name, raising=False)
         for name, value in variables.items():
             monkeypatch.setenv(name, value)
-        passes.append(iter(server.connect()))
+        # A loader that was made before its launcher had set these is named by them too.
+        passes.append(iter(early.pop()))
         next(passes[-1])
     wait_until(lambda: jobs(server.status()).keys() == cases.keys(), "each job")
     with pytest.raises(ValueError, match="1 to 256 bytes"):
@@ -200,6 +212,43 @@ def test_load_compares_ranks_through_the_process_group_and_waits_for_none(spawn,
         "ranks 1 and 0 differ in seed (1 and 0), so ",
         "13",
     ]
+
+
+WITH_A_LOOK = """
+    import itertools, sys, warnings, shardfeed, torch.distributed as distributed
+    from plain import Numbers
+
+    rank = int(sys.argv[2])
+    served = shardfeed.connect(sys.argv[3])
+    distributed.init_process_group("gloo", f"file://{sys.argv[1]}", rank=rank, world_size=2)
+    warnings.simplefilter("error", RuntimeWarning)
+    with shardfeed.load(Numbers(), batch_size=4, shuffle=True, workers=1) as loader:
+        rank == 0 and list(itertools.islice(loader, 3))
+        for epoch in range(3):
+            loader.set_epoch(epoch)
+            list(loader)
+            distributed.barrier()
+    next(batches := iter(served))
+    print("reading", flush=True)
+    sys.stdin.read()
+"""
+
+
+def test_a_process_group_is_one_job_and_one_ranks_look_at_an_epoch_is_no_disagreement(
+    serve, spawn, tmp_path
+):
+    server = serve("plain:Numbers")
+    env = os.environ | {"PYTHONPATH": str(SETS), "GLOO_SOCKET_IFNAME": "lo"}
+    ranks = [
+        spawn(
+            python_command(WITH_A_LOOK, tmp_path / "store", rank, server.address),
+            env=env,
+            stdin=subprocess.PIPE,
+        )
+        for rank in (0, 1)
+    ]
+    assert [rank.stdout.readline() for rank in ranks] == ["reading\n"] * 2
+    wait_until(lambda: [job["ranks"] for job in server.status()["jobs"]] == [2], "one job")
 
 
 def test_tasks_of_srun_that_have_no_rank_are_warned(serve, monkeypatch):

@@ -8,7 +8,7 @@ import warnings
 import pytest
 import shardfeed
 from certificates import Authority
-from harness import cli, digests, held_worker, source, wait_until
+from harness import cli, digests, held_worker, python_command, source, wait_until
 from probes import ADMIN, metric
 from proxies import nginx, traefik
 
@@ -109,3 +109,17 @@ def test_the_certificate_may_be_for_another_name_than_the_address(serve, tmp_pat
         assert [cli(*flags, name).returncode for name in ("10.1.2.3", "10.1.2.4")] == [0, 1]
     with pytest.raises(ValueError, match="tls_server_name needs tls_ca"):
         server.connect(tls_server_name="10.1.2.3")
+
+
+def test_a_run_is_not_compared_with_an_ended_one_of_the_same_name(replica, spawn, tmp_path):
+    rank = """
+        import sys, warnings, shardfeed
+
+        warnings.simplefilter("error", RuntimeWarning)
+        job = {"job": "again", "rank": 0, "world_size": 2, "output": "numpy"}
+        loader = shardfeed.connect(sys.argv[1], shuffle=True, seed=int(sys.argv[2]), **job)
+        print(len(list(loader)))
+    """
+    with nginx(tmp_path, [replica().address]) as address:
+        for seed in 1, 2:
+            assert spawn(python_command(rank, address, seed)).communicate(timeout=60)[0] == "300\n"

@@ -40,12 +40,18 @@ impl Claims {
         self.0.push((Arc::downgrade(&holder.0), claim));
     }
 
-    /// Those of this pass, and of passes that are over. Another thread may still be at work on others.
-    pub fn take_finished(&mut self, holder: &Holder) -> Vec<Arc<Claim>> {
-        let is_finished = |(own, _): &mut (Weak<()>, Arc<Claim>)| {
-            own.upgrade().is_none_or(|own| Arc::ptr_eq(&own, &holder.0))
-        };
-        self.0.extract_if(.., is_finished).map(|(_, claim)| claim).collect()
+    /// Those of this pass. Another thread may still be at work on those of other passes.
+    pub fn take_own(&mut self, holder: &Holder) -> Vec<Arc<Claim>> {
+        self.take_if(|own| own.as_ptr() == Arc::as_ptr(&holder.0))
+    }
+
+    /// Those of passes that were dropped before they asked for another batch.
+    pub fn take_left(&mut self) -> Vec<Arc<Claim>> {
+        self.take_if(|own| own.strong_count() == 0)
+    }
+
+    fn take_if(&mut self, is_meant: impl Fn(&Weak<()>) -> bool) -> Vec<Arc<Claim>> {
+        self.0.extract_if(.., |(own, _)| is_meant(own)).map(|(_, claim)| claim).collect()
     }
 
     pub fn take_all(&mut self) -> Vec<Arc<Claim>> {

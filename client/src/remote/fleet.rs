@@ -55,6 +55,7 @@ pub struct State {
     pub deaths: Vec<WorkerDied>,
     pub paces: Paces,
     pub claims: Claims,
+    pub job: String,
     /// When a replica has last said that another job reads the same batches.
     pub shared: Option<Instant>,
     joined: u64,
@@ -190,7 +191,7 @@ impl Member {
 impl Fleet {
     pub fn new(connection: Connection, options: ClientOptions) -> Self {
         let names = connection.addresses.iter().map(|_| Name::default()).collect();
-        let state = Mutex::new(State { names, ..State::default() });
+        let state = Mutex::new(State { names, job: options.job.clone(), ..State::default() });
         Self {
             connection,
             options,

@@ -120,8 +120,25 @@ impl Remote {
         let _ = self.running(|running| running.fleet.state().claims.hold(holder, claim));
     }
 
+    /// What a pass confirms by asking for a batch. With `ack`, what other passes have left is given
+    /// back: they may only have looked at it, or failed on it.
     pub(crate) fn take_finished(&self, holder: &Holder) -> Result<Vec<Arc<Claim>>, Error> {
-        self.running(|running| running.fleet.state().claims.take_finished(holder))
+        let (mut own, left) = self.running(|running| {
+            let claims = &mut running.fleet.state().claims;
+            (claims.take_own(holder), claims.take_left())
+        })?;
+        if !self.options.ack {
+            own.extend(left);
+        }
+        Ok(own)
+    }
+
+    pub(crate) fn give_back(&self, holder: &Holder) {
+        let _ = self.running(|running| running.fleet.state().claims.take_own(holder));
+    }
+
+    pub(crate) fn set_job(&self, name: String) {
+        let _ = self.running(|running| running.fleet.state().job = name);
     }
 
     /// Confirms every batch that has been handed over. If that fails, they count as not finished.

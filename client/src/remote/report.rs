@@ -53,7 +53,7 @@ pub fn listening(fleet: &Fleet) -> Vec<Replica> {
 
 /// A report that fails is dropped. The reads will find out why.
 pub async fn send(fleet: Arc<Fleet>, replica: Replica, report: ReportRequest) {
-    let (job, trainer_id) = (fleet.options.job.clone(), fleet.trainer_id);
+    let (job, trainer_id) = (fleet.state().job.clone(), fleet.trainer_id);
     let Ok(request) = fleet.connection.request(ReportRequest { job, trainer_id, ..report }) else {
         return;
     };

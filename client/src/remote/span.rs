@@ -2,14 +2,15 @@
 
 use std::{sync::Arc, time::Instant};
 
-use shardfeed_proto::v1::{Feature, ReadRequest, read_response::Kind};
-use tonic::Status;
+use shardfeed_proto::v1::{Feature, ReadRequest, ReportRequest, read_response::Kind};
+use tonic::{Code, Status};
 
 use super::{
     claims::Claim,
     fleet::random,
     proxy,
     reorder::ReorderBuffer,
+    report,
     responses::Responses,
     room::Reservation,
     spread::{ReplicaId, SpanId},
@@ -111,7 +112,8 @@ impl Span {
             queue.claim = random();
             queue.confirmed = self.wanted.finished.iter().map(|claim| claim.number).collect();
         }
-        ReadRequest { job: fleet.options.job.clone(), trainer_id: fleet.trainer_id, ..request }
+        let job = fleet.state().job.clone();
+        ReadRequest { job, trainer_id: fleet.trainer_id, ..request }
     }
 
     async fn call(&self, request: &ReadRequest) -> Result<Responses, Failed> {
@@ -125,7 +127,21 @@ impl Span {
                 Err(Failed::ForNow(format!("a replica is too old for {name}; upgrade it")))
             }
             (Ok(responses), _) => Ok(responses),
-            (Err(status), _) => Err(self.judge(status).await),
+            (Err(status), _) => {
+                if status.code() == Code::ResourceExhausted {
+                    self.confirm_apart(request).await;
+                }
+                Err(self.judge(status).await)
+            }
+        }
+    }
+
+    /// The calls of finished batches may be the very ones that leave no room for this.
+    async fn confirm_apart(&self, request: &ReadRequest) {
+        if let Some(queue) = request.queue.as_ref().filter(|queue| !queue.confirmed.is_empty()) {
+            let (dataset, confirmed) = (request.dataset.clone(), queue.confirmed.clone());
+            let report = ReportRequest { dataset, confirmed, ..ReportRequest::default() };
+            report::send(self.buffer.fleet.clone(), self.replica.clone(), report).await;
         }
     }
 

@@ -55,6 +55,7 @@ class OnServers(WithWorkers):
 
     def _connect(self, max_skipped: int) -> DataLoaderPass:
         dataset: Any = self._dataset
+        dataset._loader._update_job()
         return DataLoaderPass.remote(
             dataset._loader._native, self._journal.native, "torch", self._collates_here, max_skipped
         )

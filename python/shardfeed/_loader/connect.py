@@ -107,7 +107,10 @@ def connect(
     if tls_server_name and not connection["tls_ca"]:
         raise ValueError("tls_server_name needs tls_ca")
     connection |= {"tls_server_name": server_name, "job": job_name(job), "ack": bool(ack)}
-    return Loader(_native.Loader.connect(connection, dataset or "", reading.options), reading, None)
+    native = _native.Loader.connect(connection, dataset or "", reading.options)
+    loader = Loader(native, reading, None)
+    loader._names_its_job = job is None
+    return loader
 
 
 def _connection(

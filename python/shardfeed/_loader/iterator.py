@@ -79,6 +79,7 @@ class Pass:
             loader.set_epoch(resuming.epoch)
         rank, ranks = reading.ranks.resolve()
         reading.ranks.warn_of_slurm()
+        loader._update_job()
         self._is_to_compare = ranks > 1
         if self._tells_accelerate and not loader._has_started:
             loader._has_started = True
@@ -126,6 +127,7 @@ class Pass:
     def _end(self, began: float) -> None:
         self._meter.note_wait(began, 0)
         self._loader._trained_state = None
+        job.note_end(self._loader._native)
         if self._accumulation is not None:
             self._accumulation.end()
 

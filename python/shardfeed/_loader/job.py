@@ -7,17 +7,21 @@ import sys
 import warnings
 from collections import Counter
 from contextlib import suppress
+from functools import cache
+from typing import Any
 
 from shardfeed import _native
 
 # The passes that this process has made as one of several ranks, by the dataset's fingerprint.
 _passes: Counter[str] = Counter()
+# The loader and the epoch of the latest of them, unless it has ended.
+_unfinished: dict[str, tuple[int, int]] = {}
 
 
 def name(given: str | None) -> str:
     """What a server groups this process under."""
     if given is None:
-        return _of_torchrun() or _of_slurm() or f"{socket.gethostname()}/{os.getpid()}"
+        return _of_torchrun() or _of_slurm() or _of_group() or _of_process()
     if not isinstance(given, str):
         raise TypeError(f"job must be a string, not {type(given).__name__}")
     if not 1 <= len(given.encode()) <= 256:
@@ -47,23 +51,50 @@ def _of_slurm() -> str | None:
     return job and (f"slurm-{job}.{step}" if step else f"slurm-{job}")
 
 
+def _of_group() -> str | None:
+    store = _store()
+    # The store is in rank 0's process, which may have ended.
+    with suppress(RuntimeError):
+        return None if store is None else _first_name_in(store)
+    return None
+
+
+@cache
+def _first_name_in(store: Any) -> str:
+    return str(store.compare_set("shardfeed/job", "", _of_process()).decode())
+
+
+def _of_process() -> str:
+    return f"{socket.gethostname()}/{os.getpid()}"
+
+
+def _store() -> Any:
+    """That of the process group, if one has been started."""
+    distributed = sys.modules.get("torch.distributed")
+    if distributed and distributed.is_available() and distributed.is_initialized():
+        return distributed.distributed_c10d._get_default_store()
+    return None
+
+
+def note_end(loader: _native.Loader) -> None:
+    _unfinished.pop(loader.fingerprint(), None)
+
+
 def compare(loader: _native.Loader, current: _native.Pass, is_served: bool) -> None:
     """Has a pass compared with the other ranks', and waits for none of them.
 
     A server does that for its trainers. Otherwise the first rank leaves its settings in the process
     group's store, where the others find them.
     """
-    dataset = loader.fingerprint()
-    number = _passes[dataset]
-    _passes[dataset] += 1
+    dataset, this = loader.fingerprint(), (id(loader), current.epoch())
+    # One rank alone may look at some batches of an epoch before all of them start it.
+    if _unfinished.get(dataset) != this:
+        _passes[dataset] += 1
+    _unfinished[dataset], number = this, _passes[dataset] - 1
     own = current.announce(number)
-    distributed = sys.modules.get("torch.distributed")
-    if is_served or not (
-        distributed and distributed.is_available() and distributed.is_initialized()
-    ):
+    if is_served or (store := _store()) is None:
         return
     restart = os.getenv("TORCHELASTIC_RESTART_COUNT", "0")
-    store = distributed.distributed_c10d._get_default_store()
     # The store is in rank 0's process, which may have ended.
     with suppress(RuntimeError):
         first = store.compare_set(f"shardfeed/{restart}/{dataset}/{number}", "", own.hex())

@@ -3,6 +3,7 @@
 import copy
 import json
 import sys
+import threading
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from shardfeed import _native
 from shardfeed._arguments import integer
 from shardfeed._errors import Error, SampleError, StateMismatch, WorkerDied
+from shardfeed._loader import job
 from shardfeed._loader.iterator import Pass
 from shardfeed._loader.reading import Reading
 from shardfeed._loader.service import Service
@@ -56,6 +58,7 @@ class Loader:
         self.batch_size = reading.options["batch_size"]
         self._meter = Meter()
         self._has_started = False
+        self._names_its_job = False
         # While the caller holds a batch that it has not trained on: the state before that.
         self._trained_state: dict[str, Any] | None = None
 
@@ -137,15 +140,21 @@ class Loader:
     def close(self) -> None:
         """Lets go of the server, or ends its own workers. Batches stay valid.
 
-        The last batch of a queue counts as finished, unless an exception is under way.
+        The last batch of a queue counts as finished, unless an exception is under way or has ended
+        the loop, or Python is exiting.
         """
-        self._native.close(sys.exc_info()[0] is None)
+        self._native.close(sys.exc_info()[0] is None and threading.main_thread().is_alive())
 
     def __enter__(self) -> "Loader":
         return self
 
     def __exit__(self, *exception: object) -> None:
         self._native.close(not any(exception))
+
+    def _update_job(self) -> None:
+        """Before each pass, since Lightning makes a process rank 0 only after it has connected."""
+        if self._names_its_job:
+            self._native.set_job(job.name(None))
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_native": self._native.pack()}

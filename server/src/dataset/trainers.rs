@@ -37,6 +37,7 @@ struct Known {
     /// `None` between passes.
     progress: Option<Trainer>,
     passes: VecDeque<PassSettings>,
+    first_heard: Instant,
     heard: Instant,
     valid: Duration,
 }
@@ -83,12 +84,16 @@ impl Trainers {
         self.note_time(report.time.unwrap_or_default(), now);
         let (job, id) = (caller.job_id(), caller.trainer_id);
         let known = self.known.entry(caller.client.id()).or_default();
-        let mut passes = known.remove(&(job, id)).map(|own| own.passes).unwrap_or_default();
+        let own = known.remove(&(job, id));
+        let (mut passes, first_heard) =
+            own.map_or((VecDeque::new(), now), |own| (own.passes, own.first_heard));
         if known.len() >= MOST_TRAINERS {
             return None;
         }
         let others = known.range((job, 0)..=(job, u64::MAX)).map(|(_, other)| other);
-        let mut theirs = others.filter(|other| other.is_live(now)).flat_map(|other| &other.passes);
+        // A proxy's connection outlasts an earlier run of the same name, which then still seems live.
+        let is_present = |other: &&Known| other.is_live(now) && other.heard >= first_heard;
+        let mut theirs = others.filter(is_present).flat_map(|other| &other.passes);
         let warning = report.pass.and_then(|own| theirs.find_map(|other| own.disagreement(other)));
 
         passes.extend(report.pass.filter(|pass| passes.back() != Some(pass)));
@@ -97,7 +102,7 @@ impl Trainers {
         let valid = valid.min(LONGEST_VALIDITY);
         known.insert(
             (job, id),
-            Known { caller, progress: report.progress, passes, heard: now, valid },
+            Known { caller, progress: report.progress, passes, first_heard, heard: now, valid },
         );
         warning
     }
