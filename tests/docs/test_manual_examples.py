@@ -119,13 +119,71 @@ def test_every_block_is_run_or_checked_elsewhere_or_is_plain_text():
     assert {*ELSEWHERE} <= {*re.findall(r"^def (test_\w+)", code, re.MULTILINE)}
 
 
+LANGUAGE_MODEL = """
+    import shardfeed, transformers
+
+    config = transformers.LlamaConfig(vocab_size=50257, hidden_size=8, num_attention_heads=1)
+    config.update({"num_hidden_layers": 1, "intermediate_size": 8})
+    model = transformers.LlamaForCausalLM(config)
+"""
+CLASSIFIER = """
+    import shardfeed, torch
+    model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(3 * 224 * 224, 3))
+    criterion = torch.nn.CrossEntropyLoss()
+"""
+# Only shardfeed's iterators have `workers`.
+TORCH_SCRIPT = "import torch; print(iter(torch.utils.data.DataLoader([0], num_workers=1)).workers)"
+
+
+def write_corpus(folder):
+    prose = "".join(json.dumps({"text": text[:500]}) + "\n" for text in real_texts()[:40])
+    write(folder / "web/0.jsonl.zst", compress(prose.encode(), ".zst"))
+    write_lines(folder / "code/0.jsonl", [{"content": "x = 1", "licence": "MIT"}] * 100)
+
+
+def shorten(text):
+    """Makes a pretraining example local and small."""
+    text = text.replace("s3://corpus/", "").replace("10**8", "16")
+    return text.replace("seq_len=2048", "seq_len=64")
+
+
+@pytest.fixture
+def gpt2():
+    """Skips before there is a reader to complain of what is unread."""
+    return downloaded(GPT2)
+
+
 @follows("README.md")
-def test_the_readme(reader):
-    reader.python(ACTIVATIONS.format(folder="acts"))
+def test_the_readme(gpt2, reader):
+    write_corpus(reader.folder)
+    (reader.folder / "gpt2").symlink_to(gpt2.parent)
+    write_folder(reader.folder / "photos", count=30)
+    (reader.folder / "train.py").write_text(TORCH_SCRIPT)
+    reader.follow_next()
+
+    reader.python(LANGUAGE_MODEL)
+    reader.follow_next(shorten)
+    reader.python("assert loss > 0 and len(train) == 2 and batch['labels'].shape == (8, 64)")
+
+    reader.python(CLASSIFIER)
+    reader.follow_next()
+    reader.python("assert loss > 0 and batch['image'].shape == (27, 3, 224, 224)")
+
+    printed = reader.follow_next(lambda text: text.replace("per-node 8", "per-node 2"))
+    assert printed.count("Worker(index=0") == 2
     reader.follow()
-    reader.python(
-        "assert (epoch, len(labels), DataLoader) == (9, 1000 % 256, shardfeed.DataLoader)"
-    )
+
+
+@follows("docs/loaders.md")
+def test_the_loaders_page(reader):
+    (reader.folder / "train.py").write_text(TORCH_SCRIPT)
+    assert "Worker(index=0" in reader.follow("patch")[0]
+    reader.python("import shardfeed, torch; from data import train as dataset")
+    reader.python(ACTIVATIONS.format(folder="acts"))
+    for heading in "DataLoader", "load", "connect":
+        reader.follow(heading)
+        reader.python("assert sum(len(labels) for _, labels in loader) == 1000; del loader")
+    reader.python("loader = rows")
     reader.python(LAST_ROWS)
 
 
@@ -207,13 +265,6 @@ def test_the_choosing_page(reader):
 
 
 CHAT = [{"role": "user", "content": "Hello?"}, {"role": "assistant", "content": "Hi there."}]
-LANGUAGE_MODEL = """
-    import shardfeed, transformers
-
-    config = transformers.LlamaConfig(vocab_size=50257, hidden_size=8, num_attention_heads=1)
-    config.update({"num_hidden_layers": 1, "intermediate_size": 8})
-    model = transformers.LlamaForCausalLM(config)
-"""
 
 
 @follows("docs/language-models.md")
@@ -221,18 +272,11 @@ def test_the_language_models_page(reader):
     for model in GPT2, SMOLLM2:
         downloaded(model)
     reader.env["HF_HUB_CACHE"] = str(HUB)
-    prose = "".join(json.dumps({"text": text[:500]}) + "\n" for text in real_texts()[:40])
-    write(reader.folder / "web/0.jsonl.zst", compress(prose.encode(), ".zst"))
-    write_lines(reader.folder / "code/0.jsonl", [{"content": "x = 1", "licence": "MIT"}] * 100)
+    write_corpus(reader.folder)
     write_lines(reader.folder / "chats.jsonl", [{"messages": CHAT}] * 3)
     (reader.folder / "megatron").mkdir()
     write_megatron(reader.folder / "megatron/web.bin", [[5, 6, 50256]] * 9)
     reader.python(LANGUAGE_MODEL)
-
-    def shorten(text):
-        text = text.replace("s3://corpus/", "").replace("10**8", "16")
-        return text.replace("seq_len=2048", "seq_len=64")
-
     reader.follow(rewrite=shorten)
     reader.python("""
         assert loss > 0 and len(train) == 2 and held_out.samples > 0 and tokens.samples == 1
@@ -248,11 +292,7 @@ def test_the_images_page(reader):
     (reader.folder / "shards").mkdir()
     sample = {"__key__": "0", "jpg": (folder / "cat/000.jpg").read_bytes(), "cls": b"7"}
     write_tar(reader.folder / "shards/0.tar", [sample])
-    reader.python("""
-        import shardfeed, torch
-        model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(3 * 224 * 224, 3))
-        criterion = torch.nn.CrossEntropyLoss()
-    """)
+    reader.python(CLASSIFIER)
     reader.follow()
     reader.python("""
         assert loss > 0 and next(iter(valid))["image"].dtype == torch.float32
@@ -307,7 +347,12 @@ def test_the_commands_page_and_its_json_keys(reader):
     (server,) = map(json.loads, reader.follow("status"))
     (train,) = (dataset for dataset in server["datasets"] if dataset["name"] == "train")
     assert documented_keys("status") == keys(
-        server, train, *train["workers"][:1], *train["trainers"][:1], *server["jobs"], *server["replicas"]
+        server,
+        train,
+        *train["workers"][:1],
+        *train["trainers"][:1],
+        *server["jobs"],
+        *server["replicas"],
     )
 
     (inspected,) = map(json.loads, reader.follow("inspect"))
@@ -453,9 +498,7 @@ def test_the_frameworks_page(reader):
     sources = f"train={source('plain:Numbers')} valid={source('plain:ten')}"
     reader.shell(f"shardfeed serve {sources} --workers 1")
     reader.python(FRAMEWORKS)
-    (reader.folder / "train.py").write_text(
-        "import torch; print(iter(torch.utils.data.DataLoader([0], num_workers=1)).workers)"
-    )
+    (reader.folder / "train.py").write_text(TORCH_SCRIPT)
     assert "Worker(index=0" in reader.follow("Frameworks")[0]
     reader.follow("Tensor parallelism", rewrite=on_ranks(4, "assert len(train) == 13"))
     reader.follow("Lightning", rewrite=on_ranks(2, "assert len(model.seen) == 2 * 13"))

@@ -3,6 +3,7 @@
 import doctest
 import json
 import os
+import socket
 import subprocess
 import sys
 import textwrap
@@ -25,7 +26,8 @@ INTERPRETER = """
 
     _interpret()
 """
-HOSTS = "127.0.0.1 localhost data-host feed-shardfeed.data.svc\n"
+# torchrun looks up the machine's own name.
+HOSTS = f"127.0.0.1 localhost {socket.gethostname()} data-host feed-shardfeed.data.svc\n"
 
 
 class Reader:
@@ -51,14 +53,19 @@ class Reader:
         """Runs the blocks under these headings, or all that are left, and compares their output."""
         blocks = [block for block in self.unread if block.heading in headings or not headings]
         assert blocks, f"nothing is left under {headings}"
-        printed = []
-        for block in blocks:
-            self.unread.remove(block)
-            parts = [rewrite(part) for part in block.parts if not part.startswith(self._excused)]
-            printed.append("".join(self._do(block, part) for part in parts))
-            if block.output is not None:
-                fits = doctest.OutputChecker().check_output
-                assert fits(block.output, printed[-1], doctest.ELLIPSIS), f"{block}\n{printed[-1]}"
+        return [self._follow(block, rewrite) for block in blocks]
+
+    def follow_next(self, rewrite=lambda text: text):
+        """Runs only the first block that is left."""
+        return self._follow(self.unread[0], rewrite)
+
+    def _follow(self, block, rewrite):
+        self.unread.remove(block)
+        parts = [rewrite(part) for part in block.parts if not part.startswith(self._excused)]
+        printed = "".join(self._do(block, part) for part in parts)
+        if block.output is not None:
+            fits = doctest.OutputChecker().check_output
+            assert fits(block.output, printed, doctest.ELLIPSIS), f"{block}\n{printed}"
         return printed
 
     def _do(self, block, text):
