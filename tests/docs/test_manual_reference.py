@@ -162,10 +162,9 @@ def test_the_methods_are_shown_with_their_parameters():
 
 
 def test_the_python_page_names_all_that_is_public():
-    classes = shardfeed.DataLoader, shardfeed.DataQueue
-    public = {*shardfeed.__all__, *added_to_torchs(), *defaults(shardfeed.DataQueue)}
-    public |= {name for kind in classes for name in (kind.__name__, *members(kind))}
-    public |= {*defaults(shardfeed.load), "__version__"}
+    """The keywords and members of the classes are compared with their own pages, above."""
+    public = {*shardfeed.__all__, "DataLoader", "DataQueue", "__version__"}
+    public |= {*defaults(shardfeed.load)}
     assert not public - {*names(PYTHON.prose)}
 
     modules = (ROOT / "python" / "shardfeed").glob("[!_]*.py")
