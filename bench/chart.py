@@ -7,8 +7,8 @@ from html import escape
 
 from bench.result import TIMES, times
 
-WIDTH, TOP, ROW, BOTTOM = 940, 56, 22, 30
-PEER_COLUMN, LEFT, RIGHT = 290, 546, 870
+WIDTH, TOP, ROW, BOTTOM = 960, 56, 22, 30
+PEER_COLUMN, LEFT, RIGHT = 316, 572, 890
 TICKS = [step * 10.0**power for power in range(-3, 5) for step in (1, 2, 5)]
 # It has its own background, since an image sees the system's theme and not the page's.
 STYLE = """
