@@ -326,6 +326,7 @@ def test_the_streams_page(reader):
 def test_the_teams_page(reader):
     for team in "vision", "speech":
         (reader.folder / f"{team}.token").write_text(f"{team}-secret")
+    reader.env["SHARDFEED_TOKEN"] = "speech-secret"
     reader.follow()
     status = json.loads(reader.shell("shardfeed status --json --token-file vision.token"))
     assert [dataset["name"] for dataset in status["datasets"]] == ["vision-train"]

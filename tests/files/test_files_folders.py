@@ -110,7 +110,7 @@ def test_a_description_is_no_silent_sample(tmp_path, indent):
     if indent:
         assert samples(tmp_path) == [{"n": 1}]
     else:
-        assert len(warned(tmp_path, "dataset_info.json", "description")) == 2
+        assert len(warned(tmp_path, "dataset_info.json", "metadata file")) == 2
 
 
 LINE = b'{"a": 2}\n'

@@ -111,7 +111,7 @@ def test_sparks_output_reads_as_it_is(store):
 
     # Data under such a key is not left out in silence.
     store.put("out//part-00002.jsonl", b'{"id": 2}')
-    assert "has //" in refusal(f"{store.url}/out")
+    assert "contains //" in refusal(f"{store.url}/out")
 
 
 @on_mocks

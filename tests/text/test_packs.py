@@ -270,7 +270,7 @@ def test_parts_are_packed_apart_and_mixed_by_weight(tmp_path, corpus, words):
     assert digest(packs(parts, shuffle=True, transform=dict, **options)) == digest(batch)
 
     parts["tokens"] = shardfeed.Files(tokens, seq_len=32)
-    with pytest.raises(shardfeed.DatasetError, match=r'"text" has a seq_len of 64, but .* of 32'):
+    with pytest.raises(shardfeed.DatasetError, match=r'"text" has a seq_len of 64, but .* has 32'):
         shardfeed.load(parts, **options)
 
 
