@@ -78,10 +78,11 @@ def local(workload: Workload) -> Iterator[Opener]:
 
 @contextmanager
 def loaded(workload: Workload) -> Iterator[Opener]:
-    dataset, size, workers = workload.build(), workload.batch_size, workload.workers
+    dataset = workload.build()
+    options: dict[str, Any] = {"batch_size": workload.batch_size, "shuffle": workload.shuffle}
     with ExitStack() as loaders:
         yield lambda: loaders.enter_context(
-            shardfeed.load(dataset, batch_size=size, shuffle=workload.shuffle, workers=workers)
+            shardfeed.load(dataset, workers=workload.workers, prefetch_next_epoch=True, **options)
         )
 
 

@@ -30,6 +30,7 @@ mod missing;
 mod mix;
 mod pace;
 mod pass;
+mod prefetch;
 mod ranks;
 mod read_kind;
 mod remote;

@@ -6,7 +6,7 @@ use prost::Message;
 use pyo3::{exceptions::PyStopIteration, prelude::*};
 use shardfeed_client::{
     self as client, ClientOptions, Connection, Error, Mixing, Offer, Options, Ranks, Receipt,
-    State, Tls, Token, Weights,
+    State, Tls, Token, Watch, Weights,
     local::{SLICE, Upcoming},
 };
 use shardfeed_proto::v1::PassSettings;
@@ -145,8 +145,16 @@ impl Loader {
         blocking(py, |_| self.0.steps(Ranks::new(rank, world_size)?))
     }
 
-    fn start(&self, py: Python<'_>, rank: u32, world_size: u32, output: String) -> PyResult<Pass> {
-        let pass = blocking(py, |watch| self.0.pass(Ranks::new(rank, world_size)?, watch))?;
+    fn start(
+        &self,
+        py: Python<'_>,
+        ranks: (u32, u32),
+        output: String,
+        prefetch: Option<bool>,
+    ) -> PyResult<Pass> {
+        let start =
+            |watch: Watch<'_>| self.0.pass_with(Ranks::new(ranks.0, ranks.1)?, prefetch, watch);
+        let pass = blocking(py, start)?;
         Ok(Pass {
             pass: pass.into(),
             decoder: Decoder::new(output, self.0.is_embedded()),

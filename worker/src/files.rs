@@ -81,6 +81,7 @@ impl Files {
             length: Some(index.samples()),
             revision: index.revision(),
             details: index.stamps(),
+            native: true,
             ..Description::default()
         };
         let index = Arc::new(index);

@@ -36,7 +36,7 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 #[derive(Debug)]
 pub struct Fleet {
     pub connection: Connection,
-    pub options: ClientOptions,
+    tls_server_name: Option<String>,
     /// Another in each process.
     pub trainer_id: u64,
     pub activity: Arc<Activity>,
@@ -189,12 +189,12 @@ impl Member {
 }
 
 impl Fleet {
-    pub fn new(connection: Connection, options: ClientOptions) -> Self {
+    pub fn new(connection: Connection, options: &ClientOptions) -> Self {
         let names = connection.addresses.iter().map(|_| Name::default()).collect();
         let state = Mutex::new(State { names, job: options.job.clone(), ..State::default() });
         Self {
             connection,
-            options,
+            tls_server_name: options.tls_server_name.clone(),
             trainer_id: random(),
             activity: Activity::new().into(),
             recycler: Arc::default(),
@@ -311,7 +311,7 @@ impl Fleet {
     }
 
     pub async fn dial(&self, address: &str, target: &str) -> Result<Channel, Failed> {
-        self.connection.dial(address, target, self.options.tls_server_name.as_deref()).await
+        self.connection.dial(address, target, self.tls_server_name.as_deref()).await
     }
 
     /// Waits for the answer to a call, for as long as is reasonable.

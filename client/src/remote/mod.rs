@@ -26,8 +26,7 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 use shardfeed_proto::v1::{
-    DescribeResponse, ReportRequest, StatusRequest, StatusResponse,
-    feed_service_client::FeedServiceClient,
+    DescribeResponse, StatusRequest, StatusResponse, feed_service_client::FeedServiceClient,
 };
 use tonic::{Response, Status};
 use tonic_health::pb::{HealthCheckRequest, health_check_response, health_client::HealthClient};
@@ -148,11 +147,10 @@ impl Remote {
         if claims.is_empty() {
             return;
         }
-        let confirmed = claims.iter().map(|claim| claim.number).collect();
-        let last = ReportRequest { dataset: dataset.into(), confirmed, ..ReportRequest::default() };
+        let (dataset, numbers) = (dataset.into(), claims.iter().map(|it| it.number).collect());
         let task = self.spawn(|fleet, reporter| async move {
             if let Some(replica) = report::listening(&fleet).pop() {
-                report::send(fleet, replica, last).await;
+                report::confirm(fleet, replica, dataset, numbers).await;
             }
             reporter.send(());
             Ok(())
@@ -269,6 +267,6 @@ impl Remote {
 fn start(connection: &Connection, options: &ClientOptions) -> Result<Live, Error> {
     let background = Background::start()
         .map_err(|error| Error::Other(format!("cannot start a thread for the network: {error}")))?;
-    let fleet = Arc::new(Fleet::new(connection.clone(), options.clone()));
+    let fleet = Arc::new(Fleet::new(connection.clone(), options));
     Ok(ProcessLocal::new(Running { background, fleet, reporting: Once::new() }))
 }

@@ -51,8 +51,13 @@ pub fn listening(fleet: &Fleet) -> Vec<Replica> {
     replicas
 }
 
+/// Says that these batches of a queue are finished.
+pub async fn confirm(fleet: Arc<Fleet>, replica: Replica, dataset: String, confirmed: Vec<u64>) {
+    send(fleet, replica, ReportRequest { dataset, confirmed, ..ReportRequest::default() }).await;
+}
+
 /// A report that fails is dropped. The reads will find out why.
-pub async fn send(fleet: Arc<Fleet>, replica: Replica, report: ReportRequest) {
+async fn send(fleet: Arc<Fleet>, replica: Replica, report: ReportRequest) {
     let (job, trainer_id) = (fleet.state().job.clone(), fleet.trainer_id);
     let Ok(request) = fleet.connection.request(ReportRequest { job, trainer_id, ..report }) else {
         return;

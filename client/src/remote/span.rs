@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Instant};
 
-use shardfeed_proto::v1::{Feature, ReadRequest, ReportRequest, read_response::Kind};
+use shardfeed_proto::v1::{Feature, ReadRequest, read_response::Kind};
 use tonic::{Code, Status};
 
 use super::{
@@ -139,9 +139,8 @@ impl Span {
     /// The calls of finished batches may be the very ones that leave no room for this.
     async fn confirm_apart(&self, request: &ReadRequest) {
         if let Some(queue) = request.queue.as_ref().filter(|queue| !queue.confirmed.is_empty()) {
-            let (dataset, confirmed) = (request.dataset.clone(), queue.confirmed.clone());
-            let report = ReportRequest { dataset, confirmed, ..ReportRequest::default() };
-            report::send(self.buffer.fleet.clone(), self.replica.clone(), report).await;
+            let (fleet, replica) = (self.buffer.fleet.clone(), self.replica.clone());
+            report::confirm(fleet, replica, request.dataset.clone(), queue.confirmed.clone()).await;
         }
     }
 

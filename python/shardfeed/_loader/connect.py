@@ -36,6 +36,7 @@ def connect(
     max_skipped: int = 100,
     output: Literal["torch", "numpy"] | None = None,
     pin_memory: bool = False,
+    prefetch_next_epoch: bool | None = None,
     progress: bool = False,
     reconnect_timeout: float = 120,
     token: _Path | None = None,
@@ -65,14 +66,19 @@ def connect(
         drop_last: The same as `tail="drop"`.
         in_order: If False, batches come as they finish.
         queue: Loaders that give the same name share one stream, first come first served.
-        ack: For a queue. A batch goes to another consumer unless this one goes on to ask for the
-            next, or is closed with no exception under way.
+        ack: For a queue. A batch goes to another consumer unless this one asks the same iterator
+            for the next, or is closed with no exception under way. A new loop gives back the
+            batch that an earlier loop has left.
         job: The name under which the server groups ranks, in its status and for fair shares. By
-            default from torchrun's or Slurm's variables, else this process's own.
+            default from torchrun's or Slurm's variables, else from torch.distributed's process
+            group, else this process's own.
         on_error: "skip" leaves out a sample that raises or keeps killing workers.
         max_skipped: How many samples one pass may leave out.
         output: The type of all arrays. By default "torch" if that is installed, else "numpy".
         pin_memory: Whether to copy tensors to pinned memory. Without an accelerator it only warns.
+        prefetch_next_epoch: Whether to start on the next epoch before this one ends. Pass True
+            only if nothing that the dataset reads changes between epochs. By default it is done
+            for files that no Python code handles.
         progress: Whether to show a progress bar.
         reconnect_timeout: Seconds without a reachable server before `Unavailable` is raised.
         token: The server's token, or the `Path` of a file whose last line it is. By default the
@@ -100,17 +106,16 @@ def connect(
         max_skipped=max_skipped,
         output=output,
         pin_memory=pin_memory,
+        prefetch_next_epoch=prefetch_next_epoch,
         progress=progress,
+        names_its_job=job is None,
     )
     connection = _connection(address, reconnect_timeout, tls_ca, tls_cert, tls_key) | _token(token)
     server_name = tls_server_name or os.getenv("SHARDFEED_TLS_SERVER_NAME") or None
     if tls_server_name and not connection["tls_ca"]:
         raise ValueError("tls_server_name needs tls_ca")
     connection |= {"tls_server_name": server_name, "job": job_name(job), "ack": bool(ack)}
-    native = _native.Loader.connect(connection, dataset or "", reading.options)
-    loader = Loader(native, reading, None)
-    loader._names_its_job = job is None
-    return loader
+    return Loader(_native.Loader.connect(connection, dataset or "", reading.options), reading, None)
 
 
 def _connection(

@@ -43,7 +43,8 @@ class Pass:
             if lightning.asks_beyond_last_batch():
                 raise StopIteration
             # Called from here, so that its warnings point to the caller.
-            native = self._loader._native.start(*self._prepare(), self._loader._reading.output)
+            reading = self._loader._reading
+            native = self._loader._native.start(self._prepare(), reading.output, reading.prefetches)
             self._begin(native)
         if self._is_read_ahead:
             self._keep_state()

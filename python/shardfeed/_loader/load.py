@@ -37,6 +37,7 @@ def load(
     max_skipped: int = 100,
     output: Literal["torch", "numpy"] | None = None,
     pin_memory: bool = False,
+    prefetch_next_epoch: bool | None = None,
     progress: bool = False,
     cache_dir: str | os.PathLike[str] | None = None,
     cache_size: int | str | None = None,
@@ -162,6 +163,7 @@ def load(
         max_skipped=max_skipped,
         output=output,
         pin_memory=pin_memory,
+        prefetch_next_epoch=prefetch_next_epoch,
         progress=progress,
     )
     if transform is None:

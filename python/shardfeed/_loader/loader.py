@@ -58,7 +58,6 @@ class Loader:
         self.batch_size = reading.options["batch_size"]
         self._meter = Meter()
         self._has_started = False
-        self._names_its_job = False
         # While the caller holds a batch that it has not trained on: the state before that.
         self._trained_state: dict[str, Any] | None = None
 
@@ -153,7 +152,7 @@ class Loader:
 
     def _update_job(self) -> None:
         """Before each pass, since Lightning makes a process rank 0 only after it has connected."""
-        if self._names_its_job:
+        if self._reading.names_its_job:
             self._native.set_job(job.name(None))
 
     def __getstate__(self) -> dict[str, Any]:

@@ -26,6 +26,8 @@ class Reading:
         progress: bool,
         weights: Weights | None,
         epoch_size: int | None,
+        prefetch_next_epoch: bool | None,
+        names_its_job: bool = False,
     ) -> None:
         if drop_last and tail not in (None, "drop"):
             raise ValueError(f'drop_last=True means tail="drop", but tail is {tail!r}')
@@ -45,3 +47,5 @@ class Reading:
         self.output = _output.choose(output)
         self.pins = bool(pin_memory) and _output.can_pin(self.output)
         self.progress = progress
+        self.prefetches = None if prefetch_next_epoch is None else bool(prefetch_next_epoch)
+        self.names_its_job = names_its_job

@@ -175,6 +175,7 @@ impl Source for PythonSource {
             let own = files.describe(false);
             description.revision += &own.revision;
             description.details += &own.details;
+            description.native = self.parts.transform.is_none() && self.parts.collate.is_none();
         }
         description
     }

@@ -20,6 +20,8 @@ pub struct Build {
     /// Where this differs, they may. It is empty if each worker builds its own copy.
     pub details: String,
     pub warnings: Vec<String>,
+    /// Its batches are made from files by no Python code.
+    pub is_native: bool,
 }
 
 #[derive(Clone, Debug)]

@@ -45,6 +45,7 @@ impl Seat {
             parts: kind.parts(),
             kind,
             warnings,
+            is_native: dataset.native,
             revision: dataset.revision,
             // Workers that each build their own may differ in these for no reason.
             details: if self.seating.forks() { dataset.details } else { String::new() },

@@ -73,6 +73,7 @@ pub(crate) fn dataset(engine: &Engine, state: &State, id: DatasetId, now: Instan
             dataset.fingerprint = build.fingerprint.clone();
             dataset.revision = build.revision.clone();
             dataset.warnings = build.warnings.clone();
+            dataset.native = build.is_native;
             if let Kind::Parts(parts) = &build.kind {
                 dataset.parts = parts.described.clone();
             }

@@ -139,6 +139,7 @@ impl Parts {
         if !is_plain && !collates && parts.len() > 1 {
             fields::compare_loaded(&mut parts, own(&mut inner), factory)?;
         }
+        description.native = is_native;
         description.length = Some(told.iter().map(|part| part.samples).sum());
         description.revision = short_digest(&description.revision);
         description.details = short_digest(&description.details);

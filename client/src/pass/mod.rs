@@ -1,10 +1,14 @@
 //! One pass over an epoch, for `connect`, `load` and `DataLoader` alike.
 
-use std::{sync::Arc, time::Duration};
+mod dataloader;
+
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use shardfeed_proto::{
     Pacing,
-    channel::Keys,
     v1::{Bookmark, PassSettings, ReadRequest, read_request::Order},
 };
 
@@ -15,10 +19,11 @@ use crate::{
     endpoint::Endpoint,
     intake::{Arrival, Wanted},
     missing::Missing,
+    prefetch::Prefetch,
     quiet,
     read_kind::ReadKind,
     remote::{Claim, Holder, OpenPass},
-    transport::{Fetch, Transport},
+    transport::Fetch,
     watch::{SLICE, tell},
 };
 
@@ -38,6 +43,9 @@ pub struct Pass {
     /// As of the batches that have been handed over.
     bookmark: Option<Arc<Bookmark>>,
     fetching: Option<ProcessLocal<Fetch>>,
+    /// Its batches were asked for before this pass began, and it has not had to wait for one yet.
+    is_prefetched: bool,
+    waiting_since: Option<Instant>,
     /// What has come and is not handed over yet.
     arrived: Option<Arrival>,
     /// What servers are told of it.
@@ -46,7 +54,7 @@ pub struct Pass {
 }
 
 enum Owner {
-    Loader(Tracker),
+    Loader(Tracker, Box<Prefetch>),
     /// Its keys and its workers' random draws cannot be had again, so it has only one read, and an
     /// error that ends that is final.
     DataLoader {
@@ -93,11 +101,10 @@ enum Caller {
 impl Pass {
     pub(crate) fn of_loader(
         endpoint: Endpoint,
-        request: ReadRequest,
-        kind: ReadKind,
-        tracker: Tracker,
+        (request, kind): (ReadRequest, ReadKind),
+        (tracker, prefetch): (Tracker, Prefetch),
     ) -> Self {
-        Self::new(endpoint, request, kind, Owner::Loader(tracker))
+        Self::new(endpoint, request, kind, Owner::Loader(tracker, prefetch.into()))
     }
 
     /// Of one step, which no cursor follows.
@@ -126,6 +133,8 @@ impl Pass {
             taken: 0,
             skipped: 0,
             fetching: None,
+            is_prefetched: false,
+            waiting_since: None,
             arrived: None,
             reported: None,
             holder: Holder::default(),
@@ -258,13 +267,14 @@ impl Pass {
     }
 
     fn reach(&mut self, position: EpochPosition) {
-        let Owner::Loader(tracker) = &self.owner else { return };
+        let Owner::Loader(tracker, prefetch) = &self.owner else { return };
         if position == EpochPosition::End || self.kind.is_queue() {
             self.fetching = None;
         }
         // Not only when the end is asked for, since Lightning takes `len` batches and keeps the pass.
         if position == EpochPosition::End {
             self.reported = None;
+            prefetch.note_end(self.request.epoch);
         }
         let bookmark = self.bookmark.clone().filter(|_| position != EpochPosition::End);
         tracker.reach(Point { epoch: self.request.epoch, position, bookmark });
@@ -297,7 +307,7 @@ impl Pass {
                 (None, _) => self.accept(receipt),
             }
         }
-        if let Owner::Loader(tracker) = &mut self.owner {
+        if let Owner::Loader(tracker, _) = &mut self.owner {
             tracker.end();
         }
         Ok(Polled::End)
@@ -344,14 +354,31 @@ impl Pass {
             self.endpoint.journal.report(&Warning::Dataset(text), watch)?;
         }
         while self.arrived.is_none() {
+            let since = *self.waiting_since.get_or_insert_with(Instant::now);
             let event = match reported.filter(|_| caller == Caller::Waits) {
+                _ if self.is_prefetched => fetch.next(Duration::ZERO),
                 Some(reported) => reported.blocked(|| fetch.next(timeout)),
                 None => fetch.next(timeout),
             };
-            match event? {
-                Some(Event::Item(arrival)) => self.arrived = Some(arrival),
-                Some(Event::Warning(warning)) => self.endpoint.journal.report(&warning, watch)?,
-                None => return Ok(false),
+            match event {
+                Ok(Some(Event::Item(arrival))) => {
+                    (self.arrived, self.waiting_since) = (Some(arrival), None);
+                    if let Owner::Loader(_, prefetch) = &mut self.owner {
+                        let steps = (self.taken + 1, self.missing.count() - 1);
+                        prefetch.note_batch(&self.endpoint, since.elapsed(), steps);
+                    }
+                }
+                Ok(Some(Event::Warning(warning))) => {
+                    self.endpoint.journal.report(&warning, watch)?
+                }
+                Ok(None) if self.is_prefetched => self.is_prefetched = false,
+                Ok(None) => return Ok(false),
+                // It may be from before this pass, and no longer hold.
+                Err(error) if self.is_prefetched && !matches!(error, Error::WorkerDied(_)) => {
+                    self.fetching = None;
+                    return self.fetch(timeout, caller, watch);
+                }
+                Err(error) => return Err(error),
             }
         }
         Ok(true)
@@ -377,82 +404,14 @@ impl Pass {
             }
             wanted.finished = remote.take_finished(&self.holder)?;
         }
-        self.fetching =
-            Some(ProcessLocal::new(self.endpoint.transport.fetch(wanted, pacing, watch)?));
-        Ok(())
-    }
-}
-
-/// For a `DataLoader`, which keeps its own position.
-#[doc(hidden)]
-impl Pass {
-    /// Starts the workers on it. With [`Pacing::Supplied`], it ends whenever it has handed over all that
-    /// was supplied.
-    pub fn of_dataloader(
-        endpoint: Endpoint,
-        request: ReadRequest,
-        pacing: Pacing,
-        watch: Watch<'_>,
-    ) -> Result<Self, Error> {
-        let kind = match pacing {
-            Pacing::Supplied => ReadKind::Supplied,
-            Pacing::Free | Pacing::Ahead(_) => ReadKind::Turns(request.deal.unwrap_or_default()),
+        let prefetched = match &mut self.owner {
+            Owner::Loader(_, prefetch) => prefetch.own.take().filter(|it| it.get().is_some()),
+            Owner::DataLoader { .. } => None,
         };
-        let mut pass = Self::new(endpoint, request, kind, Owner::DataLoader { failure: None });
-        pass.start_fetch(pass.kind.all_steps(), pacing, watch)?;
-        Ok(pass)
-    }
-
-    fn current_fetch(&mut self) -> Option<&mut Fetch> {
-        self.fetching.as_mut()?.get_mut()
-    }
-
-    pub fn supply(&mut self, keys: Vec<Keys>) {
-        let supplied = self.taken + self.missing.count();
-        self.missing.insert(supplied..supplied + keys.len() as u64);
-        let transport = self.endpoint.transport.clone();
-        match (self.current_fetch(), &*transport) {
-            (Some(Fetch::Local(fetch)), _) => fetch.responses.supply(keys),
-            (Some(Fetch::Supplied(fetch)), Transport::Remote(remote)) => fetch.supply(remote, keys),
-            _ => {}
-        }
-    }
-
-    /// How many batches it should be supplied with now. A [`poll`](Self::poll) ends when there are some.
-    pub fn appetite(&mut self) -> u64 {
-        match self.current_fetch() {
-            Some(Fetch::Local(fetch)) => fetch.responses.appetite(),
-            Some(Fetch::Supplied(fetch)) => fetch.appetite(),
-            Some(Fetch::Remote(_)) | None => 0,
-        }
-    }
-
-    /// Has a pass over an iterable dataset end after so many more batches of each lane.
-    pub fn wind_down(&mut self, batches: u64) {
-        if let Some(Fetch::Local(fetch)) = self.current_fetch() {
-            fetch.responses.wind_down(batches);
-        }
-    }
-
-    /// Lets the lanes of a pass over an iterable dataset run so many batches ahead in all.
-    pub fn run_ahead(&mut self, batches: u64) {
-        if let Some(Fetch::Local(fetch)) = self.current_fetch() {
-            fetch.responses.run_ahead(batches);
-        }
-    }
-
-    /// The steps that have been supplied and not handed over.
-    pub fn outstanding(&self) -> u64 {
-        self.missing.count()
-    }
-
-    /// The steps that have been handed over, or left out whole.
-    pub fn taken(&self) -> u64 {
-        self.taken
-    }
-
-    pub fn bookmark(&self) -> Option<&Arc<Bookmark>> {
-        self.bookmark.as_ref()
+        self.is_prefetched = prefetched.is_some();
+        let start = || self.endpoint.transport.fetch(wanted, pacing, watch).map(ProcessLocal::new);
+        self.fetching = Some(prefetched.map_or_else(start, Ok)?);
+        Ok(())
     }
 }
 
