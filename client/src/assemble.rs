@@ -34,6 +34,11 @@ impl Assembler {
         Self { recycler, partial: None, skipped: HashMap::new() }
     }
 
+    /// The bytes that the batch at hand still lacks.
+    pub fn to_come(&self) -> usize {
+        self.partial.as_ref().map_or(0, |(_, payload, filled)| payload.len() - filled)
+    }
+
     pub fn skip(&mut self, skipped: Skipped) {
         self.skipped.entry(skipped.index).or_default().extend(skipped.failure);
     }

@@ -1,6 +1,13 @@
 //! Opens connections, and tells failures that may pass from those that will not.
 
-use std::{error::Error as _, io, net::SocketAddr, sync::Mutex, time::Duration};
+use std::{
+    error::Error as _,
+    io,
+    net::SocketAddr,
+    sync::Mutex,
+    task::{Context, Poll},
+    time::Duration,
+};
 
 use hyper_util::rt::TokioIo;
 use serde::{Deserialize, Serialize};
@@ -15,12 +22,39 @@ use tonic::{
     Code, Request, Status,
     transport::{self, Endpoint, Uri},
 };
-use tower::{ServiceExt, util::MapResponse};
+use tower::{Service, ServiceExt, util::MapResponse};
 
-use crate::{Error, Tls, Token, remote::proxy, tls};
+use crate::{
+    Error, Tls, Token,
+    low_water::{LowWater, Socket},
+    remote::proxy,
+    tls,
+};
 
 type Response = http::Response<tonic::body::Body>;
-pub(crate) type Channel = MapResponse<transport::Channel, fn(Response) -> Response>;
+type Call = http::Request<tonic::body::Body>;
+type Calls = MapResponse<transport::Channel, fn(Response) -> Response>;
+
+/// One connection to a server. Clones share it.
+#[derive(Clone, Debug)]
+pub(crate) struct Channel {
+    calls: Calls,
+    pub low_water: LowWater,
+}
+
+impl Service<Call> for Channel {
+    type Response = Response;
+    type Error = transport::Error;
+    type Future = <Calls as Service<Call>>::Future;
+
+    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Self::Error>> {
+        self.calls.poll_ready(cx)
+    }
+
+    fn call(&mut self, call: Call) -> Self::Future {
+        self.calls.call(call)
+    }
+}
 
 /// Enough in flight for 10 Gbit/s at a round trip of 10 ms.
 const WINDOW: u32 = 16 << 20;
@@ -146,7 +180,7 @@ impl Connection {
         tls_name: Option<&str>,
     ) -> Result<Channel, Failed> {
         let uri = uri(address)?;
-        let stream =
+        let (stream, low_water) =
             self.in_time(self.secure(address, target, tls_name.unwrap_or(host(&uri)))).await?;
         // The channel would connect again by itself if it could, but that is the caller's business.
         let stream = Mutex::new(Some(stream));
@@ -161,7 +195,8 @@ impl Connection {
             .http2_keep_alive_interval(PING_INTERVAL)
             .keep_alive_timeout(PING_TIMEOUT);
         let channel = endpoint.connect_with_connector(connector).await;
-        Ok(channel.map_err(|e| Failed::ForNow(root_cause(&e)))?.map_response(proxy::explain as _))
+        let channel = channel.map_err(|e| Failed::ForNow(root_cause(&e)))?;
+        Ok(Channel { calls: channel.map_response(proxy::explain as _), low_water })
     }
 
     pub(crate) async fn in_time<T>(
@@ -177,12 +212,13 @@ impl Connection {
         address: &str,
         target: &str,
         name: &str,
-    ) -> Result<Box<dyn Duplex>, Failed> {
+    ) -> Result<(Box<dyn Duplex>, LowWater), Failed> {
         // A server's socket file has no TLS.
         let tls = self.tls.as_ref().filter(|_| !address.starts_with("unix:"));
         let connector = tls.map(Tls::connector).transpose()?;
-        let stream = open(target).await.map_err(|error| Failed::ForNow(error.to_string()))?;
-        let Some(connector) = connector else { return Ok(stream) };
+        let (stream, low_water) =
+            open(target).await.map_err(|error| Failed::ForNow(error.to_string()))?;
+        let Some(connector) = connector else { return Ok((stream, low_water)) };
         let name = server_name(name)?;
         let handshake = async {
             let mut stream = BufReader::new(connector.connect(name, stream).await?);
@@ -193,7 +229,7 @@ impl Connection {
             io::Result::Ok(stream)
         };
         match handshake.await {
-            Ok(stream) => Ok(Box::new(stream)),
+            Ok(stream) => Ok((Box::new(stream), low_water)),
             Err(error) => Err(match tls::cause(&error) {
                 None => Failed::ForNow(error.to_string()),
                 Some(cause) if tls::is_plaintext_answer(cause) => Error::Unavailable(format!(
@@ -256,7 +292,7 @@ impl Connection {
     async fn speaks_tls(&self, address: &str, target: &str) -> bool {
         let probe = async {
             let name = server_name(host(&uri(address).ok()?)).ok()?;
-            let error = tls::probe().connect(name, open(target).await.ok()?).await.err()?;
+            let error = tls::probe().connect(name, open(target).await.ok()?.0).await.err()?;
             tls::cause(&error).map(|cause| !tls::is_plaintext_answer(cause))
         };
         timeout(Duration::from_secs(1), probe).await == Ok(Some(true))
@@ -283,16 +319,17 @@ fn server_name(name: &str) -> Result<ServerName<'static>, Error> {
     name.to_owned().try_into().map_err(invalid)
 }
 
-async fn open(address: &str) -> io::Result<Box<dyn Duplex>> {
+async fn open(address: &str) -> io::Result<(Box<dyn Duplex>, LowWater)> {
     if let Some(path) = address.strip_prefix("unix:") {
         let stream = UnixStream::connect(path).await?;
         private::mark(&stream);
-        return Ok(Box::new(stream));
+        return Ok((Box::new(stream), LowWater::default()));
     }
     let stream = TcpStream::connect(address).await?;
     private::mark(&stream);
     stream.set_nodelay(true)?;
-    Ok(Box::new(stream))
+    let (socket, low_water) = Socket::new(stream);
+    Ok((Box::new(socket), low_water))
 }
 
 fn root_cause(error: &(dyn std::error::Error + 'static)) -> String {

@@ -62,6 +62,10 @@ impl Intake {
         (intake, wanted.kind.ask(&wanted.request, &wanted.missing))
     }
 
+    pub fn bytes_to_come(&self) -> usize {
+        self.assembler.to_come()
+    }
+
     pub fn take(&mut self, response: Response, wanted: &mut Wanted) -> Result<Received, Error> {
         let out_of_turn =
             || Error::Other("the server did not send the batches that were asked for".into());

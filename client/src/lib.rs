@@ -25,6 +25,7 @@ mod journal;
 mod loader;
 #[doc(hidden)]
 pub mod local;
+mod low_water;
 mod memory;
 mod missing;
 mod mix;

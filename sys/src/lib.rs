@@ -19,6 +19,7 @@ pub mod procfs;
 pub mod seccomp;
 pub mod shared;
 pub mod slot;
+pub mod socket;
 pub mod socket_file;
 pub mod spawn;
 pub mod stopped;

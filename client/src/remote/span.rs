@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Instant};
 
-use shardfeed_proto::v1::{Feature, ReadRequest, read_response::Kind};
+use shardfeed_proto::v1::{Feature, ReadRequest, ReadResponse, read_response::Kind};
 use tonic::{Code, Status};
 
 use super::{
@@ -19,6 +19,7 @@ use super::{
 use crate::{
     dial::Failed,
     intake::{Arrival, Intake, Received, Response, Wanted},
+    low_water::Waiter,
     read_kind::ReadKind,
 };
 
@@ -55,8 +56,13 @@ impl Span {
         let is_short =
             matches!(self.wanted.kind, ReadKind::Indices(..)) || self.wanted.request.locate;
         let (mut reservation, mut last, mut heard) = (None, None, false);
+        let mut waiter = Waiter::new(self.replica.channel.low_water.clone());
         loop {
-            let response = match responses.next().await {
+            let next = waiter.wait(intake.bytes_to_come(), responses.next()).await;
+            if !matches!(next, Ok(Some(ReadResponse { kind: Some(Kind::Chunk(_)) }))) {
+                waiter.lower();
+            }
+            let response = match next {
                 Ok(Some(response)) => response,
                 _ if self.wanted.missing.is_empty() => break,
                 Ok(None) => return Err(Failed::ForNow("the stream was cut short".into())),
