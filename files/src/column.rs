@@ -138,6 +138,14 @@ impl<'a> Column<'a> {
         self.end_list(self.values.len() as u64)
     }
 
+    /// The same, for a row that `append` adds to the earlier ones. Its size is checked only afterwards.
+    pub fn bytes_with(&mut self, append: impl FnOnce(&mut Vec<u8>) -> Result<()>) -> Result<()> {
+        let before = self.values.len();
+        append(&mut self.values)?;
+        self.room.take((self.values.len() - before) as u64)?;
+        self.bytes(&[])
+    }
+
     pub fn items(&mut self) -> Result<&mut Self> {
         if let Kind::List(..) = self.of.kind { Ok(&mut self.parts[0]) } else { Err(unexpected()) }
     }

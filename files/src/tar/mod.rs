@@ -222,7 +222,7 @@ fn doubt_of_dots(fields: &[(String, (usize, usize))], samples: usize) -> Option<
 }
 
 fn decode(input: &Input<'_>, cut: &Cut, into: &mut Column<'_>) -> Result<()> {
-    let (fields, mut open, mut bytes) = (into.of.fields(), false, Vec::new());
+    let (fields, mut open) = (into.of.fields(), false);
     let keys = schema::position(fields, KEY, 0).ok_or_else(unexpected)?;
     let each = |member: Member<'_>| {
         if member.first {
@@ -233,15 +233,20 @@ fn decode(input: &Input<'_>, cut: &Cut, into: &mut Column<'_>) -> Result<()> {
         if let Kind::Number(_) = fields[field].1.kind {
             return into.parts[field].integer(class(member.name, member.data)?);
         }
-        bytes.clear();
-        if member.data.read_to_end(&mut bytes)? as u64 != member.size {
-            return Err(truncated());
-        }
-        if let Some(sparse) = member.sparse {
-            Allowance::of_block(member.size, input.options.shuffle_window).check(sparse.size)?;
-            bytes = sparse.expand(&bytes)?;
-        }
-        into.parts[field].bytes(&bytes)
+        into.parts[field].bytes_with(|values| {
+            let start = values.len();
+            values.reserve(member.size.min(cut.weight) as usize);
+            if member.data.read_to_end(values)? as u64 != member.size {
+                return Err(truncated());
+            }
+            if let Some(sparse) = member.sparse {
+                Allowance::of_block(member.size, input.options.shuffle_window)
+                    .check(sparse.size)?;
+                let stored = values.split_off(start);
+                values.extend(sparse.expand(&stored)?);
+            }
+            Ok(())
+        })
     };
     match stream::bytes_of(cut) {
         Some(range) if input.options.columns.is_empty() => {

@@ -2,6 +2,7 @@
 
 mod parse;
 mod records;
+mod string;
 mod types;
 
 use std::path::Path;
@@ -10,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use shardfeed_proto::v1::{Mapping, Node, Null, Sequence, node::Kind as NodeKind};
 
 use self::{
-    parse::{Member, Value},
+    parse::{Chars, Member, Value},
     records::{Each, Record, Scanner},
     types::{Observer, has_object},
 };
@@ -158,7 +159,10 @@ fn add(value: &Value<'_>, into: &mut Column<'_>) -> Result<()> {
         Value::Integer(value) => into.integer(*value),
         Value::BigInteger(_) => Err(unexpected()),
         Value::Real(value) => into.real(*value),
-        Value::String(chars) => into.bytes(chars),
+        Value::String(string) => into.bytes_with(|values| {
+            string.append_to(values);
+            Ok(())
+        }),
         Value::Array(values) => {
             let items = into.items()?;
             values.iter().try_for_each(|value| add(value, items))?;
@@ -175,6 +179,11 @@ pub fn node(json: &[u8]) -> Node {
     node_of(parse::parse(text).expect("decoding has parsed it").value)
 }
 
+fn text_of(chars: Chars<'_>) -> NodeKind {
+    String::from_utf8(chars.into_owned())
+        .map_or_else(|error| NodeKind::SurrogateText(error.into_bytes()), NodeKind::Text)
+}
+
 fn node_of(value: Value<'_>) -> Node {
     let kind = match value {
         Value::Null => NodeKind::Null(Null {}),
@@ -182,13 +191,12 @@ fn node_of(value: Value<'_>) -> Node {
         Value::Integer(value) => NodeKind::Integer(value),
         Value::BigInteger(digits) => NodeKind::BigInteger(digits.to_owned()),
         Value::Real(value) => NodeKind::Real(value),
-        Value::String(chars) => String::from_utf8(chars.into_owned())
-            .map_or_else(|error| NodeKind::SurrogateText(error.into_bytes()), NodeKind::Text),
+        Value::String(string) => text_of(string.chars()),
         Value::Array(items) => {
             NodeKind::List(Sequence { items: items.into_iter().map(node_of).collect() })
         }
         Value::Object(members) => {
-            let pair = |Member { key, value, .. }| (node_of(Value::String(key)), node_of(value));
+            let pair = |Member { key, value, .. }| (Node::from(text_of(key)), node_of(value));
             let (keys, values) = members.into_iter().map(pair).unzip();
             NodeKind::Mapping(Mapping { keys, values })
         }

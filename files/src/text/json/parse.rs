@@ -5,15 +5,14 @@
 
 use std::{borrow::Cow, collections::HashMap};
 
+use super::string::Quoted;
+
 /// It bounds the recursion. Fields that are read have a lower limit.
 const DEEPEST: usize = 200;
 /// Python neither writes nor reads a longer integer.
 const MOST_DIGITS: usize = 4300;
 /// Up to this many keys are searched one by one.
 const FEW_KEYS: usize = 16;
-/// The bytes of a string that are searched at once.
-const WORD: usize = 16;
-const USUAL_STRING: usize = 8 << 10;
 
 #[derive(Debug, PartialEq)]
 pub enum Value<'a> {
@@ -23,7 +22,7 @@ pub enum Value<'a> {
     /// In decimal.
     BigInteger(&'a str),
     Real(f64),
-    String(Chars<'a>),
+    String(Quoted<'a>),
     Array(Vec<Value<'a>>),
     Object(Vec<Member<'a>>),
 }
@@ -79,21 +78,6 @@ pub fn parse(text: &str) -> Result<Parsed<'_>, Malformed> {
 
 pub fn is_space(byte: u8) -> bool {
     matches!(byte, b' ' | b'\t' | b'\n' | b'\r')
-}
-
-/// With no early end, this becomes a few vector instructions.
-#[inline(always)]
-fn first_special(word: &[u8; WORD]) -> Option<usize> {
-    let mut marks = [0; WORD];
-    for (mark, &byte) in marks.iter_mut().zip(word) {
-        *mark = if is_special(byte) { 0xFF } else { 0 };
-    }
-    let marks = u128::from_le_bytes(marks);
-    (marks != 0).then(|| marks.trailing_zeros() as usize / 8)
-}
-
-fn is_special(byte: u8) -> bool {
-    (byte == b'"') | (byte == b'\\') | (byte < b' ')
 }
 
 struct Parser<'a> {
@@ -195,7 +179,7 @@ impl<'a> Parser<'a> {
         if self.peek()? != b'"' {
             return Err(Cause::Expected("a key in double quotes"));
         }
-        let key = self.string()?;
+        let key = self.string()?.chars();
         self.expect(b':', "`:`")?;
         self.peek()?;
         let start = self.at;
@@ -203,104 +187,9 @@ impl<'a> Parser<'a> {
         Ok(Member { key, value, text: &self.text[start..self.at] })
     }
 
-    fn string(&mut self) -> Result<Chars<'a>, Cause> {
+    fn string(&mut self) -> Result<Quoted<'a>, Cause> {
         self.at += 1;
-        let plain = self.plain();
-        if self.ends_string()? {
-            return Ok(Cow::Borrowed(plain));
-        }
-        // No string is longer than its text, but what follows may be many more strings.
-        let mut chars = Vec::with_capacity(plain.len() + self.rest().len().min(USUAL_STRING));
-        chars.extend_from_slice(plain);
-        loop {
-            push(&mut chars, self.escape()?);
-            self.copy_plain(&mut chars);
-            if self.ends_string()? {
-                if chars.len() < chars.capacity() / 4 {
-                    chars.shrink_to_fit();
-                }
-                return Ok(Cow::Owned(chars));
-            }
-        }
-    }
-
-    /// Passes the bytes of a string that stand for themselves.
-    #[inline]
-    fn plain(&mut self) -> &'a [u8] {
-        let rest = self.rest();
-        let (words, tail) = rest.as_chunks::<WORD>();
-        let found = words
-            .iter()
-            .enumerate()
-            .find_map(|(index, it)| Some(WORD * index + first_special(it)?));
-        let in_tail =
-            || WORD * words.len() + tail.iter().take_while(|&&it| !is_special(it)).count();
-        let length = found.unwrap_or_else(in_tail);
-        self.at += length;
-        &rest[..length]
-    }
-
-    /// The same into `chars`. It copies whole words, which is quicker between the escapes of short lines.
-    #[inline]
-    fn copy_plain(&mut self, chars: &mut Vec<u8>) {
-        while let Some(word) = self.rest().first_chunk() {
-            let length = first_special(word).unwrap_or(WORD);
-            chars.extend_from_slice(word);
-            chars.truncate(chars.len() - (WORD - length));
-            self.at += length;
-            if length < WORD {
-                return;
-            }
-        }
-        chars.extend_from_slice(self.plain());
-    }
-
-    /// After its plain bytes. Otherwise an escape comes next.
-    #[inline]
-    fn ends_string(&mut self) -> Result<bool, Cause> {
-        match self.rest().first() {
-            None => Err(Cause::End),
-            Some(b'\\') => Ok(false),
-            Some(b'"') => {
-                self.at += 1;
-                Ok(true)
-            }
-            Some(_) => Err(Cause::Control),
-        }
-    }
-
-    /// The code point that it stands for.
-    fn escape(&mut self) -> Result<u32, Cause> {
-        let byte = match *self.rest().get(1).ok_or(Cause::End)? {
-            b'u' => return self.code_point(),
-            byte @ (b'"' | b'\\' | b'/') => byte,
-            b'b' => 8,
-            b'f' => 12,
-            b'n' => b'\n',
-            b'r' => b'\r',
-            b't' => b'\t',
-            _ => return Err(Cause::Expected("a valid escape")),
-        };
-        self.at += 2;
-        Ok(byte.into())
-    }
-
-    fn code_point(&mut self) -> Result<u32, Cause> {
-        let first = self.unit().ok_or(Cause::Expected("a valid escape"))?;
-        self.at += 6;
-        match (first, self.unit()) {
-            (0xD800..0xDC00, Some(second @ 0xDC00..0xE000)) => {
-                self.at += 6;
-                Ok(0x10000 + ((first - 0xD800) << 10) + (second - 0xDC00))
-            }
-            _ => Ok(first),
-        }
-    }
-
-    /// That of a `\uXXXX`, if one comes next.
-    fn unit(&self) -> Option<u32> {
-        let digits = self.rest().strip_prefix(b"\\u")?.get(..4)?;
-        digits.iter().try_fold(0, |unit, &digit| Some(16 * unit + char::from(digit).to_digit(16)?))
+        Quoted::scan(self.text.as_bytes(), &mut self.at)
     }
 
     fn number(&mut self) -> Result<Value<'a>, Cause> {
@@ -337,14 +226,5 @@ impl<'a> Parser<'a> {
         let count = self.rest().iter().take_while(|byte| byte.is_ascii_digit()).count();
         self.at += count;
         if count > 0 { Ok(()) } else { Err(Cause::Expected(what)) }
-    }
-}
-
-#[inline]
-fn push(chars: &mut Vec<u8>, point: u32) {
-    match char::from_u32(point) {
-        Some(char) if char.is_ascii() => chars.push(char as u8),
-        Some(char) => chars.extend(char.encode_utf8(&mut [0; 4]).as_bytes()),
-        None => chars.extend([0xED, 0x80 | (point >> 6 & 0x3F) as u8, 0x80 | (point & 0x3F) as u8]),
     }
 }

@@ -163,7 +163,7 @@ impl<'a> Scanner<'a> {
     fn key(&mut self) -> Result<String> {
         self.pass_value(true)?;
         let key = match value_of(&self.value, self.line)?.0 {
-            Value::String(key) => String::from_utf8_lossy(&key).into_owned(),
+            Value::String(key) => String::from_utf8_lossy(&key.chars()).into_owned(),
             _ => return Err(self.lacks("a key in double quotes")),
         };
         self.expect(b':').map(|()| key)

@@ -75,7 +75,7 @@ impl<'a> Observer<'a> {
                 number(DType::INT64)
             }
             Value::Real(_) => number(DType::FLOAT64),
-            Value::String(chars) if str::from_utf8(chars).is_ok() => Kind::Text,
+            Value::String(string) if !string.has_surrogate => Kind::Text,
             Value::String(_) | Value::BigInteger(_) => return Err(Misfit),
             Value::Array(items) if items.iter().any(has_object) => Kind::Json(Raw::Objects),
             Value::Array(items) => Kind::List(Box::default(), Some(items.len() as u64)),
