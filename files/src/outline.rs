@@ -9,7 +9,7 @@ use crate::{
     error::Result,
     options::Options,
     schema::Type,
-    store::{Found, Object, Store},
+    store::{Object, Store},
 };
 
 /// `with_formats!` in the `options` crate lists the types that have this.
@@ -108,12 +108,8 @@ pub struct Input<'a> {
 impl Input<'_> {
     /// The file of the same name with this extension, if there is one.
     pub fn beside(&self, extension: &str) -> Result<Option<Object>> {
-        let name = self.path.with_extension(extension).to_string_lossy().into_owned();
         let Some(store) = self.store else { return Ok(None) };
-        match store.look_up(&[name])?.pop() {
-            Some(Found::File(file)) => store.open(&file).map(Some),
-            _ => Ok(None),
-        }
+        store.beside(self.path, extension)?.map(|file| store.open(&file)).transpose()
     }
 }
 

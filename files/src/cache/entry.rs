@@ -152,8 +152,12 @@ impl Writer {
     }
 
     /// Stores an entry of one piece, if it can.
-    pub fn put(mut self, piece: &[u8]) {
-        let _ = self.add(piece).and_then(|()| self.finish());
+    pub fn put(self, piece: &[u8]) {
+        self.put_all([piece]);
+    }
+
+    pub fn put_all<'a>(mut self, pieces: impl IntoIterator<Item = &'a [u8]>) {
+        let _ = pieces.into_iter().try_for_each(|it| self.add(it)).and_then(|()| self.finish());
     }
 }
 

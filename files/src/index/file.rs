@@ -10,7 +10,7 @@ use crate::{
     options::{Format, Image, Options, TooLong},
     outline::{Input, Outline, extension},
     panics::{catching_bugs, parsing},
-    store::{Found, Listed, Revision},
+    store::{Listed, Revision},
 };
 
 /// What a format's reader makes of a file.
@@ -50,13 +50,10 @@ fn key(listing: &Listing, number: usize, options: &Options) -> Result<Option<Key
             Some((files.len() == 1).to_string())
         }
         Format::Jsonl => Some((files.len() == 1 && extension(&file.path) == "json").to_string()),
-        Format::Tokens => {
-            let name = file.path.with_extension("idx").to_string_lossy().into_owned();
-            match store.look_up(&[name])?.pop() {
-                Some(Found::File(beside)) => store.identity(&beside),
-                _ => Some(String::new()),
-            }
-        }
+        Format::Tokens => match store.beside(&file.path, "idx")? {
+            Some(beside) => store.identity(&beside),
+            None => Some(String::new()),
+        },
         Format::Csv | Format::Tar | Format::Text | Format::Images => Some(String::new()),
     };
     let facts = store.identity(file).zip(others);

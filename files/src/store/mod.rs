@@ -185,6 +185,16 @@ impl Store {
         }
     }
 
+    /// The file that has this one's name with another extension, if there is one.
+    pub fn beside(&self, path: &Path, extension: &str) -> Result<Option<Listed>> {
+        let name = path.with_extension(extension).to_string_lossy().into_owned();
+        let found = match self {
+            Self::Local(root) => Some(local::look_up(root, &name)?),
+            Self::Remote(prefix) => prefix.find(&[name], false)?.pop(),
+        };
+        Ok(if let Some(Found::File(file)) = found { Some(file) } else { None })
+    }
+
     pub fn walk(&self, matcher: &Matcher) -> Result<Vec<Listed>> {
         match self {
             Self::Local(root) => local::walk(root, matcher),

@@ -159,6 +159,11 @@ impl Prefix {
     }
 
     pub fn look_up(&self, names: &[String]) -> Result<Vec<Found>> {
+        self.find(names, true)
+    }
+
+    /// Unless it `seeks_folders`, it spares the request that tells one from nothing.
+    pub fn find(&self, names: &[String], seeks_folders: bool) -> Result<Vec<Found>> {
         let client = self.client()?;
         let one = async |name: &String| {
             let at = self.locate(name.as_ref())?;
@@ -168,6 +173,7 @@ impl Prefix {
             match head.await.map(|answer| answer.meta) {
                 // Some stores answer for a folder as for an empty object.
                 Ok(object) if object.size > 0 => Ok(file(object)),
+                Err(object_store::Error::NotFound { .. }) if !seeks_folders => Ok(Found::Nothing),
                 // An answer to HEAD has no body to give a refusal's cause, and a listing has.
                 answer => match (client.has_any(&format!("{}/", at.key)).await, answer) {
                     (Ok(true), _) => Ok(Found::Folder),

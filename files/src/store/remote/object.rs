@@ -24,6 +24,10 @@ use crate::{
 const PART: u64 = 2 << 20;
 /// An object of this size costs no more than a range of it, so it is fetched whole and kept.
 const SMALL: u64 = 128 << 10;
+/// A copy is kept in pieces of this size, so that a read of some of it need not check all.
+const PIECE: usize = 2 * SMALL as usize;
+/// Readers look at a file's first bytes several times, so one copy holds this many.
+const HEAD: u64 = 128;
 
 #[derive(Clone, Default)]
 pub struct Copies {
@@ -85,6 +89,7 @@ impl Object {
             _ if start == end => (0, 0),
             (true, _) => (0, self.size),
             (_, true) => (start - start % PART, end.next_multiple_of(PART).min(self.size)),
+            _ if end <= HEAD => (0, HEAD),
             _ => (start, end),
         };
         (start..end).step_by(PART as usize).map(move |start| start..end.min(start + PART))
@@ -104,44 +109,55 @@ impl Object {
                 return Err(crate::error::truncated());
             }
         }
-        let all = stream::iter(wanted).map(async |(offset, part, into)| {
-            into.copy_from_slice(&self.part(part).await?[offset..][..into.len()]);
-            Ok(())
-        });
+        let all = stream::iter(wanted).map(|(offset, part, into)| self.read(part, offset, into));
         let at_once = if self.size <= SMALL { 1 } else { REQUESTS };
         self.client.runtime.block_on(all.buffer_unordered(at_once).try_collect())
     }
 
     fn copy_of(&self, part: &Range<u64>) -> Option<(&Cache, Key)> {
         let (copies, identity) = self.copies.as_ref()?;
-        Some((&copies.cache, Key::new(Kind::Copy, &(identity, part))))
+        Some((&copies.cache, Key::new(Kind::Copy, &(identity, part, PIECE))))
     }
 
-    async fn part(&self, part: Range<u64>) -> Result<Bytes> {
+    /// Fills `into` from this offset in a part.
+    async fn read(&self, part: Range<u64>, mut offset: usize, mut into: &mut [u8]) -> Result<()> {
         if let Some(whole) = self.whole.get() {
-            return Ok(whole.clone());
+            into.copy_from_slice(&whole[offset..][..into.len()]);
+            return Ok(());
         }
         let _request = self.client.requests.acquire().await;
-        let lookup = loop {
-            let Some((cache, key)) = self.copy_of(&part) else { break Lookup::Missing(None) };
+        while !into.is_empty() {
+            let (bytes, start) = match self.look_up(&part, (offset / PIECE) as u32).await {
+                Lookup::Found(piece) => (Bytes::from(piece), offset % PIECE),
+                Lookup::Missing(writer) => {
+                    let bytes = self.download(part.clone()).await?;
+                    if let Some(writer) = writer {
+                        writer.put_all(bytes.chunks(PIECE));
+                    }
+                    (bytes, offset)
+                }
+            };
+            let length = into.len().min(bytes.len() - start);
+            let own = into.split_off_mut(..length).expect("it is no longer");
+            own.copy_from_slice(&bytes[start..][..length]);
+            offset += length;
+            if self.size <= SMALL {
+                self.whole.get_or_init(|| bytes);
+            }
+        }
+        Ok(())
+    }
+
+    /// Waits while another is making the copy.
+    async fn look_up(&self, part: &Range<u64>, piece: u32) -> Lookup {
+        let Some((cache, key)) = self.copy_of(part) else { return Lookup::Missing(None) };
+        loop {
             activity::step();
-            match cache.look_up(&key, 0) {
-                Some(lookup) => break lookup,
+            match cache.look_up(&key, piece) {
+                Some(lookup) => return lookup,
                 None => tokio::time::sleep(cache::POLL).await,
             }
-        };
-        let bytes = match lookup {
-            Lookup::Found(bytes) => bytes.into(),
-            Lookup::Missing(writer) => {
-                let bytes = self.download(part).await?;
-                writer.into_iter().for_each(|writer| writer.put(&bytes));
-                bytes
-            }
-        };
-        if self.size <= SMALL {
-            self.whole.get_or_init(|| bytes.clone());
         }
-        Ok(bytes)
     }
 
     async fn download(&self, part: Range<u64>) -> Result<Bytes> {
