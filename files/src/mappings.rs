@@ -56,13 +56,12 @@ impl Mappings {
         }
     }
 
-    /// What to use for this many reads from a block of `object`, which lies in `extents`.
-    pub fn choose<'a>(
-        &'a mut self,
-        (file, object): (u32, &'a Object),
+    /// Counts this many reads from a block that lies in `extents`. Returns whether to map it.
+    pub fn charge(
+        &mut self,
         (block, extents): (usize, impl Iterator<Item = Range<u64>>),
         reads: usize,
-    ) -> &'a Object {
+    ) -> bool {
         if self.spans > MOST_SPANS || self.files.len() > MOST_FILES {
             *self = Self::default();
         } else if self.blocks.len() > MOST_BLOCKS {
@@ -75,10 +74,15 @@ impl Mappings {
         if !account.is_paid() {
             account.reads += reads as u64;
             if !account.is_paid() {
-                return object;
+                return false;
             }
             self.spans += account.spans;
         }
+        true
+    }
+
+    /// The mapping of a file, or the file itself if it cannot have one.
+    pub fn of<'a>(&'a mut self, file: u32, object: &'a Object) -> &'a Object {
         let mapped = self.files.entry(file).or_insert_with(|| object.mapped());
         if mapped.as_ref().is_some_and(|mapped| mapped.inode() != object.inode()) {
             *mapped = object.mapped();

@@ -194,7 +194,7 @@ impl Reader {
         })
     }
 
-    /// Goes through runs one by one or, with `mappings`, block by block.
+    /// Goes through runs one by one or, with `mappings`, many at a time.
     fn each_block(
         &mut self,
         runs: &[Run],
@@ -208,7 +208,7 @@ impl Reader {
             let (file, mut offset) = (file_of(&runs[0]), runs[0].offset);
             about_to(offset);
             let result = self.with_file(file, |object, fetched| {
-                let (contents, mut blocks) =
+                let (contents, blocks) =
                     (index.tensors(file), runs.chunk_by(|a, b| a.block == b.block));
                 for block in blocks.clone().map(|runs| runs[0].block) {
                     if reads_ahead && !mappings.as_ref().is_some_and(|mappings| mappings.has(block))
@@ -222,10 +222,20 @@ impl Reader {
                         read(contents, object, run)
                     });
                 };
-                blocks.try_for_each(|runs| {
-                    let extents = contents.extents(index.blocks[runs[0].block].cut.range.clone());
-                    let block = (runs[0].block, extents);
-                    read(contents, mappings.choose((file, object), block, runs.len()), runs)
+                // Neighbours that are read in the same way go together, so that their waits overlap.
+                let mut stretches = Vec::<(bool, usize)>::new();
+                for own in blocks {
+                    let extents = contents.extents(index.blocks[own[0].block].cut.range.clone());
+                    let is_mapped = mappings.charge((own[0].block, extents), own.len());
+                    match stretches.last_mut().filter(|last| last.0 == is_mapped) {
+                        Some((_, length)) => *length += own.len(),
+                        None => stretches.push((is_mapped, own.len())),
+                    }
+                }
+                let mut rest = runs;
+                stretches.into_iter().try_for_each(|(is_mapped, length)| {
+                    let own = rest.split_off(..length).expect("they were counted");
+                    read(contents, if is_mapped { mappings.of(file, object) } else { object }, own)
                 })
             });
             result.map_err(|error| Misread { offset, error })?;
