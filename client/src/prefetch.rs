@@ -12,8 +12,8 @@ use std::{
 use shardfeed_proto::{Pacing, v1::ReadRequest};
 
 use crate::{
-    background::ProcessLocal, endpoint::Endpoint, intake::Wanted, quiet, read_kind::ReadKind,
-    transport::Fetch,
+    Error, background::ProcessLocal, endpoint::Endpoint, intake::Wanted, quiet,
+    read_kind::ReadKind, transport::Fetch,
 };
 
 /// With a longer pause between epochs, their starts cost little, and a read would lie idle for long.
@@ -51,6 +51,12 @@ impl fmt::Debug for Prefetcher {
 
 fn whole(request: &ReadRequest, kind: &ReadKind) -> ReadRequest {
     kind.ask(request, &kind.all_steps())
+}
+
+/// Whether a prefetched read's error may be from before its pass began, so that the pass should ask
+/// again. That would double a long wait, and a sample that kills workers has had its tries.
+pub fn may_be_stale(error: &Error, wait: Duration) -> bool {
+    wait < SHORT_PAUSE && !matches!(error, Error::WorkerDied(_))
 }
 
 impl Prefetcher {

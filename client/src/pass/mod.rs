@@ -19,7 +19,7 @@ use crate::{
     endpoint::Endpoint,
     intake::{Arrival, Wanted},
     missing::Missing,
-    prefetch::Prefetch,
+    prefetch::{Prefetch, may_be_stale},
     quiet,
     read_kind::ReadKind,
     remote::{Claim, Holder, OpenPass},
@@ -43,7 +43,7 @@ pub struct Pass {
     /// As of the batches that have been handed over.
     bookmark: Option<Arc<Bookmark>>,
     fetching: Option<ProcessLocal<Fetch>>,
-    /// Its batches were asked for before this pass began, and it has not had to wait for one yet.
+    /// That was started before this pass began.
     is_prefetched: bool,
     waiting_since: Option<Instant>,
     /// What has come and is not handed over yet.
@@ -356,7 +356,6 @@ impl Pass {
         while self.arrived.is_none() {
             let since = *self.waiting_since.get_or_insert_with(Instant::now);
             let event = match reported.filter(|_| caller == Caller::Waits) {
-                _ if self.is_prefetched => fetch.next(Duration::ZERO),
                 Some(reported) => reported.blocked(|| fetch.next(timeout)),
                 None => fetch.next(timeout),
             };
@@ -371,10 +370,8 @@ impl Pass {
                 Ok(Some(Event::Warning(warning))) => {
                     self.endpoint.journal.report(&warning, watch)?
                 }
-                Ok(None) if self.is_prefetched => self.is_prefetched = false,
                 Ok(None) => return Ok(false),
-                // It may be from before this pass, and no longer hold.
-                Err(error) if self.is_prefetched && !matches!(error, Error::WorkerDied(_)) => {
+                Err(error) if self.is_prefetched && may_be_stale(&error, since.elapsed()) => {
                     self.fetching = None;
                     return self.fetch(timeout, caller, watch);
                 }

@@ -91,7 +91,8 @@ impl Contents {
                 number::convert(layout.dtype, &stored, dtype, target)?;
             }
         }
-        // They are read together, so that the waits for them overlap.
+        // They are read together, so that the waits for them overlap, and written in one sweep.
+        cast.sort_unstable_by_key(|(.., target)| target.as_ptr());
         let mut stored = vec![0; cast.iter().map(|(_, size, ..)| size).sum()];
         let mut rest = &mut stored[..];
         let mut take = |size: usize| rest.split_off_mut(..size).expect("they were added up");
