@@ -29,8 +29,8 @@ struct State {
     started: Option<(ReadRequest, ProcessLocal<Fetch>)>,
     /// The epoch of the last pass that has come to its end, and when that was.
     ended: Option<(u64, Instant)>,
-    /// For one batch, in any pass.
-    longest_wait: Duration,
+    /// For one batch, in the latest pass and in the one before.
+    longest_waits: [Duration; 2],
 }
 
 /// One pass's part in it.
@@ -53,12 +53,6 @@ fn whole(request: &ReadRequest, kind: &ReadKind) -> ReadRequest {
     kind.ask(request, &kind.all_steps())
 }
 
-/// Whether a prefetched read's error may be from before its pass began, so that the pass should ask
-/// again. That would double a long wait, and a sample that kills workers has had its tries.
-pub fn may_be_stale(error: &Error, wait: Duration) -> bool {
-    wait < SHORT_PAUSE && !matches!(error, Error::WorkerDied(_))
-}
-
 impl Prefetcher {
     fn state(&self) -> MutexGuard<'_, State> {
         self.0.lock().unwrap()
@@ -76,7 +70,10 @@ impl Prefetcher {
         (request, kind): (&ReadRequest, &ReadKind),
         next: Option<(ReadRequest, ReadKind)>,
     ) -> Prefetch {
-        let started = self.state().started.take();
+        let mut state = self.state();
+        let started = state.started.take();
+        state.longest_waits = [Duration::ZERO, state.longest_waits[0]];
+        drop(state);
         let own = started.filter(|(asked, _)| *asked == whole(request, kind));
         Prefetch { shared: self.clone(), own: own.map(|it| it.1), next, began: Instant::now() }
     }
@@ -94,8 +91,9 @@ impl Prefetch {
     /// a slow sample and a slow first batch. An earlier start would only share the workers for longer.
     pub fn note_batch(&mut self, endpoint: &Endpoint, wait: Duration, (taken, left): (u64, u64)) {
         let mut state = self.shared.state();
-        state.longest_wait = state.longest_wait.max(wait);
-        let lead = 2 * state.longest_wait;
+        let [own, earlier] = &mut state.longest_waits;
+        *own = wait.max(*own);
+        let lead = 2 * (*own).max(*earlier);
         drop(state);
         let is_due = |_: &mut _| {
             left <= taken && self.began.elapsed().mul_f64(left as f64 / taken as f64) <= lead
@@ -107,6 +105,20 @@ impl Prefetch {
         if let Ok(fetch) = endpoint.transport.fetch(wanted, Pacing::Free, &mut quiet) {
             let earlier = self.shared.state().started.replace((asked, ProcessLocal::new(fetch)));
             drop(earlier);
+        }
+    }
+
+    /// Whether an error of the prefetched read may be from before this pass, which should then ask again.
+    pub fn may_be_stale(&self, endpoint: &Endpoint, error: &Error, taken: u64) -> bool {
+        let remote = endpoint.transport.remote();
+        match error {
+            // Its sample has had all its tries.
+            Error::WorkerDied(_) => false,
+            Error::Unavailable(_) => {
+                remote.is_some_and(|it| self.began.elapsed() < it.connection().reconnect_timeout)
+            }
+            // Later, another read could go on with a dataset that has changed.
+            _ => taken == 0,
         }
     }
 

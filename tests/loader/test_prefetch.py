@@ -157,3 +157,30 @@ def test_files_without_python_code_are_prefetched_from_the_second_epoch_on(
     wait_for_batches(10)
     digests(loader)
     wait_for_batches(30 if is_prefetched else 20)
+
+
+@pytest.mark.filterwarnings("ignore:.*killed by SIGKILL")
+def test_deaths_are_listed_while_a_prefetched_read_waits_for_its_pass(serve):
+    server = serve("plain:Numbers", length=60, width=1 << 20)
+    loader = server.connect(prefetch_next_epoch=True)
+    assert sum(1 for _ in loader) == 60
+    for deaths in range(1, 6):
+        os.kill(wait_until(lambda: loader.workers)[0].pid, signal.SIGKILL)
+        wait_until(lambda deaths=deaths: len(loader.failures) == deaths)
+
+
+@pytest.mark.filterwarnings("ignore:.*killed by SIGKILL", "ignore:.*its revision is now")
+def test_a_prefetched_pass_does_not_go_on_with_files_that_have_changed(start_server, tmp_path):
+    np.save(path := tmp_path / "rows.npy", np.zeros((160, 1 << 20), np.uint8))
+    server = start_server(path, "--workers=1")
+    loader = server.connect(prefetch_next_epoch=True)
+    assert sum(1 for _ in loader) == 160
+    batches = iter(loader)
+    next(batches)
+    np.save(other := tmp_path / "other.npy", np.ones((160, 1 << 20), np.uint8))
+    other.replace(path)
+    os.kill(server.template, signal.SIGKILL)
+    wait_until(lambda: server.log.count("in template") == 2)
+    with pytest.raises(shardfeed.Error, match="changed since"):
+        for batch in batches:
+            assert not batch.any()

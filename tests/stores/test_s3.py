@@ -249,6 +249,23 @@ def test_a_shard_of_photos_takes_a_few_requests_and_is_fetched_once(mock, tmp_pa
     assert mock.downloaded() == path.stat().st_size
 
 
+def test_a_copy_that_is_damaged_in_its_middle_is_fetched_again(mock, cache_dir):
+    tokens = np.arange(1 << 20, dtype="<u4")
+    mock.put("tokens.bin", tokens.tobytes())
+    options = {"dtype": "uint32", "seq_len": 256}
+    assert np.array_equal(read(f"{STORE}/tokens.bin", **options).ravel(), tokens)
+    looks = [r for r in mock.requests if "tokens.idx" in str(r.key) or not r.key]
+    assert len(looks) <= 2
+
+    copy = max(cache_dir.rglob("*.copy"), key=lambda path: path.stat().st_size)
+    damaged = bytearray(copy.read_bytes())
+    damaged[len(damaged) * 2 // 3] ^= 1
+    copy.write_bytes(damaged)
+    mock.requests.clear()
+    assert np.array_equal(read(f"{STORE}/tokens.bin", **options).ravel(), tokens)
+    assert mock.downloaded() == 1 << 20
+
+
 @pytest.mark.parametrize("name", ["tar-zst", "jsonl", "parquet", "npy"])
 def test_eight_ranks_that_start_together_download_each_object_once(mock, spawn, tmp_path, name):
     FORMATS[name](tmp_path / "set", [1000] * 4)

@@ -74,8 +74,14 @@ impl Loader {
         }
         let prefetcher = &self.0.prefetcher;
         let is_likely = || self.0.facts.is_native && prefetcher.follows_closely(start.epoch);
-        let next = prefetch.unwrap_or_else(is_likely).then(|| self.epoch_after(start.epoch, ranks));
-        let prefetch = prefetcher.begin_pass((&request, &kind), next.flatten());
+        let next = match prefetch.unwrap_or_else(is_likely) {
+            true => self.epoch_after(start.epoch, ranks),
+            false => {
+                prefetcher.cancel();
+                None
+            }
+        };
+        let prefetch = prefetcher.begin_pass((&request, &kind), next);
         Ok(Pass::of_loader(self.0.endpoint.clone(), (request, kind), (tracker, prefetch)))
     }
 

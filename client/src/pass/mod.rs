@@ -19,7 +19,7 @@ use crate::{
     endpoint::Endpoint,
     intake::{Arrival, Wanted},
     missing::Missing,
-    prefetch::{Prefetch, may_be_stale},
+    prefetch::Prefetch,
     quiet,
     read_kind::ReadKind,
     remote::{Claim, Holder, OpenPass},
@@ -233,7 +233,7 @@ impl Pass {
         if let Owner::DataLoader { failure: Some(error) } = &self.owner {
             return Err(error.clone());
         }
-        let error = match step(self) {
+        let error = match step(self).inspect_err(|_| self.waiting_since = None) {
             Err(error) if !matches!(error, Error::Interrupted) => error,
             polled => return polled,
         };
@@ -371,7 +371,7 @@ impl Pass {
                     self.endpoint.journal.report(&warning, watch)?
                 }
                 Ok(None) => return Ok(false),
-                Err(error) if self.is_prefetched && may_be_stale(&error, since.elapsed()) => {
+                Err(error) if self.is_prefetched && self.may_be_stale(&error) => {
                     self.fetching = None;
                     return self.fetch(timeout, caller, watch);
                 }
@@ -379,6 +379,11 @@ impl Pass {
             }
         }
         Ok(true)
+    }
+
+    fn may_be_stale(&self, error: &Error) -> bool {
+        let Owner::Loader(_, prefetch) = &self.owner else { return false };
+        prefetch.may_be_stale(&self.endpoint, error, self.taken)
     }
 
     fn start_fetch(

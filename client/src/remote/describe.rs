@@ -80,10 +80,9 @@ pub async fn gather<T>(
             answers.sort_by_key(|answer| answer.last_death.map(|id| id.instance));
             answers.dedup_by_key(|answer| answer.last_death.map(|id| id.instance));
             if let Some(first) = answers.first() {
-                let mut all = DescribeResponse {
-                    deaths: std::mem::take(&mut state.deaths),
-                    ..(**first).clone()
-                };
+                let mut deaths = Vec::from(std::mem::take(&mut state.deaths_told));
+                deaths.append(&mut state.deaths);
+                let mut all = DescribeResponse { deaths, ..(**first).clone() };
                 let workers = answers
                     .iter()
                     .flat_map(|answer| &answer.dataset)

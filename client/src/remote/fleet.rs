@@ -4,6 +4,7 @@
 //! that are due.
 
 use std::{
+    collections::VecDeque,
     hash::{BuildHasher, RandomState},
     mem::Discriminant,
     sync::{Arc, Mutex, MutexGuard},
@@ -26,11 +27,14 @@ use super::{
 };
 use crate::{
     Connection, Error, Warning,
+    background::Reporter,
     dial::{Channel, Failed},
     memory::Recycler,
 };
 
 pub const LOOKUP_INTERVAL: Duration = Duration::from_secs(5);
+/// As many as a server remembers.
+const DEATHS_KEPT: usize = 256;
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 
 #[derive(Debug)]
@@ -53,6 +57,8 @@ pub struct State {
     pub members: Vec<Member>,
     /// Those that probes have heard of, and nobody has been told of yet.
     pub deaths: Vec<WorkerDied>,
+    /// The latest that reads have been told of. A read that is prefetched may never pass them on.
+    pub deaths_told: VecDeque<WorkerDied>,
     pub paces: Paces,
     pub claims: Claims,
     pub job: String,
@@ -212,6 +218,18 @@ impl Fleet {
         if let Some(member) = self.state().members.iter_mut().find(|it| it.id == id.with_slot(0)) {
             change(member);
         }
+    }
+
+    /// Passes a read's warning on.
+    pub fn warn<T>(&self, reporter: &Reporter<T>, warning: Warning) {
+        if let Warning::Death(death) = &warning {
+            let told = &mut self.state().deaths_told;
+            if told.len() == DEATHS_KEPT {
+                told.pop_front();
+            }
+            told.push_back((**death).clone());
+        }
+        reporter.warn(warning);
     }
 
     pub fn tend(self: &Arc<Self>, dataset: &str) {

@@ -109,7 +109,7 @@ impl Fetcher {
             replicas.sort_by_key(Replica::instance);
             let deaths = std::mem::take(&mut buffer.fleet.state().deaths);
             for death in deaths {
-                buffer.reporter.warn(Warning::Death(death.into()));
+                buffer.fleet.warn(&buffer.reporter, Warning::Death(death.into()));
             }
             if replicas.len() > 1 && !std::mem::replace(&mut self.knows_windows, true) {
                 let windows =

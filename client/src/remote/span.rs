@@ -83,7 +83,7 @@ impl Span {
                 Received::Nothing | Received::Done => {}
                 Received::Warning(warning) => {
                     fleet.with(replica, |member| member.hear(&warning));
-                    buffer.reporter.warn(warning);
+                    fleet.warn(&buffer.reporter, warning);
                 }
                 Received::Arrival(arrival) if claim != 0 && arrival.step.is_some() => {
                     buffer.finish(Arrival { claim: Some(Claim::new(claim, responses)), ..arrival });
