@@ -64,11 +64,6 @@ impl Background {
         Ok(Self { runtime: handle, stop: Some((stop, thread)) })
     }
 
-    /// Runs something until this is dropped.
-    pub fn detach(&self, work: impl Future<Output = ()> + Send + 'static) {
-        self.runtime.spawn(work);
-    }
-
     pub fn spawn<T: Send + 'static, F>(&self, work: impl FnOnce(Reporter<T>) -> F) -> Task<T>
     where
         F: Future<Output = Result<(), Error>> + Send + 'static,
@@ -112,6 +107,7 @@ impl<T> Reporter<T> {
 }
 
 /// Aborted when dropped.
+#[derive(Debug)]
 pub struct Task<T> {
     events: mpsc::Receiver<Result<Event<T>, Error>>,
     abort: AbortHandle,

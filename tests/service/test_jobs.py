@@ -56,6 +56,27 @@ def test_a_trainer_that_is_stuck_in_next_is_said_to_wait(serve, tmp_path, backgr
     wait_until(lambda: server.status()["jobs"] == [], "the job to go")
 
 
+@pytest.mark.parametrize("is_closed", [True, False])
+def test_a_pass_shorter_than_the_time_between_reports_is_counted(serve, is_closed):
+    server = serve("plain:Numbers", *ADMIN, length=1, delay=0.3)
+
+    def times():
+        total = metrics(server)
+        return total("trainer_seconds_total"), total("trainer_wait_seconds_total")
+
+    def is_counted():
+        before, loader = times(), server.connect(output="numpy")
+        assert len(list(loader)) == 1
+        if is_closed:
+            loader.close()
+        del loader
+        seconds, waited = times()
+        return seconds - before[0] >= 0.3 and waited - before[1] > 0.1
+
+    # A loader gives up its last report if the machine stalls for half a second.
+    assert any(is_counted() for _ in range(3))
+
+
 def test_a_pass_is_over_with_its_last_batch_even_if_its_iterator_is_kept(serve, tmp_path):
     server = serve("plain:Gated", folder=tmp_path, at=99)
     batches = iter(server.connect(job="kept"))

@@ -8,8 +8,8 @@ import sys
 
 import pytest
 import yaml
-from harness import ROOT, flat, held_worker, indices
-from probes import ADMIN, get
+from harness import ROOT, flat, held_worker, indices, wait_until
+from probes import ADMIN, get, metric
 from stock import documented, output, program, run
 
 TOKEN = "a-token-for-stock-tools"
@@ -73,6 +73,7 @@ def test_promtool_accepts_the_metrics_after_traffic_and_a_death(serve, backgroun
         held_worker(tmp_path)
         (tmp_path / "open").touch()
         assert flat(epoch.result(60)) == list(range(100))
+        wait_until(lambda: metric(server, "trainer_wait_seconds_total"), "the trainer's report")
 
     _, page = get(server, "/metrics")
     output(run(promtool, "check", "metrics", input=page))

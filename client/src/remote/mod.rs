@@ -20,7 +20,8 @@ mod view;
 mod windows;
 
 use std::{
-    sync::{Arc, Mutex, Once},
+    cell::OnceCell,
+    sync::{Arc, Mutex},
     time::Duration,
 };
 
@@ -40,6 +41,7 @@ pub(crate) use self::{
 use self::{
     describe::{gather, vote},
     fleet::Fleet,
+    report::Reporting,
     view::ReplicaView,
 };
 use crate::{
@@ -75,9 +77,10 @@ type Live = ProcessLocal<Running>;
 
 #[derive(Debug)]
 struct Running {
+    /// It is dropped first, since its last report needs the thread.
+    reporting: OnceCell<Reporting>,
     background: Background,
     fleet: Arc<Fleet>,
-    reporting: Once,
 }
 
 impl Remote {
@@ -103,9 +106,7 @@ impl Remote {
         steps: Option<u64>,
     ) -> Result<OpenPass, Error> {
         self.running(|Running { background, fleet, reporting }| {
-            reporting.call_once(|| {
-                background.detach(report::keep_reporting(fleet.clone(), dataset.into()))
-            });
+            reporting.get_or_init(|| Reporting::start(background, fleet.clone(), dataset.into()));
             OpenPass::new(fleet.activity.clone(), epoch, steps)
         })
     }
@@ -164,7 +165,8 @@ impl Remote {
 
     /// Ends its thread and connections. Calls that are waiting fail.
     pub fn close(&self) {
-        self.live.lock().unwrap().take();
+        let live = self.live.lock().unwrap().take();
+        drop(live);
     }
 
     /// Of the first address, which is tried once.
@@ -268,5 +270,5 @@ fn start(connection: &Connection, options: &ClientOptions) -> Result<Live, Error
     let background = Background::start()
         .map_err(|error| Error::Other(format!("cannot start a thread for the network: {error}")))?;
     let fleet = Arc::new(Fleet::new(connection.clone(), options));
-    Ok(ProcessLocal::new(Running { background, fleet, reporting: Once::new() }))
+    Ok(ProcessLocal::new(Running { background, fleet, reporting: OnceCell::new() }))
 }
