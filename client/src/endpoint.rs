@@ -2,9 +2,12 @@
 
 use std::sync::Arc;
 
-use shardfeed_proto::v1::{DescribeRequest, Worker};
+use shardfeed_proto::v1::{DescribeRequest, ReadRequest, Worker};
 
-use crate::{Error, Warning, Watch, journal::Journal, local::Service, transport::Transport};
+use crate::{
+    Error, Warning, Watch, intake::Wanted, journal::Journal, local::Service, missing::Missing,
+    read_kind::ReadKind, transport::Transport,
+};
 
 #[derive(Clone, Debug)]
 pub struct Endpoint {
@@ -15,6 +18,12 @@ pub struct Endpoint {
 impl Endpoint {
     pub fn local(service: Arc<dyn Service>, journal: Journal) -> Self {
         Self { transport: Arc::new(Transport::Local(service)), journal }
+    }
+
+    /// A read of these steps that also tells of the deaths that are news.
+    pub(crate) fn wanted(&self, request: ReadRequest, kind: ReadKind, missing: Missing) -> Wanted {
+        let request = ReadRequest { deaths_after: self.journal.last_death(), ..request };
+        Wanted { request, kind, missing, finished: Vec::new() }
     }
 
     /// The workers as they are now. It also reports the deaths that are news. Unless `patient`, a

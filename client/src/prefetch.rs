@@ -12,8 +12,8 @@ use std::{
 use shardfeed_proto::{Pacing, v1::ReadRequest};
 
 use crate::{
-    Error, background::ProcessLocal, endpoint::Endpoint, intake::Wanted, quiet,
-    read_kind::ReadKind, transport::Fetch,
+    Error, background::ProcessLocal, endpoint::Endpoint, quiet, read_kind::ReadKind,
+    transport::Fetch,
 };
 
 /// With a longer pause between epochs, their starts cost little, and a read would lie idle for long.
@@ -29,8 +29,8 @@ struct State {
     started: Option<(ReadRequest, ProcessLocal<Fetch>)>,
     /// The epoch of the last pass that has come to its end, and when that was.
     ended: Option<(u64, Instant)>,
-    /// For one batch, in the latest pass and in the one before.
-    longest_waits: [Duration; 2],
+    /// For one batch of that pass.
+    longest_wait: Duration,
 }
 
 /// One pass's part in it.
@@ -41,6 +41,9 @@ pub struct Prefetch {
     /// Until it is started.
     next: Option<(ReadRequest, ReadKind)>,
     began: Instant,
+    /// For one batch, in this pass and in the one before.
+    longest_wait: Duration,
+    earlier_wait: Duration,
 }
 
 impl fmt::Debug for Prefetcher {
@@ -71,11 +74,17 @@ impl Prefetcher {
         next: Option<(ReadRequest, ReadKind)>,
     ) -> Prefetch {
         let mut state = self.state();
-        let started = state.started.take();
-        state.longest_waits = [Duration::ZERO, state.longest_waits[0]];
+        let (started, earlier_wait) = (state.started.take(), state.longest_wait);
         drop(state);
         let own = started.filter(|(asked, _)| *asked == whole(request, kind));
-        Prefetch { shared: self.clone(), own: own.map(|it| it.1), next, began: Instant::now() }
+        Prefetch {
+            shared: self.clone(),
+            own: own.map(|it| it.1),
+            next,
+            began: Instant::now(),
+            longest_wait: Duration::ZERO,
+            earlier_wait,
+        }
     }
 
     pub fn cancel(&self) {
@@ -90,18 +99,14 @@ impl Prefetch {
     /// The next epoch starts when the rest of this one would take twice the longest wait. That covers
     /// a slow sample and a slow first batch. An earlier start would only share the workers for longer.
     pub fn note_batch(&mut self, endpoint: &Endpoint, wait: Duration, (taken, left): (u64, u64)) {
-        let mut state = self.shared.state();
-        let [own, earlier] = &mut state.longest_waits;
-        *own = wait.max(*own);
-        let lead = 2 * (*own).max(*earlier);
-        drop(state);
+        self.longest_wait = self.longest_wait.max(wait);
+        let lead = 2 * self.longest_wait.max(self.earlier_wait);
         let is_due = |_: &mut _| {
             left <= taken && self.began.elapsed().mul_f64(left as f64 / taken as f64) <= lead
         };
         let Some((request, kind)) = self.next.take_if(is_due) else { return };
         let (asked, missing) = (whole(&request, &kind), kind.all_steps());
-        let request = ReadRequest { deaths_after: endpoint.journal.last_death(), ..request };
-        let wanted = Wanted { request, kind, missing, finished: Vec::new() };
+        let wanted = endpoint.wanted(request, kind, missing);
         if let Ok(fetch) = endpoint.transport.fetch(wanted, Pacing::Free, &mut quiet) {
             let earlier = self.shared.state().started.replace((asked, ProcessLocal::new(fetch)));
             drop(earlier);
@@ -123,6 +128,8 @@ impl Prefetch {
     }
 
     pub fn note_end(&self, epoch: u64) {
-        self.shared.state().ended = Some((epoch, Instant::now()));
+        let mut state = self.shared.state();
+        state.ended = Some((epoch, Instant::now()));
+        state.longest_wait = self.longest_wait;
     }
 }

@@ -22,6 +22,13 @@ pub struct Parts {
     pub seed: Option<Py<PyAny>>,
 }
 
+impl Parts {
+    /// Whether there is neither a `transform` nor a `collate`.
+    pub fn are_plain(&self) -> bool {
+        self.transform.is_none() && self.collate.is_none()
+    }
+}
+
 pub struct Loading<'a, 'py> {
     pub py: Python<'py>,
     pub parts: &'a Parts,

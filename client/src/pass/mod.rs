@@ -17,7 +17,7 @@ use crate::{
     background::{Event, ProcessLocal},
     cursor::{EpochPosition, Point, Tracker},
     endpoint::Endpoint,
-    intake::{Arrival, Wanted},
+    intake::Arrival,
     missing::Missing,
     prefetch::Prefetch,
     quiet,
@@ -392,12 +392,9 @@ impl Pass {
         pacing: Pacing,
         watch: Watch<'_>,
     ) -> Result<(), Error> {
-        let request = ReadRequest {
-            deaths_after: self.endpoint.journal.last_death(),
-            bookmark: self.bookmark.as_deref().cloned(),
-            ..self.request.clone()
-        };
-        let mut wanted = Wanted { request, kind: self.kind.clone(), missing, finished: Vec::new() };
+        let bookmark = self.bookmark.as_deref().cloned();
+        let request = ReadRequest { bookmark, ..self.request.clone() };
+        let mut wanted = self.endpoint.wanted(request, self.kind.clone(), missing);
         if let Some(remote) = self.endpoint.transport.remote().filter(|_| !self.request.locate) {
             if self.reported.as_ref().and_then(ProcessLocal::get).is_none() {
                 let reported =

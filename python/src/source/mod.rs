@@ -175,7 +175,7 @@ impl Source for PythonSource {
             let own = files.describe(false);
             description.revision += &own.revision;
             description.details += &own.details;
-            description.native = self.parts.transform.is_none() && self.parts.collate.is_none();
+            description.native = self.parts.are_plain();
         }
         description
     }
@@ -262,8 +262,7 @@ impl Source for PythonSource {
         progress: Progress<'_>,
         output: &mut Output<'_>,
     ) -> Result<Loaded, Fault> {
-        let is_plain = self.parts.transform.is_none() && self.parts.collate.is_none();
-        if let Some(files) = self.files.as_mut().filter(|_| is_plain) {
+        if let Some(files) = self.files.as_mut().filter(|_| self.parts.are_plain()) {
             return files.load(task, collate, progress, output);
         }
         let rows = self.files.as_mut().map(|files| files.listed(task, progress)).transpose()?;
