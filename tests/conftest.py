@@ -3,10 +3,11 @@ import json
 import os
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
-from harness import Server, source, wait_until
+from harness import Server, reserved_port, source, wait_until
 from models import HUB
 
 for name in [*os.environ]:
@@ -34,9 +35,11 @@ def cache_dir(tmp_path_factory, monkeypatch):
 @pytest.fixture
 def start_server(tmp_path):
     """Starts `shardfeed serve` with these arguments. It must leave no process behind."""
-    servers, numbers = [], itertools.count()
+    servers, numbers, ports = [], itertools.count(), ExitStack()
 
     def start(*arguments, wait=True, **options):
+        # It stays reserved while the server is down, so no other test takes it before a restart.
+        options.setdefault("listen", f"127.0.0.1:{ports.enter_context(reserved_port())}")
         servers.append(Server(arguments, tmp_path / f"server-{next(numbers)}.log", **options))
         return servers[-1].start(wait)
 
@@ -44,6 +47,7 @@ def start_server(tmp_path):
     for server in servers:
         server.stop()
         print(server.log[-6000:])
+    ports.close()
     assert not any("panicked" in server.log for server in servers)
 
 

@@ -49,8 +49,8 @@ def failing(*bad, error=None):
 
 
 def test_timeout_raises_and_loses_nothing(tmp_path):
-    iterator = iter(DataLoader(first_waits_for(tmp_path / "go"), 4, num_workers=1, timeout=1))
-    with pytest.raises(RuntimeError, match="timed out after 1 seconds"):
+    iterator = iter(DataLoader(first_waits_for(tmp_path / "go"), 4, num_workers=1, timeout=3))
+    with pytest.raises(RuntimeError, match="timed out after 3 seconds"):
         next(iterator)
     (tmp_path / "go").touch()
     assert lists(iterator) == [[0, 1, 2, 3], [4, 5, 6, 7]]

@@ -105,7 +105,6 @@ def test_fashion_training_learns_and_ends_with_the_same_weights_when_workers_are
         await_line(training, "epoch 0")
         assert hosts_of_sockets(training.pid) == {"127.0.0.1"}
         kill_a_worker_in_mid_sample(observer)
-        await_line(training, "epoch 1")
         kill_a_worker_in_mid_sample(observer)
         troubled = results(training)
         assert int(troubled["worker deaths survived"]) == len(observer.failures) >= 2

@@ -9,6 +9,7 @@ import pytest
 import records
 import shardfeed
 from harness import digests, flat, indices, source
+from probes import ADMIN, metric
 
 pytestmark = pytest.mark.filterwarnings("error:dataset")
 
@@ -122,10 +123,12 @@ def test_a_restarted_server_warns_of_a_dataset_that_does_not_repeat_itself(serve
 def test_a_pass_leaves_a_replica_that_is_being_built_again(start_server, background, tmp_path):
     arguments = source("records:SlowToRebuild"), "--lanes", 1, "--workers", 1, "--buffer", "8MiB"
     blocks = [tmp_path / f"blocked-{number}" for number in range(2)]
-    servers = [start_server(*arguments, env={"BLOCKED": str(blocked)}) for blocked in blocks]
+    servers = [
+        start_server(*arguments, *ADMIN, env={"BLOCKED": str(blocked)}) for blocked in blocks
+    ]
     batches = iter(shardfeed.connect([server.address for server in servers], output="numpy"))
     got = [next(batches)]
-    (busy,) = (n for n, one in enumerate(servers) if one.status()["datasets"][0]["trainers"])
+    (busy,) = (n for n, one in enumerate(servers) if metric(one, "reads"))
     blocks[busy].touch()
     os.kill(servers[busy].template, signal.SIGKILL)
     got += background(list, batches).result(60)

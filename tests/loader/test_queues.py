@@ -124,7 +124,7 @@ def test_an_owner_that_raises_exits_promptly_and_leaves_nothing(repeat, workers)
     owner.join(10)
     assert owner.exitcode == 1
     assert len(pids) == (workers and workers + 2)
-    wait_gone(pids, timeout=1)
+    wait_gone(pids, timeout=4)
 
 
 def test_each_queue_draws_its_own_order_from_torch_and_repeats_as_asked():

@@ -54,7 +54,7 @@ def test_a_client_sees_only_its_datasets_and_a_refusal_is_logged(start_server, c
 
     assert refusal("speech-train") == refusal("speech-other")
     assert "speech" not in refusal("speech-train") and '"vision-train"' in refusal("speech-train")
-    assert 'it is the client "vision", and there is no dataset "speech-train"' in server.log
+    server.wait_logged('it is the client "vision", and there is no dataset "speech-train"')
     assert metric(server, "refusals_total", reason="dataset") > 0
     with channel_to(server) as channel:
         request = read_request(dataset="speech-train", batch_size=1)
@@ -89,7 +89,7 @@ def test_a_client_at_its_limit_locks_out_neither_another_nor_status(start_server
         assert outcomes == ["OK"] * 3 + ["RESOURCE_EXHAUSTED"] * 2
         assert len(list(server.connect("speech-train", token="speech-secret"))) == 10
         assert len(status(server, "vision-secret")["datasets"][0]["trainers"]) == 3
-    assert 'limit of 3 open calls (max_calls) for the client "vision"' in server.log
+    server.wait_logged('limit of 3 open calls (max_calls) for the client "vision"')
 
 
 @pytest.mark.parametrize(

@@ -65,6 +65,7 @@ def test_status_tells_who_is_waiting(serve, background, tmp_path):
     assert "trainers are waiting for workers" in text
     assert re.search(r'job ".+": 1 rank, epoch 0, 0 samples/s, \d+% waiting', text)
     assert f"(pid {killed} on" in text
+    wait_until(lambda: len(dataset()["workers"]) == 2, "the replacement")
     assert [w["pid"] for w in dataset()["workers"]] == [worker.pid for worker in loader.workers]
     assert [(f["pid"], f["sample"]) for f in dataset()["recent_deaths"]] == [(killed, 0)]
 

@@ -9,9 +9,8 @@ import warnings
 
 import pytest
 import shardfeed
-from harness import SETS, cli, python_command, wait_until
+from harness import SETS, cli, python_command, reserved_port, wait_until
 from probes import ADMIN, get, metric, metrics
-from s3 import reserved_port
 
 
 def jobs(status):
@@ -31,12 +30,16 @@ def train_until(condition, batches, step_seconds):
 def test_a_trainer_that_never_waits_is_not_said_to(serve, count):
     """Its batches are so small that its read-ahead never fills, and the workers are always busy."""
     servers = [serve("plain:Numbers", *ADMIN, length=10**6, delay=0.01) for _ in range(count)]
-    batches = iter(shardfeed.connect([server.address for server in servers], job="slow"))
+    loader = shardfeed.connect([server.address for server in servers], job="slow")
+    start, batches = time.monotonic(), iter(loader)
 
     def total(name):
         return sum(metric(server, name) for server in servers)
 
-    train_until(lambda: total("trainer_seconds_total") > 1, batches, 0.1)
+    # The first batch is waited for, and that wait must have been reported before the count begins.
+    next(batches)
+    start_up = time.monotonic() - start
+    train_until(lambda: total("trainer_seconds_total") > start_up + 2, batches, 0.1)
     before = total("trainer_seconds_total"), total("trainer_wait_seconds_total")
     train_until(lambda: total("trainer_seconds_total") > before[0] + 2, batches, 0.1)
     assert total("trainer_wait_seconds_total") - before[1] < 0.2

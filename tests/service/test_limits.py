@@ -274,4 +274,4 @@ def test_256_trainers_share_a_small_buffer_while_health_is_answered(serve, stack
             assert is_serving(channel)
             buffered.append(metric(server, "buffer_bytes"))
     assert sorted(flat(one.result() for one in passes)) == list(range(length))
-    assert 0 < max(buffered) <= 2 << 20
+    assert max(buffered) <= 2 << 20

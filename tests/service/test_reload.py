@@ -120,7 +120,7 @@ def test_a_trainer_never_gets_other_data_from_a_reload(served, tables, error):
 def test_a_server_option_needs_a_restart_and_no_config_is_no_harm(served, serve):
     server = served(train := table("train"))
     server.reload('buffer = "1MiB"\n', train)
-    assert "the change to buffer needs a restart" in server.log
+    server.wait_logged("the change to buffer needs a restart")
 
     plain = serve("plain:ten")
     plain.process.send_signal(signal.SIGHUP)

@@ -32,11 +32,11 @@ def replica(start_server, tmp_path):
     """Starts one with a single worker. If `gated`, it stops in mid-epoch until its `gate` opens."""
     numbers = itertools.count()
 
-    def start(*flags, gated=False, delay=0, listen="127.0.0.1:0"):
+    def start(*flags, gated=False, delay=0, **options):
         (gate := tmp_path / f"gate-{next(numbers)}").mkdir()
         env = {"GATE": str(gate) if gated else "", "DELAY": str(delay)}
         arguments = source("replicas:Replica"), "--workers", 1, *ADMIN, *flags
-        server = start_server(*arguments, env=env, listen=listen)
+        server = start_server(*arguments, env=env, **options)
         server.gate = gate
         return server
 
@@ -135,8 +135,10 @@ def test_a_name_is_followed_to_other_addresses_in_mid_epoch(replica, spawn, tmp_
     # Without this, glibc gives only a name's first line.
     trainer = spawn([*prefix, *command], env={**os.environ, "RESOLV_MULTI": "on"})
     wait_held([stuck])
-    new = [replica(listen=f"127.0.0.{host}:{port}", delay=0.002) for host in (3, 4)]
+    new = [replica(listen=f"127.0.0.{host}:{port}", gated=True) for host in (3, 4)]
     hosts.write_text("127.0.0.3 feed.test\n127.0.0.4 feed.test\n")
+    wait_held(new)
+    release(new)
 
     draws, workers = json.loads(trainer.communicate(timeout=60)[0])
     assert all(sent(new))
@@ -145,12 +147,14 @@ def test_a_name_is_followed_to_other_addresses_in_mid_epoch(replica, spawn, tmp_
 
 
 def test_a_replica_that_is_ten_times_slower_gets_a_small_share(replica):
-    servers = [replica(delay=delay) for delay in (0.1, 0.01, 0.01)]
+    # The pass is long, so that a quick replica keeps its share even if it is rested for a second.
+    flags = "--args", '{"length": 1000}'
+    servers = [replica(*flags, delay=delay) for delay in (0.1, 0.01, 0.01)]
     got = digests(connect(servers, **OPTIONS))
-    slow, *quick = shares = [count / 200 for count in sent(servers)]
+    slow, *quick = shares = [count / 1000 for count in sent(servers)]
     assert slow < 0.2 < min(quick), shares
     assert sum(shares) < 1.5, "many samples were sent twice"
-    assert got == digests(replica().connect(**OPTIONS))
+    assert got == digests(replica(*flags).connect(**OPTIONS))
 
 
 def test_ranks_and_resumed_runs_get_what_one_replica_gives(replica):

@@ -158,6 +158,7 @@ def test_a_bad_token_file_leaves_the_last_good_one_in_force(start_server, token_
         spoil()
         assert can_read(server, token=TOKEN)
         assert "token" in refusal(server) and "wrong" in refusal(server, token=NEW)
+        server.wait_logged("keeping", count)
         assert server.log.count("keeping") == count
     token_file.write_text(NEW)
     assert can_read(server, token=NEW)
@@ -243,6 +244,7 @@ def test_bad_certificate_files_leave_the_last_good_ones_in_force(start_server, a
         file.write_bytes(content)
         assert can_read(server, tls_ca=authority.pem, **other.keywords)
         assert "certificate" in refusal(server, tls_ca=authority.pem)
+        server.wait_logged("keeping", count)
         assert server.log.count("keeping") == count
         file.write_bytes(good)
     assert key.decode().splitlines()[1] not in server.log

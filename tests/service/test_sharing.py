@@ -76,17 +76,19 @@ def test_reads_that_differ_in_anything_share_nothing(gated, tmp_path):
 
 
 def test_jobs_ask_the_same_replica_for_a_batch(gated, tmp_path):
-    servers = [gated("--workers", 1, length=1600, delay=0.002) for _ in range(3)]
+    # The pass is long, since jobs disagree for a second whenever one of them rests a replica.
+    servers = [gated("--workers", 1, length=4800, delay=0.002) for _ in range(3)]
     epochs = together(servers, tmp_path, [{"job": name} for name in "abcd"])
     assert epochs == [digests(servers[0].connect(**OPTIONS))] * 4
     # That last pass has loaded one whole epoch. The four jobs together load little more than that.
-    assert loads(tmp_path).total() - 1600 < 1.5 * 1600
+    assert loads(tmp_path).total() - 4800 < 1.5 * 4800
 
 
 def test_a_stalled_trainer_holds_nobody_up_and_loses_nothing(serve):
     server = serve("plain:Numbers", "--buffer", "4MiB", *ADMIN, length=1200, width=1 << 16)
     stalled = iter(server.connect(**OPTIONS))
     first, epoch = digests(itertools.islice(stalled, 3)), []
+    wait_until(lambda: metric(server, "buffer_bytes"), "its batches to be held")
     for step, batch in enumerate(server.connect(**OPTIONS)):
         epoch += digests([batch])
         if step % 20 == 0:

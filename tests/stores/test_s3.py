@@ -1,5 +1,6 @@
 """What is tested on S3 alone, since the other stores share its code."""
 
+import functools
 import io
 import os
 import random
@@ -15,7 +16,7 @@ import s3
 import shardfeed
 import torch
 from formats import FORMATS, ids, inspect, read, values, write_tar
-from harness import digests, flat, python_command, wait_until
+from harness import digests, flat, python_command, reserved_port, wait_until
 from uploads import has_one_of, npy, put_parts, refusal, upload
 
 STORE = f"s3://{s3.BUCKET}"
@@ -101,7 +102,7 @@ def test_a_fault_that_lasts_is_an_error_until_it_ends(mock, use, start_server, b
     use(
         AWS_MAX_ATTEMPTS=TRIES,
         SHARDFEED_CACHE_DIR="none",
-        AWS_READ_TIMEOUT="300ms" if fault in ("silent", "stall") else "",
+        AWS_READ_TIMEOUT="1s" if fault in ("silent", "stall") else "",
     )
     server = start_server(f"{STORE}/read", "--workers", 1, "--bad-files", "skip")
     mock.fault = lambda request: fault if str(request.key).endswith("01.npy") else None
@@ -154,7 +155,7 @@ def test_skipping_leaves_out_a_bad_object_but_never_an_unreachable_one(mock, use
 
 
 def test_a_store_that_refuses_connections_is_an_error(use):
-    with s3.reserved_port() as port:
+    with reserved_port() as port:
         use(**s3.settings(port))
         text = refusal(f"{STORE}/set", "--bad-files", "skip")
     assert f"{STORE}/set" in text
@@ -189,8 +190,9 @@ def test_seconds_of_throttling_are_waited_out_with_a_warning(mock, use):
     use(SHARDFEED_CACHE_DIR="none")
 
     def throttle():
-        end = time.monotonic() + 3
-        mock.fault = lambda request: "busy" if time.monotonic() < end else None
+        """For 3 s from the next request."""
+        end = functools.cache(lambda: time.monotonic() + 3)
+        mock.fault = lambda request: "busy" if time.monotonic() < end() else None
 
     throttle()
     with pytest.warns(RuntimeWarning, match="answers 503.*retrying"):

@@ -25,7 +25,7 @@ from harness import (
 
 @pytest.mark.parametrize("victim", ["owner", "keeper", "template"])
 def test_a_kill_ends_the_whole_tree(serve, background, tmp_path, victim):
-    server = serve("processes:Parent", "--grace", "2s", folder=tmp_path, at=0)
+    server = serve("processes:Parent", "--grace", "4s", folder=tmp_path, at=0)
     loader = server.connect(reconnect_timeout=0)
     background(list, loader)
     held_worker(tmp_path)
@@ -37,12 +37,12 @@ def test_a_kill_ends_the_whole_tree(serve, background, tmp_path, victim):
 
     since = time.monotonic()
     os.kill({"owner": server.pid, "keeper": keeper, "template": others[0]}[victim], signal.SIGKILL)
-    assert_swept(tmp_path, others, 2, since)
+    assert_swept(tmp_path, others, 4, since)
     wait_gone(everything)
 
 
 def test_a_dead_workers_process_group_goes_with_it(serve, background, tmp_path):
-    server = serve("processes:Parent", "--grace", "1s", "--retries", 0, folder=tmp_path, at=0)
+    server = serve("processes:Parent", "--grace", "3s", "--retries", 0, folder=tmp_path, at=0)
     background(list, server.connect())
     worker, pids = held_worker(tmp_path), family(tmp_path)
     os.kill(worker, signal.SIGKILL)

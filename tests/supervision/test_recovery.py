@@ -145,7 +145,7 @@ def test_a_stopped_template_is_replaced(serve):
     os.kill(server.template, signal.SIGSTOP)
     os.kill(loader.workers[0].pid, signal.SIGKILL)
     assert digests(loader) == expected
-    assert "does not answer" in server.log
+    server.wait_logged("does not answer")
 
 
 def test_a_dataset_that_is_rebuilt_differently_ends_the_read(serve, tmp_path):

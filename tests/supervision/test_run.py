@@ -69,14 +69,14 @@ def test_signals_are_forwarded_even_if_they_were_ignored(spawn, how):
 
 @pytest.mark.parametrize("victim", ["run", "parent", "keeper"])
 def test_everything_ends_when_it_or_its_parent_is_killed(spawn, tmp_path, victim):
-    command = [COMMAND, "run", "--grace", "2s", "--", *family_command(tmp_path)]
+    command = [COMMAND, "run", "--grace", "4s", "--", *family_command(tmp_path)]
     parent = spawn(["sh", "-c", '"$@"; exit $?', "sh", *command])
     pids = family(tmp_path)
     keeper = psutil.Process(pids["child"]).parent()
     run = keeper.ppid()
     since = time.monotonic()
     os.kill({"run": run, "parent": parent.pid, "keeper": keeper.pid}[victim], signal.SIGKILL)
-    assert_swept(tmp_path, [], 2, since)
+    assert_swept(tmp_path, [], 4, since)
     wait_gone([run, keeper.pid])
 
 

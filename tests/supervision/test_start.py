@@ -113,7 +113,7 @@ def test_a_dataset_with_threads_is_built_in_each_worker(serve, tmp_path):
     assert flat(indices(loader)) == list(range(20))
     builders = set(map(int, (tmp_path / "builders").read_text().split()))
     assert {worker.pid for worker in loader.workers} <= builders
-    assert "each worker builds its own copy" in server.log
+    server.wait_logged("each worker builds its own copy")
 
 
 def test_a_forked_worker_that_hangs_hints_at_spawn(serve):

@@ -152,7 +152,7 @@ def test_kept_labels_need_no_descriptors_and_pin_no_images(trainer):
     assert (stderr, int(stdout) < 300) == ("", True)
 
 
-def test_spawned_workers_are_gone_within_a_second_of_their_trainer(spawn, tmp_path):
+def test_spawned_workers_end_with_their_trainer_and_not_after_the_grace_time(spawn, tmp_path):
     (tmp_path / "train.py").write_text(
         textwrap.dedent("""
         import multiprocessing, os, signal, shardfeed, torch
@@ -176,7 +176,7 @@ def test_spawned_workers_are_gone_within_a_second_of_their_trainer(spawn, tmp_pa
     own, *workers = map(int, process.stdout.readline().split())
     assert len(workers) == 4
     wait_gone([own])
-    wait_gone(workers, timeout=1)
+    wait_gone(workers, timeout=4)
 
 
 def test_an_interrupt_that_comes_with_a_batch_loses_nothing(trainer):

@@ -90,7 +90,7 @@ def test_a_growing_worker_is_recycled_and_nothing_is_lost(serve, dataset):
     before = set(loader.workers)
     assert digests(loader) == digests(serve("plain:Numbers", length=1000).connect(batch_size=4))
     assert before.isdisjoint(loader.workers)
-    assert "recycling worker" in server.log
+    server.wait_logged("recycling worker")
     assert loader.failures == []
 
 

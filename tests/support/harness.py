@@ -5,12 +5,13 @@ import json
 import os
 import re
 import signal
+import socket
 import subprocess
 import sys
 import textwrap
 import time
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
@@ -103,6 +104,15 @@ def flat(lists):
     return [item for items in lists for item in items]
 
 
+@contextmanager
+def reserved_port():
+    """A port that refuses connections until a server binds it by number. No other is given it."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        yield holder.getsockname()[1]
+
+
 class Server:
     """`shardfeed serve`, on a port that it keeps over restarts."""
 
@@ -145,6 +155,10 @@ class Server:
 
     def connect(self, dataset=None, **options):
         return shardfeed.connect(self.address, dataset, **{"output": "numpy", **options})
+
+    def wait_logged(self, text, times=1):
+        """A thread of its own writes the log, so a line may come after its cause has been seen."""
+        wait_until(lambda: self.log.count(text) >= times, f"{text!r} in the log")
 
     def status(self):
         return json.loads(cli("status", self.address, "--json", check=True).stdout)
@@ -201,7 +215,7 @@ def family(folder):
 def assert_swept(folder, others, grace, since):
     """All get SIGTERM at once, and the one that disregards it lives out the grace time."""
     pids = family(folder)
-    wait_gone([pids["child"], pids["daemon"], *others], timeout=1)
+    wait_gone([pids["child"], pids["daemon"], *others], timeout=grace - 1)
     wait_until(lambda: all("TERM" in (folder / name).read_text() for name in FAMILY))
     wait_gone([pids["stubborn"]])
     assert time.monotonic() - since >= grace

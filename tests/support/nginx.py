@@ -11,8 +11,7 @@ from contextlib import contextmanager
 import pytest
 from certificates import Authority
 from formats import write
-from harness import ROOT, wait_until
-from s3 import reserved_port
+from harness import ROOT, reserved_port, wait_until
 
 NGINX = ROOT / ".venv" / "tools" / "sbin" / "nginx"
 CONFIG = """

@@ -9,9 +9,8 @@ import subprocess
 from contextlib import contextmanager
 
 import pytest
-from harness import ROOT, cli, wait_until
+from harness import ROOT, cli, reserved_port, wait_until
 from nginx import NGINX
-from s3 import reserved_port
 from stock import program
 
 NGINX_CONFIG = """

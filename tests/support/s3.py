@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager, suppress
 import pyarrow.fs
 import pytest
 from certificates import Authority
-from harness import ROOT, wait_until
+from harness import ROOT, reserved_port, wait_until
 
 WEED = ROOT / ".venv" / "tools" / "bin" / "weed"
 BUCKET, REGION = "data", "us-east-1"
@@ -24,15 +24,6 @@ def settings(port):
         "AWS_REGION": REGION,
         "AWS_EC2_METADATA_DISABLED": "true",
     }
-
-
-@contextmanager
-def reserved_port():
-    """A port that refuses connections until a server binds it by number. No other is given it."""
-    with socket.socket() as holder:
-        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        holder.bind(("127.0.0.1", 0))
-        yield holder.getsockname()[1]
 
 
 class Seaweed:

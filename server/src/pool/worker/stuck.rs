@@ -12,7 +12,8 @@ use tokio::time::{self, Instant};
 use super::{Exit, Worker};
 use crate::pool::{report::Cause, watchdog::Alarm};
 
-const STACK_PATIENCE: Duration = Duration::from_millis(500);
+/// On an overloaded host, a worker may wait a second for a core before it can write its stack.
+const STACK_PATIENCE: Duration = Duration::from_secs(2);
 /// After this long without progress, a worker is looked at for a deadlock.
 const DEADLOCK_AFTER: Duration = Duration::from_secs(1);
 /// Where a deadlock costs a sample one of its attempts, a timer's signal gets this long to end it.
