@@ -78,7 +78,7 @@ def test_a_bad_file_is_named_by_load_inspect_and_the_log(start_server, tmp_path)
 
     server = start_server(source, "--workers", 1, "--bad-files", "skip")
     assert server.connect().samples == 3
-    wait_until(lambda: paths[1].name in server.log, "the file in the log")
+    server.wait_logged(paths[1].name)
 
 
 def test_skipping_every_file_is_an_error(tmp_path):

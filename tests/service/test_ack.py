@@ -62,7 +62,7 @@ def test_without_ack_a_lost_batch_is_logged_and_counted(serve, consumer, tmp_pat
     assert consumer(server, False, poison=7).wait(60) == -signal.SIGABRT
     assert consumer(server, False).wait(60) == 0
     assert results(tmp_path) == [*range(6), *range(8, 20)]
-    wait_until(lambda: "without finishing batch 3 (samples 6, 7); it may be lost" in server.log)
+    server.wait_logged("without finishing batch 3 (samples 6, 7); it may be lost")
     assert metric(server, "queue_lost_batches_total") == 1
 
 

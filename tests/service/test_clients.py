@@ -138,14 +138,14 @@ def test_a_reload_adds_and_removes_clients(start_server, config):
     server = start_server(*config(client("vision")))
     config(client("speech"))
     server.process.send_signal(signal.SIGHUP)
-    wait_until(lambda: "read the config again" in server.log)
+    server.wait_logged("read the config again")
     assert len(list(server.connect("speech-train", token="speech-secret"))) == 10
     with pytest.raises(shardfeed.Unauthenticated):
         server.connect("vision-train", token="vision-secret")
 
     config()
     server.process.send_signal(signal.SIGHUP)
-    wait_until(lambda: "would open the server to anybody" in server.log)
+    server.wait_logged("would open the server to anybody")
     with pytest.raises(shardfeed.Unauthenticated):
         server.connect("vision-train")
 

@@ -127,7 +127,7 @@ def test_idle_connections_cannot_crowd_out_trainers_probes_or_new_workers(crampe
 def test_a_server_that_is_full_of_trainers_has_the_next_one_wait(cramped, background):
     trainers = [cramped.connect() for _ in range(12)]
     waiting = background(cramped.connect)
-    wait_until(lambda: "ulimit -n" in cramped.log, "a refusal")
+    cramped.wait_logged("ulimit -n")
     assert all(map(reads_an_epoch, trainers))
     assert not waiting.done()
     # Were it to fail its liveness probe, it would be restarted for being in demand.

@@ -104,7 +104,7 @@ def assert_nothing_is_forged(log):
 def test_an_exception_or_a_print_cannot_forge_a_line(start_server, log_format):
     flags = "--args", json.dumps({"message": HOSTILE}), "--log-format", log_format
     server = start_server(source("building:raising"), *flags, wait=False)
-    wait_until(lambda: "again in" in server.log, "the build to fail")
+    server.wait_logged("again in")
     server.stop()
     assert_nothing_is_forged(server.log)
     assert "cannot be served" in server.log and "stdout" in server.log

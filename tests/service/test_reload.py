@@ -124,7 +124,7 @@ def test_a_server_option_needs_a_restart_and_no_config_is_no_harm(served, serve)
 
     plain = serve("plain:ten")
     plain.process.send_signal(signal.SIGHUP)
-    wait_until(lambda: "read the config again" in plain.log)
+    plain.wait_logged("read the config again")
     assert len(list(plain.connect())) == 10
 
 

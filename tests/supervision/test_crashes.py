@@ -5,7 +5,7 @@ import signal
 
 import pytest
 import shardfeed
-from harness import SETS, flat, indices, read_until, source, wait_until
+from harness import SETS, flat, indices, read_until, source
 
 
 def line_of(text):
@@ -44,7 +44,7 @@ def test_the_report_names_sample_cause_and_line(serve, fault, number, exit_code,
         assert "in __getitem__" in death.stack.splitlines()[0]
     assert [earlier.attempts for earlier in loader.failures] == [1, 2]
     assert len({death.pid, *(earlier.pid for earlier in loader.failures)}) == 3
-    wait_until(lambda: str(death).replace("\n", "\n  ") in server.log, "the report in the log")
+    server.wait_logged(str(death).replace("\n", "\n  "))
 
     copy = pickle.loads(pickle.dumps(death))
     assert (type(copy), str(copy), vars(copy)) == (shardfeed.WorkerDied, str(death), vars(death))

@@ -96,7 +96,7 @@ def test_a_worker_that_outlasts_sigkill_holds_up_nothing(cgroup, serve, backgrou
 
         (freezer / "freezer.state").write_text("THAWED")
         wait_until(lambda: not psutil.pid_exists(stuck), "it to be reaped")
-        wait_until(lambda: f"pid {stuck}, a worker that was given up, has ended" in server.log)
+        server.wait_logged(f"pid {stuck}, a worker that was given up, has ended")
 
         freeze(stuck := loader.workers[0].pid)
         keeper = server.keeper

@@ -86,7 +86,7 @@ def test_a_slow_build_is_waited_for_beyond_the_reconnect_timeout(
     args = json.dumps({"folder": str(tmp_path)})
     address = f"unix:{tmp_path}/s"
     server = start_server(source("starting:slow"), "--args", args, listen=address, wait=False)
-    wait_until(lambda: "building" in server.log)
+    server.wait_logged("building")
     connecting = background(server.connect, reconnect_timeout=0)
     assert "not serving" in cli("health", address).stderr
     assert server.status()["datasets"][0]["state"] == "starting"

@@ -76,7 +76,7 @@ def test_run_returns_though_its_keeper_was_stopped(spawn):
 def test_a_socket_file_goes_though_the_server_is_killed_between_builds(start_server, tmp_path):
     path = tmp_path / "s"
     server = start_server(source("replicas:broken"), listen=f"unix:{path}", wait=False)
-    wait_until(lambda: "again in 3s" in server.log, "a long pause")
+    server.wait_logged("again in 3s")
     wait_gone([server.keeper])
     assert path.exists()
     server.process.kill()

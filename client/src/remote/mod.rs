@@ -165,6 +165,7 @@ impl Remote {
 
     /// Ends its thread and connections. Calls that are waiting fail.
     pub fn close(&self) {
+        // The last report may take a while, so the lock is released first.
         let live = self.live.lock().unwrap().take();
         drop(live);
     }
