@@ -75,13 +75,12 @@ def test_reads_that_differ_in_anything_share_nothing(gated, tmp_path):
     assert epochs == [digests(server.connect(**OPTIONS | options)) for options in each]
 
 
-def test_jobs_ask_the_same_replica_for_a_batch(gated, tmp_path):
+def test_jobs_ask_the_same_replica_for_a_batch(gated, serve, tmp_path):
     # The pass is long, since jobs disagree for a second whenever one of them rests a replica.
     servers = [gated("--workers", 1, length=4800, delay=0.002) for _ in range(3)]
     epochs = together(servers, tmp_path, [{"job": name} for name in "abcd"])
-    assert epochs == [digests(servers[0].connect(**OPTIONS))] * 4
-    # That last pass has loaded one whole epoch. The four jobs together load little more than that.
-    assert loads(tmp_path).total() - 4800 < 1.5 * 4800
+    assert epochs == [digests(serve("plain:Numbers", length=4800).connect(**OPTIONS))] * 4
+    assert loads(tmp_path).total() < 1.5 * 4800
 
 
 def test_a_stalled_trainer_holds_nobody_up_and_loses_nothing(serve):

@@ -63,6 +63,10 @@ pub struct Pace {
     steps: u64,
     /// The longest that it has lately been silent.
     wait: Option<Duration>,
+    /// When any of its calls last brought a step.
+    heard: Option<Instant>,
+    /// The recent mean of its time for a step, over all its calls.
+    step_time: Duration,
     /// How long it took to its first batch of a window.
     decoding: Duration,
     rest: Duration,
@@ -182,6 +186,8 @@ impl Spread {
             true => pace.decoding = silence,
             false => pace.wait = Some(silence.max(pace.wait.unwrap_or_default() * 9 / 10)),
         }
+        let took = pace.heard.replace(now).map_or(silence, |heard| silence.min(now - heard));
+        pace.step_time = (15 * pace.step_time + took) / 16;
         (span.heard, span.brought, self.batch_bytes) = (now, span.brought + 1, bytes.max(1));
         span.left.remove(step);
         let (covers, started) = (span.covers, span.started);

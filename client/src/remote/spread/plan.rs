@@ -14,6 +14,10 @@ pub(super) const SPAN_BYTES: u64 = 16 << 20;
 const REACH_BYTES: u64 = 256 << 20;
 /// A step is overdue after twice another replica's usual wait, and no sooner than this.
 const LEAST_PATIENCE: Duration = Duration::from_millis(50);
+/// A shared step is waited for so many times as long, while its replica keeps up.
+const SHARED_PATIENCE: u32 = 16;
+/// A replica keeps up unless its steps take more than so many times as long as another's.
+const MUCH_SLOWER: u32 = 3;
 /// For a replica that has not sent anything yet.
 const ASSUMED_WAIT: Duration = Duration::from_millis(500);
 /// How long a window's home may keep the trainer waiting before others help, if decoding is quicker.
@@ -163,10 +167,21 @@ impl Spread {
         // If two are late, it is more likely the sample than the replicas.
         let patience =
             (2 * wait).max(LEAST_PATIENCE) * 4_u32.pow((holders.len() as u32 - 1).min(8));
-        if self.planned - latest.heard > patience {
+        if self.is_overdue(latest, replica, patience) {
             let span = self.start(replica, latest.left.clone(), latest.part);
             span.covers = true;
         }
+    }
+
+    /// A replica takes turns at the calls of all jobs, so one call is often silent for long. Where jobs
+    /// share, one that went elsewhere then would have those batches made twice. So it waits longer
+    /// while the replica brings other steps, unless that is much slower than the helper.
+    fn is_overdue(&self, span: &Span, helper: ReplicaId, patience: Duration) -> bool {
+        let pace = self.pace(span.replica);
+        let keeps_up = pace.step_time <= MUCH_SLOWER * self.pace(helper).step_time
+            && pace.heard.is_some_and(|heard| self.planned - heard <= patience);
+        let times = if self.shared && keeps_up { SHARED_PATIENCE } else { 1 };
+        self.planned - span.heard > times * patience
     }
 
     fn start(&mut self, replica: ReplicaId, steps: Missing, part: bool) -> &mut Span {

@@ -160,6 +160,39 @@ fn jobs_that_share_ask_the_same_replica_whatever_their_pace_and_start() {
     assert!(time < 11_500, "{time} ms");
 }
 
+/// The milliseconds until step 0 is asked of a second replica. Its own call stays silent, while its
+/// replica brings other steps at this cost, and the second replica brings one every 2 ms.
+fn time_to_cover(shared: bool, cost: u64) -> u64 {
+    let start = Instant::now();
+    let candidates = [0, 1].map(|id| Candidate { id: ReplicaId(id), workers: 1 });
+    let mut spread = Spread::new(Missing::all(10_000), true, Paces::new(), start);
+    (spread.shared, spread.batch_bytes) = (shared, 1);
+    let is_covered = |tick: &u64| {
+        let now = start + Duration::from_millis(*tick);
+        for (candidate, cost) in candidates.iter().zip([cost, 2]) {
+            let calls = spread.spans.iter().filter(|(_, span)| span.replica == candidate.id);
+            let call = calls.map(|(&id, span)| (id, span.left.clone())).nth(1);
+            if let Some((id, steps)) = call.filter(|_| tick.is_multiple_of(cost)) {
+                spread.arrived(id, steps.first().unwrap(), 1, now);
+                if steps.count() == 1 {
+                    spread.ended(id, now);
+                }
+            }
+        }
+        spread.plan(&candidates, now);
+        spread.spans.values().any(|span| span.covers)
+    };
+    (0..10_000).find(is_covered).expect("it is covered in the end")
+}
+
+#[test]
+fn jobs_that_share_wait_longer_only_for_a_replica_that_keeps_up() {
+    assert!(time_to_cover(false, 2) < 100);
+    assert!((800..900).contains(&time_to_cover(true, 2)));
+    assert!(time_to_cover(true, FROZEN) < 100);
+    assert!(time_to_cover(true, 20) < 200);
+}
+
 #[test]
 fn a_trainer_that_pauses_holds_the_pass_up_and_is_not_counted_as_waiting() {
     let start = Instant::now();
