@@ -129,10 +129,12 @@ def test_prefetched_batches_are_not_consumed_and_a_resume_replays_nothing(serve,
     batches = iter(loader)
     next(batches), next(batches)
     wait_until(lambda: len(log.read_text().split()) == 40)
+    # The first pass ends here, or the second could share its last batches.
+    state, rest = loader.state_dict(), digests(batches)
     log.write_text("")
     resumed = server.connect(batch_size=4)
-    resumed.load_state_dict(loader.state_dict())
-    assert digests(resumed) == digests(batches)
+    resumed.load_state_dict(state)
+    assert digests(resumed) == rest
     assert sorted(map(int, log.read_text().split())) == list(range(8, 40))
 
 

@@ -13,7 +13,9 @@ def kill_a_worker():
         for child in psutil.Process().children(recursive=True):
             with suppress(psutil.NoSuchProcess):
                 if child.name() == "pt_data_worker":
-                    return child.kill()
+                    child.kill()
+                    # A short pass could otherwise end before the death is known.
+                    return child.wait(60)
         raise AssertionError("there is no worker")
 
 
