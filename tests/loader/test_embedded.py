@@ -7,6 +7,7 @@ import os
 import pickle
 import signal
 import struct
+import subprocess
 from pathlib import Path
 
 import faulty
@@ -85,6 +86,17 @@ def test_workers_have_their_own_offsets_whatever_the_trainer_reads(embed, tmp_pa
         for step, batch in enumerate(embed(dataset, 50, workers=8)):
             assert batch.tolist() == list(range(50 * step, 50 * step + 50))
             assert dataset[step] == step
+
+
+def test_an_open_file_of_a_process_that_has_gone_gives_no_warning(embed, capfd):
+    with (
+        subprocess.Popen(["cat"], stdin=subprocess.PIPE) as process,
+        Path(f"/proc/{process.pid}/stat").open() as file,
+    ):
+        file.read()
+        process.communicate()
+        assert len(list(embed(plain.Numbers(8)))) == 2
+    assert "share their offset" not in capfd.readouterr().err
 
 
 def test_a_daemonic_trainer_may_have_samples_that_start_processes(embed):

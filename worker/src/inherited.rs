@@ -26,7 +26,11 @@ pub(crate) fn separate_offsets() -> io::Result<()> {
     for number in numbers {
         let link = format!("/proc/self/fd/{number}");
         let is_file = fs::metadata(&link).is_ok_and(|file| file.is_file());
-        if is_file && let Err(error) = reopen(number, &link) {
+        if is_file
+            && let Err(error) = reopen(number, &link)
+            // Nobody can read the file in /proc of a process that has gone.
+            && error.raw_os_error() != Some(libc::ESRCH)
+        {
             // It need not be the dataset's: a trainer's descriptors are inherited too.
             let path = fs::read_link(&link).unwrap_or_default();
             eprintln!("shardfeed: workers share their offset in {}: {error}", path.display());
